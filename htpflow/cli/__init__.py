@@ -1,0 +1,1 @@
+"""The commands, which turn errors into exit codes."""

@@ -1,0 +1,1 @@
+"""One Encoding type: its readers and writer, calibration, and the QDQ model."""

@@ -1,0 +1,90 @@
+"""The plain data that the engine runs and stores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from htpflow.engine.digests import digest_json
+from htpflow.engine.identity import code_digest
+
+Json = Any
+
+
+@dataclass(frozen=True)
+class File:
+    """Bytes, known by their digest: in the store, or in a user's file at `source`."""
+
+    digest: str
+    size: int
+    sha256: str = field(default="", compare=False)
+    source: Path | None = field(default=None, compare=False)
+
+
+Files = Mapping[str, File]
+
+
+@dataclass(frozen=True)
+class Action:
+    """One call of `function`, in a process and a folder of its own.
+
+    The function, named "package.module:name", finds `inputs` in its working directory as read-only links,
+    and is called with `params` and `extras` as keyword arguments. It returns its evidence, a JSON object.
+    Every file that it leaves outside `scratch/` is an output. It raises InputError or ToolError to fail,
+    and then nothing is cached.
+
+    The key covers `function`, `inputs`, `params`, `tools` and htpflow's own source. The other fields must
+    not shape the outputs or the evidence.
+
+    Attributes:
+        tools: The version of each library or program that shapes the result.
+        extras: Where things are and what to call them in an error: an SDK's folder, a user's file name.
+        memo: Names a lasting cache of partial results, passed to the function as `memo`, an engine Memo.
+            It must cover all that an entry depends on besides its own name and `tools`.
+        memory_bytes: An estimate of the peak, beyond the worker's own, for admission.
+        needs: What the machine must have, such as "toolchain:embedded" or "device:SERIAL".
+    """
+
+    function: str
+    inputs: Files = field(default_factory=dict)
+    params: Mapping[str, Json] = field(default_factory=dict)
+    tools: Mapping[str, str] = field(default_factory=dict)
+    extras: Mapping[str, Json] = field(default_factory=dict)
+    memo: str | None = None
+    memory_bytes: int = 0
+    needs: tuple[str, ...] = ()
+
+    @cached_property
+    def key(self) -> str:
+        inputs = {name: file.digest for name, file in self.inputs.items()}
+        return digest_json([code_digest(), self.function, inputs, dict(self.params), dict(self.tools)])
+
+
+@dataclass(frozen=True)
+class Record:
+    """What an Action left: its outputs, its evidence, and all that it printed."""
+
+    files: Files
+    evidence: Mapping[str, Json]
+    log: File
+
+
+def under(folder: str, files: Files) -> dict[str, File]:
+    """`files`, moved into `folder`."""
+    return {f"{folder}/{name}": file for name, file in files.items()}
+
+
+def within(folder: str, files: Files) -> dict[str, File]:
+    """Those of `files` that are in `folder`, named from there."""
+    prefix = f"{folder}/"
+    return {name.removeprefix(prefix): file for name, file in files.items() if name.startswith(prefix)}
+
+
+def named(stem: str, files: Files) -> dict[str, File]:
+    """Those of `files` whose name starts with `stem`: "model.onnx" brings "model.onnx.data" along."""
+    return {name: file for name, file in files.items() if name.startswith(stem)}
+
+
+def total_size(files: Files) -> int:
+    return sum(file.size for file in files.values())

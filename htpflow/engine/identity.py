@@ -1,0 +1,40 @@
+"""What made a result: htpflow's own source, and the versions of installed libraries."""
+
+import os
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+import xxhash
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+@cache
+def code_digest() -> str:
+    """The same in a checkout and in a wheel, which also carries the schemas."""
+    hasher = xxhash.xxh3_128()
+    for folder, subfolders, names in os.walk(_PACKAGE):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".csv")):
+                hasher.update(name.encode() + b"\0" + Path(folder, name).read_bytes().replace(b"\r\n", b"\n"))
+    return hasher.hexdigest()
+
+
+@cache
+def installed() -> dict[str, str]:
+    """Every distribution's version, from folder names: importlib.metadata would double an idle run."""
+    found: dict[str, str] = {}
+    for entry in filter(os.path.isdir, sys.path):
+        for folder in os.listdir(entry):  # noqa: PTH208
+            if folder.endswith(".dist-info"):
+                name, _, version = folder.removesuffix(".dist-info").rpartition("-")
+                found.setdefault(re.sub(r"[-_.]+", "-", name).lower(), version)
+    return found
+
+
+def versions(*distributions: str) -> dict[str, str]:
+    """An Action's `tools`, for the libraries that it runs."""
+    return {name: installed().get(name, "not installed") for name in distributions}

@@ -1,0 +1,98 @@
+"""What the engine schedules: a Task makes files through Actions, and then judges them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from htpflow.checks import Check
+from htpflow.engine.action import Action, File, Files, Json, Record
+
+
+@dataclass(frozen=True)
+class Made:
+    """What a task made.
+
+    Attributes:
+        files: Shown in the task's folder. Names that end in ".log" are no deliverables.
+        evidence: The facts that its gate and later tasks read.
+        kept: For later tasks only.
+    """
+
+    files: Files = field(default_factory=dict)
+    evidence: Mapping[str, Json] = field(default_factory=dict)
+    kept: Files = field(default_factory=dict)
+
+
+class Cause(NamedTuple):
+    """One thing that a task depends on, for saying why it runs.
+
+    A change reads "<label> 8 -> 4". Without `shown` it reads "<label>" alone, which suits digests.
+    A cause that comes or goes reads "<label> added" or "<label> removed", unless it has a `default`.
+    """
+
+    value: Json
+    shown: bool = True
+    default: Json = None
+
+
+Causes = Mapping[str, Cause]
+
+
+class Job(Protocol):
+    """A task's only way to the outside."""
+
+    def made(self, task: "Task") -> Made:
+        """What a task made that this one needs, directly or not."""
+
+    def source(self, path: Path) -> File:
+        """A user's file, hashed unless it is known to be unchanged."""
+
+    def run(self, action: Action) -> Record:
+        """The Action's record, from the store if it is there."""
+
+    def path(self, file: File) -> Path:
+        """Where to read a file. Reading costs time in every run, unless it is done inside `remember`."""
+
+    def put(self, data: bytes) -> File:
+        """A small file made without an Action."""
+
+    def remember(self, key: Json, compute: Callable[[], Json]) -> Json:
+        """`compute()`, kept under `key` and htpflow's source: for pure work that is too slow to repeat."""
+
+
+class Task(ABC):
+    """`make` and `check` are called in every run, and by `status`, so both must be cheap.
+
+    All work is in Actions. When nothing may run, `Job.run` leaves `make` at the first one that would.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Words joined by colons. The task's folder in the build folder mirrors them."""
+
+    @property
+    def labels(self) -> Mapping[str, str | None]:
+        """The fields that head its gate report."""
+        return {}
+
+    def needs(self) -> Iterable["Task"]:
+        """The tasks whose gates must not fail before this one starts."""
+        return ()
+
+    @abstractmethod
+    def make(self, job: Job) -> Made: ...
+
+    @abstractmethod
+    def check(self, made: Made) -> Iterable[Check]:
+        """The gate: a pure function of the evidence and the spec."""
+
+    def causes(self, job: Job) -> Causes:
+        """What this task takes from the spec and from users' files, by label. It may not call `made`."""
+        return {}
+
+    def figure(self, made: Made) -> str:
+        """The one fact for the closing table, such as "27.2 dB"."""
+        return ""

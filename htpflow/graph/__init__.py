@@ -1,0 +1,1 @@
+"""ONNX alone: loading, static shapes, rewrites and splitting."""

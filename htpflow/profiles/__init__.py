@@ -1,0 +1,1 @@
+"""One Profile type, its readers and its diff."""

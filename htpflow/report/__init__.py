@@ -1,0 +1,1 @@
+"""What people read. Reads gate.json and profile.json only."""

@@ -1,0 +1,224 @@
+"""A spec after validation, with every default filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from htpflow.spec.socs import Soc
+
+Precision = Literal["w8a8", "w8a16", "w4a8", "w4a16", "fp16"]
+Granularity = Literal["per_tensor", "per_channel", "per_block", "lpbq"]
+Method = Literal["minmax", "percentile", "mse"]
+Route = Literal["static", "hextimate", "optrace"]
+Prepare = Literal["offline", "online"]
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    file: str
+    revision: str = "main"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A `path` or a `script`. Paths are as written: relative to the spec.
+
+    Attributes:
+        rewrites: Rules switched on or off by name, over the defaults for HTP.
+    """
+
+    path: str | HubFile | None = None
+    script: str | None = None
+    args: tuple[str, ...] = ()
+    inputs: tuple[str | HubFile, ...] = ()
+    rewrites: Mapping[str, bool] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Data:
+    """Samples in a file or folder, which the generator script may have made.
+
+    Attributes:
+        images: How photographs become tensors: any of resize, crop, mean, std and channels (rgb or bgr).
+        labels: For images, a file that gives their classes, where folder names do not.
+        limit: Use this many samples at most.
+    """
+
+    path: str
+    images: Mapping[str, Any] = field(default_factory=dict)
+    labels: str | None = None
+    limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One static form of the model. The only graph of a spec without `graphs` has no name."""
+
+    name: str = ""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    calibration: Data | None = None
+    verify_inputs: Data | None = None
+
+
+@dataclass(frozen=True)
+class EncodingOptions:
+    """Calibration data belongs to each Graph.
+
+    Attributes:
+        precision: None where the spec names none: w8a8, unless a file or a QDQ model says otherwise.
+        overrides: By tensor name or glob: any of bits, float, symmetric, range, scale and offset.
+    """
+
+    precision: Precision | None = None
+    granularity: Granularity = "per_channel"
+    block_size: int | None = None
+    method: Method = "minmax"
+    percentile: float = 99.99
+    file: str | None = None
+    ranges: str | None = None
+    overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class IoOptions:
+    """The form of the compiled graph's inputs and outputs."""
+
+    layout: Literal["onnx", "channel_last"] = "onnx"
+    dtype: Literal["native", "float"] = "native"
+
+
+@dataclass(frozen=True)
+class Target:
+    """None leaves an option to the compiler."""
+
+    soc: Soc
+    vtcm_mb: int
+    optimization: int | None = None
+    hvx_threads: int | None = None
+    dlbc: bool = False
+
+
+@dataclass(frozen=True)
+class Bundle:
+    weight_sharing: bool = True
+
+
+@dataclass(frozen=True)
+class Verify:
+    """`targets` run on the emulator. Each of `devices` runs the artifact for its own SoC."""
+
+    targets: tuple[Target, ...] = ()
+    devices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ProfileEntry:
+    """`device` None means any attached device of that SoC. `runs` counts inferences on a device."""
+
+    route: Route
+    target: Target
+    baseline: str | None = None
+    prepare: Prepare = "offline"
+    device: str | None = None
+    runs: int = 10
+
+
+@dataclass(frozen=True)
+class Gates:
+    kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    allow_float: tuple[str, ...] = ()
+    max_lsb: int | None = None
+    min_sqnr_db: float = 10
+    max_regression_percent: float | None = None
+    max_usec: float | None = None
+    max_context_mb: float | None = None
+    max_spill_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Split:
+    """Cut at each group of tensors in `at`, or into `parts` of about equal weight."""
+
+    parts: int
+    at: tuple[tuple[str, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Sdk:
+    root: str | None = None
+    python: str | None = None
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The adb servers to search, as "host:port", and the folder to use on each device."""
+
+    servers: tuple[str, ...] = ()
+    folder: str = "/data/local/tmp/htpflow"
+
+
+@dataclass(frozen=True)
+class Command:
+    """A llama.cpp run on a device, profiled in place of a model."""
+
+    argv: tuple[str, ...]
+    folder: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """One variant of one spec.
+
+    Attributes:
+        by_default: Whether a bare `doit` builds it.
+        genai: The spec's `genai` section as written, or None.
+        lines: The line of each key, by dotted path.
+    """
+
+    spec: Path
+    variant: str = ""
+    by_default: bool = True
+    toolchain: Literal["embedded", "sdk"] = "embedded"
+    sdk: Sdk = Sdk()
+    model: ModelSource = field(default_factory=ModelSource)
+    command: Command | None = None
+    graphs: tuple[Graph, ...] = (Graph(),)
+    split: Split | None = None
+    encodings: EncodingOptions = field(default_factory=EncodingOptions)
+    io: IoOptions = IoOptions()
+    targets: tuple[Target, ...] = ()
+    bundle: Bundle | None = None
+    verify: Verify = Verify()
+    profiles: tuple[ProfileEntry, ...] = ()
+    gates: Gates = field(default_factory=Gates)
+    devices: Devices = Devices()
+    genai: Mapping[str, Any] | None = None
+    remote: Remote | None = None
+    lines: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.spec.stem}@{self.variant}" if self.variant else self.spec.stem
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The only part of a model that is not split has no name."""
+        return tuple(f"part{number}" for number in range(1, self.split.parts + 1)) if self.split else ("",)
+
+    def resolve(self, path: str) -> Path:
+        return self.spec.parent / Path(path).expanduser()
+
+    def where(self, key: str) -> str:
+        """The file and line of a dotted key, or of the nearest key above it, to start a message."""
+        while key and key not in self.lines:
+            key = key.rpartition(".")[0]
+        return f"{self.spec}:{self.lines.get(key, 1)}"

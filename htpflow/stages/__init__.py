@@ -1,0 +1,1 @@
+"""One file per stage: what it reads, what it writes, and its checks."""

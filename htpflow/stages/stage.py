@@ -1,0 +1,43 @@
+"""What all stages share: their place in a pipeline, and the name that follows from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+from htpflow.engine.task import Task
+from htpflow.spec.pipeline import Graph, Pipeline, Target
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(Task):
+    """One task: `<pipeline>[@<variant>]:<stage>[:<SOC>][:<qualifier>...]`.
+
+    A stage is given only the coordinates that it varies by. Two with one name are the same task, so a stage
+    names what it needs by constructing it.
+    """
+
+    stage: ClassVar[str]
+
+    pipeline: Pipeline
+    target: Target | None = field(default=None, kw_only=True)
+    graph: Graph = field(default=Graph(), kw_only=True)
+    part: str = field(default="", kw_only=True)
+
+    @property
+    def qualifiers(self) -> tuple[str, ...]:
+        return (self.graph.name if len(self.pipeline.graphs) > 1 else "", self.part)
+
+    @cached_property
+    def name(self) -> str:
+        soc = self.target.soc.name if self.target else ""
+        return ":".join(filter(None, (self.pipeline.name, self.stage, soc, *self.qualifiers)))
+
+    @property
+    def labels(self) -> Mapping[str, str | None]:
+        optional = {"variant": self.pipeline.variant, "graph": self.graph.name, "part": self.part}
+        return {
+            "stage": self.stage,
+            "target": self.target.soc.name if self.target else None,
+            **{label: value for label, value in optional.items() if value},
+        }
