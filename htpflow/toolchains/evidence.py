@@ -1,0 +1,107 @@
+"""The facts that a toolchain reports. Both report these shapes, so one set of gates judges both.
+
+Every node is named as in the user's model. Kernels that serve no node, such as the copies at the graph's
+edges, are filed under NO_NODE.
+"""
+
+from typing import TypedDict
+
+NO_NODE = ""
+
+
+class Tensor(TypedDict):
+    """A graph's input or output. `dtype` is numpy's name. A real value is (stored + offset) * scale."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    scale: float | None
+    offset: int | None
+
+
+class Io(TypedDict):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class Refusal(TypedDict):
+    """Why a tool would not take the model. `node` is None when the tool blames none."""
+
+    node: str | None
+    reason: str
+
+
+class GraphInfo(Io):
+    """One graph of a context, as read back from it. None: the option was left to the compiler."""
+
+    name: str
+    vtcm_mb: int
+    optimization: int | None
+    hvx_threads: int | None
+    dlbc: bool
+
+
+class ContextInfo(TypedDict):
+    """What a context says of itself. `build` is the compiler's version."""
+
+    soc_id: int
+    arch: int
+    build: str
+    size_bytes: int
+    graphs: list[GraphInfo]
+
+
+class Lowering(TypedDict):
+    """What the compiler made of one graph. `lowering.summarise` derives it from the compiler's ops.
+
+    Attributes:
+        before: Each node's ops before lowering, such as "Conv2d_w_scale".
+        kernels: Each node's kernels after lowering, with their counts.
+        float_kernels: Those of `kernels` that compute on activations in floating point.
+        conversions: Those that quantize or dequantize an activation, except at a float input or output.
+        bad_biases: For an integer convolution whose bias is not an Int32 constant, what it is instead.
+        weight_bytes: The size of each node's convolution or matrix weights, as stored.
+        constant_bytes: The size of all of each node's constants.
+        spill_bytes: What each node writes to DRAM for lack of VTCM. Nodes that spill nothing are left out.
+    """
+
+    before: dict[str, list[str]]
+    kernels: dict[str, dict[str, int]]
+    float_kernels: dict[str, dict[str, int]]
+    conversions: dict[str, dict[str, int]]
+    bad_biases: dict[str, str]
+    weight_bytes: dict[str, int]
+    constant_bytes: dict[str, int]
+    spill_bytes: dict[str, int]
+
+
+class Quantized(TypedDict):
+    """`graph` is the graph's name in the DLC. `io` is read back from it: None if refused or unreadable."""
+
+    refusals: list[Refusal]
+    graph: str
+    io: Io | None
+
+
+class Compiled(TypedDict):
+    """`lowerings` is by graph name. After a refusal it is empty. An estimate has no `context`."""
+
+    refusals: list[Refusal]
+    context: ContextInfo | None
+    lowerings: dict[str, Lowering]
+
+
+class Bundled(TypedDict):
+    """Every mapping is by SoC name.
+
+    Attributes:
+        refusals: Only for SoCs that were refused.
+        contexts: Read back from the finished FCB.
+        lowerings: Of the bundle's own compiles, by SoC and then graph, where the tool shows them.
+        load_errors: For each context that was loaded on the emulator, its error or None.
+    """
+
+    refusals: dict[str, list[Refusal]]
+    contexts: list[ContextInfo]
+    lowerings: dict[str, dict[str, Lowering]]
+    load_errors: dict[str, str | None]
