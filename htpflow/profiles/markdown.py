@@ -1,0 +1,91 @@
+"""profile.md: a profile for people."""
+
+from htpflow.profiles.figures import COSTS, Grouping, Unit, best_cost, costs_by, written
+from htpflow.profiles.profile import Profile, Runs
+from htpflow.profiles.tables import Table, markdown_text
+
+_TOTALS: dict[str, tuple[str, Unit]] = {
+    "usec": ("Time", "usec"),
+    "cycles": ("Cycles, elapsed", "cycles"),
+    "cycles_low": ("Cycles, lower bound", "cycles"),
+    "cycles_high": ("Cycles, upper bound", "cycles"),
+    "work_cycles": ("Cycles of work, summed over ops", "cycles"),
+    "dram_read_bytes": ("DRAM read", "bytes"),
+    "dram_write_bytes": ("DRAM written", "bytes"),
+    "vtcm_read_bytes": ("VTCM read", "bytes"),
+    "vtcm_write_bytes": ("VTCM written", "bytes"),
+    "spill_bytes": ("Spill", "bytes"),
+    "fill_bytes": ("Fill", "bytes"),
+}
+
+
+def profile_markdown(profile: Profile, top: int = 30) -> str:
+    """The totals, the runs, and the `top` costliest nodes and kernels."""
+    blocks = [*summary_blocks(profile)]
+    for grouping in ("node", "kernel"):
+        blocks += _ranking(profile, grouping, top)
+    return "\n\n".join(blocks) + "\n"
+
+
+def summary_blocks(profile: Profile) -> list[str]:
+    """All but the rows."""
+    blocks = [f"# Profile: {markdown_text(title(profile))}", caveat(profile)]
+    blocks += [f"Note: {markdown_text(note)}" for note in profile.notes]
+    if totals := total_rows(profile):
+        blocks.append(Table(("Total", profile.basis.capitalize()), totals, right={1}).markdown())
+    if profile.runs:
+        blocks += ["## Inferences", runs_table(profile.runs).markdown()]
+    return blocks
+
+
+def title(profile: Profile) -> str:
+    return f"{' '.join(filter(None, (profile.soc, profile.route)))} ({profile.basis})"
+
+
+def caveat(profile: Profile) -> str:
+    if profile.measured:
+        return "Measured on a device." + " Totals and rows are of the first, cold inference." * bool(
+            profile.runs
+        )
+    if profile.route == "static":
+        return "The compiler's own estimate of memory traffic. Nothing ran, so there are no cycles."
+    return "An estimate, not a measurement on a device."
+
+
+def total_rows(profile: Profile) -> list[tuple[str, str]]:
+    values = ((label, getattr(profile.total, name), unit) for name, (label, unit) in _TOTALS.items())
+    return [(label, written(value, unit)) for label, value, unit in values if value is not None]
+
+
+def runs_table(runs: Runs) -> Table:
+    def row(label: str, usec: float | None, cycles: float | None) -> tuple[str, str, str]:
+        return label, written(usec, "usec"), written(cycles, "cycles")
+
+    rows = [row("Cold, the first", runs.cold.usec, runs.cold.work_cycles)]
+    if runs.warm:
+        usec, cycles = runs.warm_values("usec"), runs.warm_values("work_cycles")
+        spreads = [runs.spread_percent(figure) for figure in ("usec", "work_cycles")]
+        usec_spread, cycles_spread = ("-" if spread is None else f"{spread:.1f}%" for spread in spreads)
+        rows += [
+            row(f"Warm, median of {len(runs.warm)}", runs.median("usec"), runs.median("work_cycles")),
+            row("Warm, fastest", min(usec, default=None), min(cycles, default=None)),
+            row("Warm, slowest", max(usec, default=None), max(cycles, default=None)),
+            ("Warm, spread (interquartile)", usec_spread, cycles_spread),
+        ]
+    return Table(("Inference", "Time", "Cycles of work"), rows, right={1, 2})
+
+
+def _ranking(profile: Profile, grouping: Grouping, top: int) -> list[str]:
+    cost = best_cost(profile, prefer=("cycles",))
+    costs = costs_by(profile, grouping, cost)
+    if not costs:
+        return []
+    label, unit = COSTS[cost]
+    counts, whole = costs_by(profile, grouping, "count"), sum(costs.values()) or 1
+    rows = [
+        (name, written(value, unit), f"{value / whole:.1%}", written(counts[name], "count"))
+        for name, value in list(costs.items())[:top]
+    ]
+    header = (grouping.capitalize(), label[0].upper() + label[1:], "Share", "Count")
+    heading = f"## {grouping.capitalize()}s by {label} ({len(rows)} of {len(costs):,})"
+    return [heading, Table(header, rows, right={1, 2, 3}).markdown()]
