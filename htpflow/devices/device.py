@@ -1,0 +1,152 @@
+"""One attached device: its shell, its files and its SoC."""
+
+import hashlib
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from htpflow.checks import byte_size, listing
+from htpflow.devices.adb import calling
+from htpflow.devices.address import Server
+from htpflow.devices.identify import identify
+from htpflow.devices.shell import ShellCommand
+from htpflow.errors import InputError, ToolError
+from htpflow.spec.socs import Soc
+
+_SLOWEST_BYTES_PER_SECOND = 200_000
+_KILLED = 137
+
+
+class Result(NamedTuple):
+    status: int
+    output: str
+
+
+@dataclass(frozen=True)
+class Device:
+    """`patience` is the deadline of a call that should be instant. Transfers and commands add their own."""
+
+    server: Server
+    serial: str
+    patience: float = 30
+
+    def __str__(self) -> str:
+        return f"{self.server}:{self.serial}"
+
+    def describe(self) -> tuple[Soc | None, str]:
+        """Its SoC if the table has it, and what the device itself calls it."""
+        script = 'echo "$(getprop ro.soc.model 2>/dev/null)|$(cat /sys/devices/soc0/soc_id 2>/dev/null)"'
+        model, _, kernel_id = self._script(script, "naming its SoC").strip().partition("|")
+        return identify(model, kernel_id), model or (kernel_id and f"soc_id {kernel_id}") or "nothing"
+
+    def soc(self) -> Soc:
+        soc, said = self.describe()
+        if soc is None:
+            raise InputError(
+                f"device {self} has no HTP that htpflow knows: asked for its SoC, it says {said}."
+            )
+        return soc
+
+    def run(self, command: ShellCommand) -> Result:
+        doing = f"running {command.argv[0]}"
+        result = self._shell(str(command), doing, command.seconds)
+        if result.status == _KILLED:
+            raise ToolError(
+                f"device {self} killed {command.argv[0]}: it ran out of memory, "
+                f"or took more than {command.seconds} s."
+            )
+        return result
+
+    def push(self, files: Mapping[str, Path], folder: str) -> list[str]:
+        """Make `folder` hold `files`, and return the names of those that it did not hold already."""
+        wanted = {name: _sha256(path) for name, path in files.items()}
+        total_bytes = sum(path.stat().st_size for path in files.values())
+        stale = self._differing(wanted, folder, total_bytes)
+        if not stale:
+            return []
+        for name in stale:
+            self._push_file(files[name], folder, name)
+        # adbd copies the owner's permissions to everyone.
+        self._script(f"chmod -R go-w {shlex.quote(folder)}", "setting permissions")
+        if damaged := self._differing(wanted, folder, total_bytes):
+            raise ToolError(f"device {self} holds a damaged copy of {listing(damaged)}. Run again.")
+        return stale
+
+    def pull(self, remote: str, local: Path, size: int) -> None:
+        """`local` appears whole or not at all."""
+        partial = local.with_name(f"{local.name}.part")
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with self._adb(f"sending {remote}", size / _SLOWEST_BYTES_PER_SECOND) as device:
+                device.sync.pull_file(remote, partial)
+            partial.replace(local)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of every file under `folder`, which need not exist."""
+        quoted = shlex.quote(folder)
+        script = f"[ ! -d {quoted} ] || {{ cd {quoted} && find . -type f -exec stat -c '%s %n' {{}} +; }}"
+        rows = (line.partition(" ./") for line in self._script(script, f"listing {folder}").splitlines())
+        return {name: int(size) for size, _, name in rows if name}
+
+    def remove(self, folder: str) -> None:
+        self._script(f"rm -rf {shlex.quote(folder)}", f"removing {folder}")
+
+    def require_room(self, folder: str, size: int, purpose: str) -> None:
+        report = self._script(f"df -Pk {shlex.quote(folder)}", "measuring its free space")
+        free = int(report.splitlines()[-1].split()[3]) * 1024
+        if free < size:
+            raise ToolError(
+                f"device {self} is full: {purpose} needs {byte_size(size)} in {folder}, which has "
+                f"{byte_size(free)} free. Make room, or set devices.folder."
+            )
+
+    def _differing(self, wanted: Mapping[str, str], folder: str, total_bytes: int) -> list[str]:
+        quoted = shlex.quote(folder)
+        script = f"mkdir -p {quoted} && cd {quoted} && find . -type f -exec sha256sum {{}} +"
+        lines = self._script(script, f"reading {folder}", total_bytes / 10e6).splitlines()
+        held = {name: digest for digest, _, name in (line.partition("  ./") for line in lines)}
+        return [name for name, digest in wanted.items() if held.get(name) != digest]
+
+    def _push_file(self, local: Path, folder: str, name: str) -> None:
+        size = local.stat().st_size
+        try:
+            with (
+                local.open("rb") as stream,
+                self._adb(f"receiving {name}", size / _SLOWEST_BYTES_PER_SECOND) as device,
+            ):
+                device.sync.push(stream, f"{folder}/{name}")
+        except ToolError as error:
+            # adbd gives no reason for refusing a file, so ask, if the device is still there.
+            try:
+                self._script("true", "answering")
+            except ToolError:
+                raise error from None
+            self.require_room(folder, size, name)
+            raise ToolError(f"device {self} refused {folder}/{name}. Is that folder writable?") from error
+
+    def _script(self, script: str, doing: str, seconds: float = 0) -> str:
+        status, output = self._shell(script, doing, seconds)
+        if status:
+            raise ToolError(f"device {self} failed at {doing}: {output.strip() or f'status {status}'}")
+        return output
+
+    def _shell(self, script: str, doing: str, seconds: float) -> Result:
+        with self._adb(doing, seconds) as device:
+            # Only version 2 of the shell protocol tells a dropped device from a finished command.
+            result = device.shell2(script, v2=True)
+        return Result(result.returncode, result.output)
+
+    @contextmanager
+    def _adb(self, doing: str, seconds: float) -> Iterator[Any]:
+        with calling(self.server, f"device {self}", doing, round(self.patience + seconds, 1)) as client:
+            yield client.device(self.serial)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,106 @@
+"""Finding devices, on any number of adb servers at once."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from htpflow.checks import listing
+from htpflow.devices.adb import calling
+from htpflow.devices.address import Server, readings
+from htpflow.devices.device import Device
+from htpflow.devices.lock import exclusive
+from htpflow.errors import InputError, ToolError
+from htpflow.spec.socs import Soc
+
+READY = "device"
+
+
+@dataclass(frozen=True)
+class Attached:
+    """`state` is adb's word: device, offline, unauthorized. `model` is the device's own name for its SoC."""
+
+    device: Device
+    state: str
+    soc: Soc | None = None
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`problems` has a message for each server or device that did not answer."""
+
+    attached: tuple[Attached, ...]
+    problems: tuple[str, ...]
+
+    def summary(self) -> str:
+        found = listing(f"{each.device} ({each.model or each.state})" for each in self.attached)
+        return " ".join((f"Attached: {found or 'none'}.", *self.problems))
+
+
+def survey(servers: Sequence[Server], *, ask_soc: bool = True) -> Survey:
+    problems: list[str] = []
+
+    def listed(server: Server) -> list[Attached]:
+        try:
+            with calling(server, f"the adb server at {server}", "listing its devices", 10) as client:
+                return [Attached(Device(server, each.serial), each.state) for each in client.list()]
+        except ToolError as error:
+            problems.append(str(error))
+            return []
+
+    def described(each: Attached) -> Attached:
+        if not ask_soc or each.state != READY:
+            return each
+        try:
+            return Attached(each.device, each.state, *each.device.describe())
+        except ToolError as error:
+            problems.append(str(error))
+            return Attached(each.device, "unresponsive")
+
+    with ThreadPoolExecutor(16) as pool:
+        found = [each for devices in pool.map(listed, servers) for each in devices]
+        attached = tuple(pool.map(described, found))
+    return Survey(attached, tuple(sorted(problems)))
+
+
+def find_device(name: str, servers: Sequence[Server]) -> Device:
+    """The device that `serial`, `host:serial` or `host:port:serial` names."""
+    for address in readings(name):
+        seen = survey((address.server,) if address.server else servers, ask_soc=False)
+        matches = [each for each in seen.attached if each.device.serial == address.serial]
+        if len(matches) > 1:
+            raise InputError(
+                f"{name} is on several adb servers. Name one: {listing(str(m.device) for m in matches)}."
+            )
+        if matches and matches[0].state != READY:
+            raise ToolError(
+                f"device {name} is {matches[0].state}. Reconnect or authorize it, then run again."
+            )
+        if matches:
+            return matches[0].device
+    raise ToolError(f"device {name} is not attached. {seen.summary()}")
+
+
+def device_for(soc: Soc, name: str | None, servers: Sequence[Server]) -> Device:
+    """The named device, which must be a `soc`, or else the first attached one that is."""
+    if name is None:
+        seen = survey(servers)
+        if device := next((each.device for each in seen.attached if each.soc == soc), None):
+            return device
+        raise ToolError(f"no {soc.name} is attached. {seen.summary()}")
+    device = find_device(name, servers)
+    if (actual := device.soc()) != soc:
+        raise InputError(
+            f"device {name} is a {actual.name}, but this job is for a {soc.name}. Name a device with that "
+            "SoC. If another device has taken this one's place, run again with --force."
+        )
+    return device
+
+
+@contextmanager
+def reserved(soc: Soc, name: str | None, servers: Sequence[Server]) -> Iterator[Device]:
+    """`device_for`, kept from every other job until the block ends."""
+    device = device_for(soc, name, servers)
+    with exclusive(device.server, device.serial):
+        yield device

@@ -1,0 +1,3 @@
+from tests.support.adb import attach, phone
+
+__all__ = ["attach", "phone"]
