@@ -7,7 +7,7 @@ from htpflow.checks import byte_size
 from htpflow.profiles.profile import Op, Profile, Total, sum_of
 
 Unit = Literal["cycles", "usec", "bytes", "dB", "count"]
-Grouping = Literal["node", "kernel"]
+Grouping = Literal["node", "kernel", "op type"]
 
 
 class Figure(NamedTuple):
@@ -79,10 +79,17 @@ def best_cost(*profiles: Profile, prefer: Iterable[str] = ()) -> str:
     return "count"
 
 
+def whole_of(profile: Profile, cost: str) -> float:
+    """What shares are of. A source may list only its costliest rows."""
+    listed = sum(value_of(op, cost) or 0 for op in profile.ops)
+    return max(listed, (cost == "cycles" and profile.total.work_cycles) or 0) or 1
+
+
 def costs_by(profile: Profile, grouping: Grouping, cost: str) -> dict[str, float]:
-    """One of COSTS for each node or kernel, the costliest first."""
+    """One of COSTS for each node, kernel or op type, the costliest first."""
     sums: dict[str, float] = {}
-    for op in profile.ops:
+    rows = {"node": profile.ops, "kernel": profile.kernels or profile.ops, "op type": profile.op_types}
+    for op in rows[grouping]:
         if name := op.owner if grouping == "node" else op.kernel:
             sums[name] = sums.get(name, 0) + (value_of(op, cost) or 0)
     return dict(sorted(sums.items(), key=lambda item: (-item[1], item[0])))

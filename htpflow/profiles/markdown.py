@@ -1,14 +1,16 @@
 """profile.md: a profile for people."""
 
-from htpflow.profiles.figures import COSTS, Grouping, Unit, best_cost, costs_by, written
+from htpflow.profiles.figures import COSTS, Grouping, Unit, best_cost, costs_by, whole_of, written
 from htpflow.profiles.profile import Profile, Runs
 from htpflow.profiles.tables import Table, markdown_text
 
 _TOTALS: dict[str, tuple[str, Unit]] = {
     "usec": ("Time", "usec"),
+    "execute_usec": ("Time, without waiting", "usec"),
     "cycles": ("Cycles, elapsed", "cycles"),
     "cycles_low": ("Cycles, lower bound", "cycles"),
     "cycles_high": ("Cycles, upper bound", "cycles"),
+    "critical_path_cycles": ("Cycles on the critical path", "cycles"),
     "work_cycles": ("Cycles of work, summed over ops", "cycles"),
     "dram_read_bytes": ("DRAM read", "bytes"),
     "dram_write_bytes": ("DRAM written", "bytes"),
@@ -16,14 +18,19 @@ _TOTALS: dict[str, tuple[str, Unit]] = {
     "vtcm_write_bytes": ("VTCM written", "bytes"),
     "spill_bytes": ("Spill", "bytes"),
     "fill_bytes": ("Fill", "bytes"),
+    "node_count": ("QNN ops", "count"),
+    "kernel_count": ("HTP ops", "count"),
 }
 
 
 def profile_markdown(profile: Profile, top: int = 30) -> str:
     """The totals, the runs, and the `top` costliest nodes and kernels."""
-    blocks = [*summary_blocks(profile)]
-    for grouping in ("node", "kernel"):
-        blocks += _ranking(profile, grouping, top)
+    blocks = summary_blocks(profile)
+    if any(op.node for op in profile.ops):
+        blocks += _ranking(profile, "node", top)
+    if profile.ops != profile.op_types:
+        blocks += _ranking(profile, "kernel", top)
+    blocks += _ranking(profile, "op type", top)
     return "\n\n".join(blocks) + "\n"
 
 
@@ -81,7 +88,7 @@ def _ranking(profile: Profile, grouping: Grouping, top: int) -> list[str]:
     if not costs:
         return []
     label, unit = COSTS[cost]
-    counts, whole = costs_by(profile, grouping, "count"), sum(costs.values()) or 1
+    counts, whole = costs_by(profile, grouping, "count"), whole_of(profile, cost)
     rows = [
         (name, written(value, unit), f"{value / whole:.1%}", written(counts[name], "count"))
         for name, value in list(costs.items())[:top]

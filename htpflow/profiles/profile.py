@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from htpflow.errors import InputError
 
 SCHEMA = 1
+_TABLES = ("ops", "kernels", "op_types")
 Number = TypeVar("Number", int, float)
 
 
@@ -15,7 +16,9 @@ Number = TypeVar("Number", int, float)
 class Total:
     """`cycles` is elapsed. `work_cycles` is the sum over ops, which overlap. None: the source lacks it.
 
-    `cycles_low` and `cycles_high` are the bounds that an estimator puts on `cycles`.
+    Attributes:
+        cycles_low: With `cycles_high`, the bounds that an estimator puts on `cycles`.
+        execute_usec: `usec` without the time spent waiting for the accelerator.
     """
 
     cycles: int | None = None
@@ -29,6 +32,10 @@ class Total:
     fill_bytes: int | None = None
     cycles_low: int | None = None
     cycles_high: int | None = None
+    critical_path_cycles: int | None = None
+    execute_usec: float | None = None
+    node_count: int | None = None
+    kernel_count: int | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,8 @@ class Profile:
     Attributes:
         total: With `ops`, describes the traced inference, which on a device is the cold one.
         notes: What a reader must know to trust the figures, as sentences.
+        kernels: Sums by kernel, where the source has them and `ops` names no kernels.
+        op_types: Sums by QNN op type, which stands in `kernel`, where the source has them.
     """
 
     route: str
@@ -117,6 +126,8 @@ class Profile:
     ops: tuple[Op, ...] = ()
     runs: Runs | None = None
     notes: tuple[str, ...] = ()
+    kernels: tuple[Op, ...] = ()
+    op_types: tuple[Op, ...] = ()
 
     @property
     def latency_usec(self) -> float | None:
@@ -140,7 +151,7 @@ class Profile:
             "total": _plain(self.total),
             "runs": self.runs.to_json() if self.runs else None,
             "notes": list(self.notes),
-            "ops": [_plain(op) for op in self.ops],
+            **{table: [_plain(op) for op in getattr(self, table)] for table in _TABLES},
         }
 
     @classmethod
@@ -157,7 +168,9 @@ class Profile:
                 soc=None if data.get("soc") is None else str(data["soc"]),
                 measured=data.get("measured") is True,
                 total=Total(**_known(Total, data["total"])),
-                ops=tuple(Op(**_known(Op, op)) for op in data.get("ops") or ()),
+                ops=_ops(data.get("ops")),
+                kernels=_ops(data.get("kernels")),
+                op_types=_ops(data.get("op_types")),
                 runs=_runs(runs) if runs else None,
                 notes=tuple(map(str, data.get("notes") or ())),
             )
@@ -181,6 +194,8 @@ def combined(parts: Mapping[str, Profile]) -> Profile:
         measured=all(profile.measured for profile in profiles),
         total=Total(**_summed(Total, [profile.total for profile in profiles])),
         ops=tuple(op for profile in profiles for op in profile.ops),
+        kernels=tuple(op for profile in profiles for op in profile.kernels),
+        op_types=tuple(op for profile in profiles for op in profile.op_types),
         runs=_summed_runs(runs) if len(runs) == len(profiles) else None,
         notes=(f"The sum of {', '.join(parts)}, without the time between them.", *notes),
     )
@@ -209,6 +224,10 @@ def _summed_runs(parts: Sequence[Runs]) -> Runs:
     inferences = zip(*((runs.cold, *runs.warm) for runs in parts), strict=False)
     cold, *warm = (Run(**_summed(Run, inference)) for inference in inferences)
     return Runs(cold, tuple(warm))
+
+
+def _ops(rows: Iterable[Mapping[str, Any]] | None) -> tuple[Op, ...]:
+    return tuple(Op(**_known(Op, row)) for row in rows or ())
 
 
 def _runs(data: Mapping[str, Any]) -> Runs:

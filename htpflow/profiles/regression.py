@@ -5,7 +5,7 @@ from typing import Any
 
 from htpflow.checks import Check, failed, passed, warned
 from htpflow.profiles.changes import Change, mismatch, row_changes, total_changes
-from htpflow.profiles.figures import COSTS, TOTALS, best_cost, costs_by, written, written_change
+from htpflow.profiles.figures import COSTS, TOTALS, best_cost, costs_by, whole_of, written, written_change
 from htpflow.profiles.profile import Profile
 
 NAMED = 5
@@ -79,7 +79,7 @@ def costliest_nodes(profile: Profile, figure: str = "usec", limit: int = NAMED) 
     cost = best_cost(profile, prefer=_EXPLAINED_BY.get(figure, ()))
     costs = costs_by(profile, "node", cost)
     label, unit = COSTS[cost]
-    whole = sum(costs.values())
+    whole = whole_of(profile, cost)
     suffix = {"usec": "", "bytes": f" of {label}"}.get(unit, f" {label}")
     return {
         node: f"{node} ({written(value, unit)}{suffix}, {value / whole:.0%})"

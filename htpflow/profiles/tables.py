@@ -21,6 +21,12 @@ def markdown_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
 
 
+def _cell(text: str) -> str:
+    """A cell is parsed alone, so the one star of q::*InputSlice can open no emphasis."""
+    escaped = markdown_text(text)
+    return escaped.replace("\\*", "*") if text.count("*") == 1 else escaped
+
+
 class Table(NamedTuple):
     """Cells are raw text. `right` holds the indices of the columns that align to the right."""
 
@@ -29,7 +35,7 @@ class Table(NamedTuple):
     right: Collection[int] = ()
 
     def markdown(self) -> str:
-        header, *rows = self._padded([[markdown_text(c) for c in row] for row in (self.header, *self.rows)])
+        header, *rows = self._padded([[_cell(c) for c in row] for row in (self.header, *self.rows)])
         rule = [
             "-" * max(len(cell) - 1, 1) + (":" if index in self.right else "-")
             for index, cell in enumerate(header)

@@ -1,0 +1,81 @@
+"""Show a profile of any HTP format as tables, or as profile.json."""
+
+import argparse
+import json
+import re
+import sys
+
+from htpflow.errors import InputError
+from htpflow.profiles.markdown import profile_markdown, summary_blocks
+from htpflow.profiles.op_table import HEADINGS, Layout, op_table
+from htpflow.profiles.profile import Profile
+from htpflow.profiles.read import read_profile
+from htpflow.profiles.readers.llama_cpp import ROUTE, Selection
+from htpflow.profiles.tables import markdown_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a profile in any format, or - for standard input")
+    add("--json", action="store_true", help="print profile.json, with every row")
+    add("-n", "--top", type=_positive, default=100, metavar="N", help="rows in a table (default: 100)")
+    add("--sort", choices=HEADINGS, metavar="COLUMN", help=f"one of {', '.join(HEADINGS)}")
+    add("--pmu-index", type=int, choices=range(8), metavar="I", help="show this PMU counter, 0 to 7")
+    add("--pmu-name", metavar="NAME", help="that counter's heading (default: #I)")
+    add(
+        "--width",
+        type=_width,
+        action="append",
+        default=[],
+        metavar="COLUMN:N",
+        help="a column's width; 0 hides it (default: dims:40)",
+    )
+    add(
+        "--filter", type=_pattern, metavar="REGEX", help="keep the ops whose log line, node or kernel matches"
+    )
+    ends = parser.add_mutually_exclusive_group()
+    ends.add_argument("--head", type=_positive, metavar="N", help="keep the first N ops")
+    ends.add_argument("--tail", type=_positive, metavar="N", help="keep the last N ops")
+
+
+def run(args: argparse.Namespace) -> int:
+    layout = Layout(args.top, args.sort, args.pmu_index, args.pmu_name, dict(args.width))
+    selection = Selection(args.filter, args.head, args.tail)
+    if args.file == "-":
+        profile = read_profile(sys.stdin.buffer, selection, name="standard input")
+    else:
+        profile = read_profile(args.file, selection)
+    if args.filter and not profile.ops:
+        raise InputError(f"No op matches --filter {args.filter.pattern!r}.")
+    print(json.dumps(profile.to_json(), indent=1) if args.json else _markdown(profile, layout))
+    return 0
+
+
+def _markdown(profile: Profile, layout: Layout) -> str:
+    if profile.route == ROUTE:
+        notes = (f"Note: {markdown_text(note)}" for note in profile.notes)
+        return "\n\n".join((op_table(profile, layout), *notes))
+    if layout == Layout(layout.top):
+        return profile_markdown(profile, layout.top).rstrip()
+    return "\n\n".join((*summary_blocks(profile), op_table(profile, layout)))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= sys.maxsize:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _width(text: str) -> tuple[str, int]:
+    column, _, width = text.lower().partition(":")
+    if column not in HEADINGS or not width.isdecimal() or int(width) > 1000:
+        columns = ", ".join(HEADINGS)
+        raise argparse.ArgumentTypeError(f"{text!r} is not COLUMN:N, with N up to 1000 and one of {columns}")
+    return column, int(width)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from error

@@ -1,0 +1,123 @@
+"""Tell a profile's format from its content, and read it."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from typing import IO, Any
+
+from htpflow.errors import InputError
+from htpflow.profiles.profile import Profile
+from htpflow.profiles.readers import hextimate, llama_cpp, mapping, optrace, qhas, viewer, viewer_csv
+from htpflow.profiles.readers.llama_cpp import EVERYTHING, Selection
+from htpflow.profiles.trace import is_hextimate
+
+_CHUNK = 1 << 16
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*\{)')
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[\]}])')
+_UNKNOWN = (
+    "no profile in this file. htpflow reads profile.json, optrace and Hextimate Chrome traces, QHAS, "
+    "bottom_mapping.json, qnn-profile-viewer's text and CSV, and llama.cpp logs made with "
+    "GGML_HEXAGON_PROFILE=1 and -v. A binary qnn-profiling-data log must go through qnn-profile-viewer first."
+)
+
+
+def read_profile(
+    source: str | PathLike[str] | IO[bytes], selection: Selection = EVERYTHING, name: str | None = None
+) -> Profile:
+    """Reads a file or a binary stream. Errors start with `name`, by default the file's."""
+    try:
+        if isinstance(source, str | PathLike):
+            name = name or str(source)
+            with Path(source).open("rb") as stream:
+                return _read(_decoded(stream), selection)
+        return _read(_decoded(source), selection)
+    except OSError as error:
+        raise InputError(f"{name or 'input'}: {error.strerror or error}.") from error
+    except InputError as error:
+        raise InputError(f"{name or 'input'}: {error}") from error
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise InputError(f"{name or 'input'}: a damaged profile ({fault}). Export it again.") from error
+
+
+class _Rewound(io.RawIOBase):
+    """A stream with its first bytes put back, since a pipe cannot seek."""
+
+    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _decoded(stream: IO[bytes]) -> IO[str]:
+    head = stream.read(4)
+    encoding = json.detect_encoding(head)  # tells the UTFs apart, with or without a byte order mark
+    return io.TextIOWrapper(io.BufferedReader(_Rewound(head, stream), _CHUNK), encoding, errors="replace")
+
+
+def _read(text: IO[str], selection: Selection) -> Profile:
+    head = text.read(_CHUNK) + text.readline(_CHUNK)
+    # A bounded readline keeps a file without line ends out of memory.
+    lines: Iterator[str] = chain(io.StringIO(head), iter(partial(text.readline, _CHUNK), ""))
+    if llama_cpp.MARK in head:
+        return llama_cpp.read(lines, selection)
+    if _JSON.match(head):
+        return _selected(_read_json(head + text.read()), selection)
+    if viewer_csv.MARK.search(head):
+        return _selected(viewer_csv.read(lines), selection)
+    if viewer.MARK.search(head):
+        return _selected(viewer.read(lines), selection)
+    try:
+        return llama_cpp.read(lines, selection)
+    except llama_cpp.NoOpsError:
+        raise InputError(_UNKNOWN) from None
+
+
+def _read_json(text: str) -> Profile:
+    try:
+        document = _parsed(text)
+    except json.JSONDecodeError as error:
+        if "htp_overall_summary" in text[:_CHUNK]:
+            return qhas.read_truncated(text)
+        raise InputError(
+            f"truncated or damaged JSON at line {error.lineno}: {error.msg}. Copy or export it again."
+        ) from error
+    if isinstance(document, list):
+        document = {"traceEvents": document}
+    if "traceEvents" in document:
+        return hextimate.read(document) if is_hextimate(document) else optrace.read(document)
+    if "route" in document:
+        return Profile.from_json(document)
+    if "htp_overall_summary" in document.get("data", ()):
+        return qhas.read(document)
+    if "nodes" in document.get("graph", ()):
+        return mapping.read(document)
+    raise InputError(_UNKNOWN)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError:  # the viewer can leave trailing commas
+        return json.loads(_STRING_OR_TRAILING_COMMA.sub(r"\1", text), strict=False)
+
+
+def _selected(profile: Profile, selection: Selection) -> Profile:
+    """Outside a log there are no lines, so a selection chooses rows, by node and kernel."""
+    if selection == EVERYTHING:
+        return profile
+    rows = (op for op in profile.ops if any(selection.matches(name) for name in (op.node, op.kernel) if name))
+    notes = (*profile.notes, "Only the chosen rows are listed. The totals are of all.")
+    return replace(profile, ops=tuple(selection.ends(rows)), kernels=(), op_types=(), notes=notes)

@@ -1,0 +1,1 @@
+"""One file for each format. None of them names a SoC that the format does not."""

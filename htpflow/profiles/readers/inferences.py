@@ -1,0 +1,81 @@
+"""From the events of a QNN profiling log, however they were printed, to a profile."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from htpflow.checks import counted
+from htpflow.errors import InputError
+from htpflow.profiles.profile import Op, Profile, Run, Runs, Total, quantile
+
+Event = tuple[str, int]
+START = "number of hvx threads used"
+_CYCLES = "accelerator (execute) time (cycles)"
+_USEC = "accelerator (execute) time"
+_EXECUTE_USEC = "accelerator (execute excluding wait) time"
+_RPC = "rpc (execute) time"
+_OP = re.compile(r"(?:(.*)[: ])?(OpId_\d+) \(cycles\)", re.IGNORECASE | re.DOTALL)
+_NO_DEVICE = (
+    "The log has no RPC time, so it may come from the x86 emulator, whose figures are host timings "
+    "that say nothing of a device."
+)
+
+
+@dataclass
+class _Inference:
+    totals: dict[str, int] = field(default_factory=dict)
+    ops: dict[tuple[str, str], int] = field(default_factory=dict)
+
+    @property
+    def run(self) -> Run:
+        return Run(self.totals.get(_USEC), self.totals.get(_CYCLES, sum(self.ops.values()) or None))
+
+    def repeats(self, name: str, value: int) -> bool:
+        """ONNX Runtime prints an inference's cycles twice, before and after its ops."""
+        echo = name == _CYCLES and self.totals.get(name) == value and _USEC not in self.totals
+        return name in self.totals and not echo
+
+
+def profile_of(events: Iterable[Event]) -> Profile:
+    """The log's "cycles" are the sum over ops, so they are `work_cycles`. It has no elapsed cycles."""
+    inferences = [inference for inference in _split(events) if inference.run != Run()]
+    if not inferences:
+        raise InputError(
+            "this profiling log holds no inference. Run the graph with --profiling_level detailed."
+        )
+    cold, *later = inferences
+    warm = [inference for inference in later if inference.ops.keys() == cold.ops.keys()]
+    measured = any(_RPC in inference.totals for inference in inferences)
+    notes = [] if measured else [_NO_DEVICE]
+    if others := len(later) - len(warm):
+        notes.append(f"Left out: {counted(others, 'inference')} of another graph, or cut short.")
+    total = Total(
+        work_cycles=cold.run.work_cycles, usec=cold.run.usec, execute_usec=cold.totals.get(_EXECUTE_USEC)
+    )
+    ops = tuple(
+        Op(
+            node=node or op_id,
+            cycles=cycles,
+            warm_cycles=round(quantile((run.ops[node, op_id] for run in warm), 0.5)) if warm else None,
+        )
+        for (node, op_id), cycles in cold.ops.items()
+    )
+    runs = Runs(cold.run, tuple(inference.run for inference in warm))
+    return Profile("optrace", None, measured, total, ops, runs, tuple(notes))
+
+
+def _split(events: Iterable[Event]) -> list[_Inference]:
+    """An inference ends where the next starts, or where one of its events comes again."""
+    inferences = [_Inference()]
+    for text, value in events:
+        name = text.casefold()
+        if op := _OP.fullmatch(text):
+            key = (op[1] or "", op[2])
+            if key in inferences[-1].ops:
+                inferences.append(_Inference())
+            inferences[-1].ops[key] = value
+        elif name in (START, _RPC, _CYCLES, _USEC, _EXECUTE_USEC):
+            if (name == START and inferences[-1].run != Run()) or inferences[-1].repeats(name, value):
+                inferences.append(_Inference())
+            inferences[-1].totals[name] = value
+    return inferences
