@@ -26,7 +26,7 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 # Above this, weights go in a file of their own, which later stages map instead of parsing.
 _MAX_INLINE_BYTES = 64_000_000
 # Shape inference reads small constants, and it cannot see external ones.
-_MIN_EXTERNAL_BYTES = 1024
+MIN_EXTERNAL_BYTES = 1024
 _ALIGNMENT = 64
 
 
@@ -80,8 +80,8 @@ def write_model(model: pb.ModelProto, path: Path, folder: Path = Path()) -> None
     large = sum(size for _, size in tensors) > _MAX_INLINE_BYTES
     data_path = path.with_name(f"{path.name}.data")
     for tensor, size in tensors:
-        if large and size >= _MIN_EXTERNAL_BYTES:
-            _append(tensor, raw_bytes(tensor, folder), data_path)
+        if large and size >= MIN_EXTERNAL_BYTES:
+            append_external(tensor, raw_bytes(tensor, folder), data_path, data_path.name)
         else:
             if tensor.data_location == _T.EXTERNAL:
                 tensor.raw_data = bytes(raw_bytes(tensor, folder))
@@ -90,10 +90,11 @@ def write_model(model: pb.ModelProto, path: Path, folder: Path = Path()) -> None
     path.write_bytes(model.SerializeToString(deterministic=True))
 
 
-def _append(tensor: pb.TensorProto, data: bytes | memoryview, path: Path) -> None:
+def append_external(tensor: pb.TensorProto, data: bytes | memoryview, path: Path, location: str) -> None:
+    """Add `data` to the file at `path`, which `tensor` then refers to as `location`."""
     with path.open("ab") as stream:
         stream.write(bytes(-stream.tell() % _ALIGNMENT))
-        place = {"location": path.name, "offset": stream.tell(), "length": len(data)}
+        place = {"location": location, "offset": stream.tell(), "length": len(data)}
         stream.write(data)
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")

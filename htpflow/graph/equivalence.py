@@ -1,0 +1,60 @@
+"""Runs the prepared model beside its source on the CPU."""
+
+from typing import Any
+
+import numpy as np
+
+from htpflow.graph.proto import pb
+from htpflow.graph.runtime import open_session, seeded_inputs
+from htpflow.graph.tensors import DTYPES, Array
+from htpflow.graph.topology import replace_all
+
+# Stands for identical outputs, since JSON has no infinity.
+_MAX_DB = 200.0
+
+
+def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> dict[str, Any]:
+    """One of `sqnr_db` by output, `source_error` or `error`. One model is in memory at a time."""
+    try:
+        sample = seeded_inputs(prepared, padded=padded)
+        types = {value.name: DTYPES[value.type.tensor_type.elem_type] for value in source.graph.input}
+        feeds = {name: array.astype(types[name]) for name, array in sample.items()}
+        expected = open_session(_exact(source)).run(None, feeds)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        return {"source_error": _reason(error)}
+    try:
+        # What the source saw, after any rounding to its own types.
+        same = {name: feeds[name].astype(array.dtype) for name, array in sample.items()}
+        actual = open_session(prepared).run(None, same)
+    except Exception as error:
+        return {"error": _reason(error)}
+    outputs = zip(prepared.graph.output, expected, actual, strict=True)
+    return {"sqnr_db": {value.name: _sqnr_db(want, got) for value, want, got in outputs}}
+
+
+def _exact(source: pb.ModelProto) -> pb.ModelProto:
+    """Without the hint that lets the CPU round MatMulNBits' input to 8 bits, or shapes that may be stale."""
+    model = pb.ModelProto()
+    model.CopyFrom(source)
+    del model.graph.value_info[:]
+    for node in model.graph.node:
+        if node.op_type == "MatMulNBits":
+            replace_all(node.attribute, (each for each in node.attribute if each.name != "accuracy_level"))
+    return model
+
+
+def _reason(error: Exception) -> str:
+    return str(error).rpartition(" : ")[2].strip().partition("\n")[0].rstrip(".")[:300]
+
+
+def _sqnr_db(expected: Array, actual: Array) -> float:
+    if np.shape(expected) != np.shape(actual):
+        return -_MAX_DB
+    want, got = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
+    finite = np.isfinite(want)
+    if not np.array_equal(want[~finite], got[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
+        return -_MAX_DB
+    signal, noise = np.square(want[finite]).sum(), np.square(want[finite] - got[finite]).sum()
+    if not (signal and noise):
+        return -_MAX_DB if noise else _MAX_DB
+    return round(float(np.clip(10 * np.log10(signal / noise), -_MAX_DB, _MAX_DB)), 1)

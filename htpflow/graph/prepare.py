@@ -1,0 +1,118 @@
+"""The model stage's Action: from any ONNX export to the one form that later stages read."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from htpflow.checks import counted
+from htpflow.graph.dims import bind_dims
+from htpflow.graph.equivalence import compare
+from htpflow.graph.float32 import make_float32
+from htpflow.graph.normalize import lift_constants, load, name_nodes
+from htpflow.graph.opset import QDQ_OPS, declare_opsets, is_standard, opset_of, upgrade
+from htpflow.graph.proto import pb
+from htpflow.graph.ranks import rank_findings
+from htpflow.graph.rewrites.apply import rewrite
+from htpflow.graph.rewrites.outcome import Outcome
+from htpflow.graph.spill import Spill
+from htpflow.graph.static import Findings, make_static
+from htpflow.graph.tensors import raw_bytes, write_model
+from htpflow.graph.topology import all_graphs, shape_of, tensor_names
+
+
+def prepare(
+    *, dims: Mapping[str, int], rewrites: list[str], label: str, dims_key: str = "model.dims"
+) -> dict[str, Any]:
+    """Reads source/model.onnx and writes model.onnx. `rewrites` names the rules that are on."""
+    Path("scratch").mkdir(exist_ok=True)
+    spill = Spill(Path("scratch/weights"))
+    source = load(Path("source/model.onnx"), label, spill)
+    bind_dims(source.graph, dims, label, dims_key)
+
+    model = pb.ModelProto()
+    model.CopyFrom(source)
+    float_types = make_float32(model.graph, spill)
+    model = upgrade(model, label)
+    findings = _settle(model, spill)
+    folded = findings.folded
+    outcome = Outcome() if findings.invalid else rewrite(model, rewrites, spill)
+    if outcome.counts:
+        findings = _settle(model, spill)
+        folded += findings.folded
+
+    changed = float_types or outcome.counts or _computation(source) != _computation(model)
+    runnable = not findings.invalid
+    evidence = {
+        **_describe(model),
+        **_changes(source, model, outcome, folded),
+        "float_types": float_types,
+        "invalid": findings.invalid,
+        "dynamic": findings.dynamic,
+        "ranks": rank_findings(model.graph),
+        # With padding, a fixed-size cache is laid out differently from the source's growing one.
+        "comparison": compare(source, model, padded=not outcome.kv) if changed and runnable else {},
+    }
+    write_model(model, Path("model.onnx"))
+    print(f"{counted(len(source.graph.node), 'node')} in the source, {len(model.graph.node):,} in model.onnx")
+    return evidence
+
+
+def _settle(model: pb.ModelProto, spill: Spill) -> Findings:
+    declare_opsets(model, opset_of(model))
+    lift_constants(model.graph, spill)
+    name_nodes(model.graph)
+    findings = make_static(model, spill)
+    name_nodes(model.graph)
+    declare_opsets(model, opset_of(model))
+    return findings
+
+
+def _computation(model: pb.ModelProto) -> list[object]:
+    def attributes(node: pb.NodeProto) -> dict[str, object]:
+        return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+
+    return [(n.domain, n.op_type, list(n.input), list(n.output), attributes(n)) for n in model.graph.node]
+
+
+def _describe(model: pb.ModelProto) -> dict[str, Any]:
+    graph, opset = model.graph, opset_of(model)
+    nodes = [node for each in all_graphs(graph) for node in each.node]
+    return {
+        "inputs": [_port(value) for value in graph.input],
+        "outputs": [_port(value) for value in graph.output],
+        "quantized": any(node.op_type in QDQ_OPS for node in nodes),
+        "weight_bytes": sum(len(raw_bytes(tensor)) for tensor in graph.initializer),
+        "node_count": len(graph.node),
+        "nonstandard": {
+            node.name: f"{node.domain or 'ai.onnx'}.{node.op_type}"
+            for node in nodes
+            if not is_standard(node, opset)
+        },
+    }
+
+
+def _port(value: pb.ValueInfoProto) -> dict[str, Any]:
+    code, shape = value.type.tensor_type.elem_type, shape_of(value)
+    return {
+        "name": value.name,
+        "dtype": onnx.helper.tensor_dtype_to_np_dtype(code).name if code else None,
+        "shape": None if shape is None else list(shape),
+    }
+
+
+def _changes(
+    source: pb.ModelProto, model: pb.ModelProto, outcome: Outcome, folded: Counter[str]
+) -> dict[str, Any]:
+    before, after = set(tensor_names(source.graph)), set(tensor_names(model.graph))
+    return {
+        "opsets": [opset_of(source), opset_of(model)],
+        "rewrites": dict(outcome.counts),
+        "declined": outcome.declined,
+        "constant_nodes": folded.total(),
+        "folded": sorted(before - after),
+        "changed_weights": sorted(outcome.changed_weights & before & after),
+        "kv": outcome.kv,
+    }

@@ -1,0 +1,38 @@
+"""Tensor ranks that HTP refuses, runs slowly or computes wrongly."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from htpflow.graph.opset import QDQ_OPS
+from htpflow.graph.proto import pb
+from htpflow.graph.topology import Shape, shapes
+
+MAX_RANK = 5
+_MATMULS = ("MatMul", "Gemm")
+
+
+def rank_findings(graph: pb.GraphProto) -> dict[str, Any]:
+    """Each entry maps node names to the shape at fault."""
+    known = shapes(graph)
+    before_reshape: dict[str, Shape] = {}
+    findings: dict[str, Any] = {"too_high": {}, "near_matmul": {}, "rms_norm": {}}
+    for node in graph.node:
+        widest = widest_shape(node, known)
+        if node.op_type in ("Reshape", "Flatten"):
+            before_reshape[node.output[0]] = known.get(node.input[0], ())
+        elif node.op_type in QDQ_OPS and node.input[0] in before_reshape:
+            before_reshape[node.output[0]] = before_reshape[node.input[0]]
+        if len(widest) > MAX_RANK:
+            findings["too_high"][node.name] = list(widest)
+        elif node.op_type in _MATMULS:
+            nearby = max([widest, *(before_reshape.get(name, ()) for name in node.input)], key=len)
+            if len(nearby) == MAX_RANK:
+                findings["near_matmul"][node.name] = list(nearby)
+        elif node.op_type == "RMSNormalization" and len(widest) == 4:
+            findings["rms_norm"][node.name] = list(widest)
+    return findings
+
+
+def widest_shape(node: pb.NodeProto, known: Mapping[str, Shape]) -> Shape:
+    names: Sequence[str] = (*node.input, *node.output)
+    return max((known.get(name, ()) for name in names), key=len, default=())

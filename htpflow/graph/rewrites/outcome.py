@@ -1,0 +1,21 @@
+"""What the rewrites did to a model."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Outcome:
+    """Filled in as the rules run.
+
+    Attributes:
+        counts: How often each rule fired.
+        declined: Why a rule left a node alone, by node name.
+        changed_weights: The weights that kept their name but not their values.
+        kv: The present output for each past input of a fixed-size cache.
+    """
+
+    counts: Counter[str] = field(default_factory=Counter)
+    declined: dict[str, str] = field(default_factory=dict)
+    changed_weights: set[str] = field(default_factory=set)
+    kv: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,34 @@
+"""What HTP lacks, and the rule that makes up for each. `model.rewrites` switches rules by name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from htpflow.errors import SpecError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """The rule is in the module of the same name.
+
+    Attributes:
+        ops: It cannot fire in a model that has none of these. Empty for a rule that any operator may need.
+        needed: False where HTP takes the source form as it is.
+    """
+
+    name: str
+    ops: tuple[str, ...]
+    needed: bool = True
+
+
+# In the order in which they run: a rule may take up what an earlier one wrote.
+REWRITES: tuple[Rewrite, ...] = ()
+
+
+def enabled(switches: Mapping[str, bool], where: str) -> list[str]:
+    """The names of the rules that are on. `where` is the place of `model.rewrites` in the spec."""
+    names = [each.name for each in REWRITES]
+    for name in switches:
+        if name not in names:
+            hint = did_you_mean(name, names) or f" The rules are {', '.join(names)}."
+            raise SpecError(f"{where}: model.rewrites has no rule named {name!r}.{hint}")
+    return [each.name for each in REWRITES if switches.get(each.name, each.needed)]

@@ -1,0 +1,175 @@
+"""The model stage: static shapes, every node named, HTP's rewrites applied, and proof that it is the same."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from htpflow.checks import Check, counted, failed, listing, passed, skipped, warned
+from htpflow.engine.action import Action, named, total_size, under
+from htpflow.engine.identity import versions
+from htpflow.engine.task import Cause, Causes, Job, Made
+from htpflow.graph.rewrites.table import REWRITES, enabled
+from htpflow.stages.sources import model_causes, model_source
+from htpflow.stages.stage import Stage
+
+Evidence = Mapping[str, Any]
+
+# Reordered float32 arithmetic stays far above the first. A 16-bit source is itself only that exact.
+_MIN_SQNR_DB = 60
+_MIN_SQNR_DB_16_BIT = 30
+# One changed rounding in a QDQ model moves everything after it by whole steps.
+_MIN_SQNR_DB_QUANTIZED = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Model(Stage):
+    stage: ClassVar[str] = "model"
+
+    def make(self, job: Job) -> Made:
+        rewrites = self._rewrites()
+        source = model_source(job, self.pipeline)
+        record = job.run(
+            Action(
+                "htpflow.graph.prepare:prepare",
+                inputs=under("source", source.files),
+                params={"dims": dict(self.graph.dims), "rewrites": rewrites},
+                tools=versions("numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "protobuf"),
+                extras={"label": source.label, "dims_key": self._dims_key},
+                memory_bytes=2 * total_size(source.files),
+            )
+        )
+        logs = {"model.log": record.log} | ({"generator.log": source.log} if source.log else {})
+        return Made(named("model.onnx", record.files) | logs, record.evidence)
+
+    def check(self, made: Made) -> Iterator[Check]:
+        evidence = made.evidence
+        yield _valid(evidence, self._dims_key)
+        yield _static(evidence)
+        yield _standard_ops(evidence, self._rewrites())
+        yield _rewritten(evidence)
+        yield _equal_to_source(evidence)
+        yield from _ranks(evidence["ranks"])
+
+    def causes(self, job: Job) -> Causes:
+        on = self._rewrites()
+        return {
+            **model_causes(job, self.pipeline),
+            **{f"model.dims: {name}": Cause(size) for name, size in self.graph.dims.items()},
+            **{f"model.rewrites: {each.name}": Cause(each.name in on) for each in REWRITES},
+        }
+
+    def figure(self, made: Made) -> str:
+        return counted(made.evidence["node_count"], "node")
+
+    def _rewrites(self) -> list[str]:
+        return enabled(self.pipeline.model.rewrites, self.pipeline.where("model.rewrites"))
+
+    @property
+    def _dims_key(self) -> str:
+        return f"model.dims or graphs.{self.graph.name}.dims" if self.graph.name else "model.dims"
+
+
+def _valid(evidence: Evidence, dims_key: str) -> Check:
+    if invalid := evidence["invalid"]:
+        faults = listing((f"{node} ({reason})" for node, reason in invalid.items()), 3)
+        message = f"Not valid ONNX: {faults}. Check the sizes under {dims_key}, or export the model again."
+        return failed("model-valid", message, invalid)
+    return passed("model-valid", f"No fault in {counted(evidence['node_count'], 'node')}.")
+
+
+def _static(evidence: Evidence) -> Check:
+    if dynamic := evidence["dynamic"]:
+        tensors = listing(f"{tensor} (from {op})" for tensor, op in dynamic.items())
+        message = (
+            f"The shape of {tensors} is not known before the model runs, and HTP needs static shapes. "
+            "Export the model without that step, and do it on the host."
+        )
+        return failed("static-shapes", message, dynamic)
+    if evidence["invalid"]:
+        return skipped("static-shapes", "Shapes cannot be inferred past an invalid node.")
+    return passed("static-shapes", "Every tensor has a static shape.")
+
+
+def _standard_ops(evidence: Evidence, on: list[str]) -> Check:
+    left = evidence["nonstandard"]
+    if not left:
+        return passed("standard-ops", "Every operator is standard ONNX.")
+    ops = {op.rpartition(".")[2] for op in left.values()}
+    off = [each.name for each in REWRITES if each.name not in on and ops.intersection(each.ops)]
+    reasons = dict.fromkeys(reason for node, reason in evidence["declined"].items() if node in left)
+    sentences = [
+        f"Not standard ONNX: {listing(f'{node} ({op})' for node, op in left.items())}.",
+        *(f"No rewrite applies because {reason}." for reason in reasons),
+        f"Switch on {listing(off)} under model.rewrites." if off else "Export with standard operators.",
+    ]
+    return failed("standard-ops", " ".join(sentences), left)
+
+
+def _rewritten(evidence: Evidence) -> Check:
+    before, after = evidence["opsets"]
+    done = [f"{name} x{count}" for name, count in evidence["rewrites"].items()]
+    if evidence["constant_nodes"]:
+        done.append(f"{counted(evidence['constant_nodes'], 'constant node')} folded")
+    done += [f"{dtype} to float32" for dtype in evidence["float_types"]]
+    if before != after:
+        done.append(f"opset {before} to {after}")
+    return passed(
+        "rewrites",
+        f"Applied: {', '.join(done)}." if done else "Nothing needed rewriting.",
+        counts=evidence["rewrites"],
+        constant_nodes=evidence["constant_nodes"],
+        changed_weights=evidence["changed_weights"],
+    )
+
+
+def _equal_to_source(evidence: Evidence) -> Check:
+    comparison = evidence["comparison"]
+    advice = "Switch rules off under model.rewrites to find the one at fault."
+    if evidence["invalid"]:
+        return skipped("equal-to-source", "An invalid model cannot run.")
+    if not comparison:
+        return skipped("equal-to-source", "No node changed, so neither model was run.")
+    if reason := comparison.get("source_error"):
+        message = f"The changes are unchecked, because the source does not run on the CPU: {reason}."
+        return warned("equal-to-source", message)
+    if reason := comparison.get("error"):
+        return failed("equal-to-source", f"The source runs, but model.onnx does not: {reason}. {advice}")
+    bound = _MIN_SQNR_DB_QUANTIZED if evidence["quantized"] else _MIN_SQNR_DB
+    if {"float16", "bfloat16"}.intersection(evidence["float_types"]):
+        bound = _MIN_SQNR_DB_16_BIT
+    lowest = min(comparison["sqnr_db"].values())
+    if wrong := [name for name, sqnr in comparison["sqnr_db"].items() if sqnr < bound]:
+        message = f"{listing(wrong)} moved from the source: {lowest} dB, where {bound} is needed. {advice}"
+        return failed("equal-to-source", message, wrong, sqnr_db=lowest)
+    message = f"Every output matches the source on a seeded input, to {lowest} dB or better."
+    return passed("equal-to-source", message, sqnr_db=lowest)
+
+
+def _ranks(ranks: Evidence) -> Iterator[Check]:
+    def shown(nodes: Mapping[str, list[int]]) -> str:
+        return listing((f"{node} {shape}" for node, shape in nodes.items()), 3)
+
+    if nodes := ranks["too_high"]:
+        shape = next(iter(nodes.values()))
+        message = f"HTP takes tensors up to rank 5, which rules out {shown(nodes)}. {_merge_advice(shape, 5)}"
+        yield failed("rank-limit", message, nodes)
+    else:
+        yield passed("rank-limit", "No tensor has a rank above 5.")
+    if nodes := ranks["near_matmul"]:
+        shape = next(iter(nodes.values()))
+        message = f"Rank 5 at a matrix product may be slow on HTP: {shown(nodes)}. {_merge_advice(shape, 4)}"
+        yield warned("matmul-rank", message, nodes)
+    if nodes := ranks["rms_norm"]:
+        message = (
+            f"Devices compute RMSNormalization of rank 4 wrongly, and the emulator hides it: {shown(nodes)}. "
+            "Switch on rms_norm_rank under model.rewrites."
+        )
+        yield warned("rms-norm-rank", message, nodes)
+
+
+def _merge_advice(shape: list[int], rank: int) -> str:
+    excess = len(shape) - rank
+    units = [str(axis) for axis, size in enumerate(shape) if size == 1]
+    if len(units) >= excess:
+        return f"In the export, drop axis {' and '.join(units[:excess])} of {shape}, of size 1."
+    return f"In the export, merge neighbouring axes of {shape}, such as 0 to {excess}."
