@@ -1,6 +1,19 @@
 """The errors that reach users. Each carries one message that names the cause and the fix."""
 
+import errno
 from collections.abc import Iterable
+
+_FREE_SPACE = "Free some space (`htpflow cache prune` helps) and run again; finished stages are kept."
+_WRITABLE = "htpflow writes to build/ in the working directory, and to .htpflow/ or $HTPFLOW_CACHE."
+_REMEDIES = {
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
+    errno.EROFS: _WRITABLE,
+    errno.EACCES: _WRITABLE,
+    errno.EPERM: _WRITABLE,
+    errno.ENOTDIR: _WRITABLE,
+    errno.EEXIST: _WRITABLE,
+}
 
 
 class HtpflowError(Exception):
@@ -38,3 +51,15 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no name is close."""
     match = nearest(name, known)
     return f" Did you mean {match!r}?" if match else ""
+
+
+def explain(exception: Exception) -> HtpflowError:
+    """Any exception, as one that can be shown."""
+    if isinstance(exception, HtpflowError):
+        return exception
+    if isinstance(exception, MemoryError):
+        return ToolError("out of memory. Try fewer jobs, or split the model.")
+    if isinstance(exception, OSError) and exception.errno in _REMEDIES:
+        place = f" at {exception.filename}" if exception.filename else ""
+        return ToolError(f"{exception.strerror}{place}. {_REMEDIES[exception.errno]}")
+    return ToolError(f"unexpected {type(exception).__name__}: {exception}")

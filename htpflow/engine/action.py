@@ -8,6 +8,7 @@ from typing import Any
 
 from htpflow.engine.digests import digest_json
 from htpflow.engine.identity import code_digest
+from htpflow.errors import HtpflowError
 
 Json = Any
 
@@ -20,6 +21,9 @@ class File:
     size: int
     sha256: str = field(default="", compare=False)
     source: Path | None = field(default=None, compare=False)
+
+    def to_json(self) -> Json:
+        return {"digest": self.digest, "size": self.size, "sha256": self.sha256}
 
 
 Files = Mapping[str, File]
@@ -68,6 +72,27 @@ class Record:
     files: Files
     evidence: Mapping[str, Json]
     log: File
+
+    @property
+    def blobs(self) -> list[File]:
+        return [*self.files.values(), self.log]
+
+    def to_json(self) -> Json:
+        files = {name: file.to_json() for name, file in self.files.items()}
+        return {"files": files, "evidence": self.evidence, "log": self.log.to_json()}
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Record":
+        files = {name: File(**file) for name, file in data["files"].items()}
+        return cls(files, data["evidence"], File(**data["log"]))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why an Action left no record."""
+
+    error: HtpflowError
+    log: File | None = None
 
 
 def under(folder: str, files: Files) -> dict[str, File]:

@@ -31,10 +31,14 @@ def installed() -> dict[str, str]:
         for folder in os.listdir(entry):  # noqa: PTH208
             if folder.endswith(".dist-info"):
                 name, _, version = folder.removesuffix(".dist-info").rpartition("-")
-                found.setdefault(re.sub(r"[-_.]+", "-", name).lower(), version)
+                found.setdefault(_canonical(name), version)
     return found
 
 
 def versions(*distributions: str) -> dict[str, str]:
     """An Action's `tools`, for the libraries that it runs."""
-    return {name: installed().get(name, "not installed") for name in distributions}
+    return {name: installed().get(name, "not installed") for name in map(_canonical, distributions)}
+
+
+def _canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()

@@ -1,6 +1,7 @@
-"""A lasting cache of partial results inside one kind of Action, such as one entry per calibration sample."""
+"""Small values on disk that may be lost but never misread."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,23 +10,37 @@ from htpflow.engine.digests import digest_bytes
 _DIGEST_LENGTH = 32
 
 
+def seal(data: bytes) -> bytes:
+    return digest_bytes(data).encode() + data
+
+
+def unseal(entry: bytes) -> bytes | None:
+    """None for an entry that is damaged or half-written."""
+    digest, data = entry[:_DIGEST_LENGTH], entry[_DIGEST_LENGTH:]
+    return data if digest == digest_bytes(data).encode() else None
+
+
+def read_sealed(path: Path) -> bytes | None:
+    try:
+        return unseal(path.read_bytes())
+    except OSError:
+        return None
+
+
 @dataclass(frozen=True)
 class Memo:
-    """Entries carry their own digest, so a damaged or half-written one reads as absent."""
+    """A cache by name, such as the statistics of each calibration sample."""
 
     folder: Path
 
     def get(self, name: str) -> bytes | None:
-        try:
-            entry = self._path(name).read_bytes()
-        except OSError:
-            return None
-        digest, data = entry[:_DIGEST_LENGTH], entry[_DIGEST_LENGTH:]
-        return data if digest == digest_bytes(data).encode() else None
+        return read_sealed(self._path(name))
 
     def put(self, name: str, data: bytes) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._path(name).write_bytes(digest_bytes(data).encode() + data)
+        """Does nothing on a full or read-only disk, where all that needs no writing should still work."""
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._path(name).write_bytes(seal(data))
 
     def _path(self, name: str) -> Path:
         return self.folder / digest_bytes(os.fsencode(name))

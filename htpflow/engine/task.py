@@ -74,6 +74,16 @@ class Task(ABC):
         """Words joined by colons. The task's folder in the build folder mirrors them."""
 
     @property
+    def group(self) -> str:
+        """The first word of its name, which has a folder in the build folder."""
+        return self.name.partition(":")[0]
+
+    @property
+    def folder(self) -> str:
+        """Its own folder, within its group's."""
+        return self.name.partition(":")[2].replace(":", "/")
+
+    @property
     def labels(self) -> Mapping[str, str | None]:
         """The fields that head its gate report."""
         return {}
@@ -96,3 +106,18 @@ class Task(ABC):
     def figure(self, made: Made) -> str:
         """The one fact for the closing table, such as "27.2 dB"."""
         return ""
+
+
+def with_needs(tasks: Iterable[Task]) -> dict[str, Task]:
+    """The tasks and all that they need, by name, each after its needs."""
+    found: dict[str, Task] = {}
+
+    def visit(task: Task) -> None:
+        if task.name not in found:
+            for need in task.needs():
+                visit(need)
+            found[task.name] = task
+
+    for task in tasks:
+        visit(task)
+    return found

@@ -1,0 +1,80 @@
+"""Why a task runs: its causes now, against its causes when it was last built."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+
+from htpflow.engine.action import Json
+from htpflow.engine.digests import digest_json
+from htpflow.engine.memo import Memo
+from htpflow.engine.task import Cause, Causes
+
+# The causes of a task and of all that it needs, by task name, nearest first.
+Lineage = Mapping[str, Causes]
+
+
+class History:
+    """One pipeline's past. It only words messages: nothing runs or is skipped because of it."""
+
+    def __init__(self, notes: Memo, name: str) -> None:
+        self._notes, self._name = notes, name
+        saved = json.loads(notes.get(name) or b"{}")
+        self._planned: list[str] = saved.get("planned", [])
+        # Many tasks share an ancestor's causes, so lineages refer to them by digest.
+        self._lineages: dict[str, dict[str, str]] = saved.get("lineages", {})
+        self._causes: dict[str, Json] = saved.get("causes", {})
+
+    def knows(self, task: str) -> bool:
+        return task in self._lineages
+
+    def is_new(self, task: str) -> bool:
+        """Whether the spec has gained this task since it was last run."""
+        return bool(self._planned) and task not in self._planned
+
+    def changes(self, task: str, lineage: Lineage) -> list[str]:
+        found: dict[str, None] = {}
+        for name, causes in lineage.items():
+            if digest := self._lineages[task].get(name):
+                before = {label: Cause(*cause) for label, cause in self._causes[digest].items()}
+                found |= dict.fromkeys(_differences(before, json.loads(json.dumps(causes))))
+        return list(found)
+
+    def save(self, planned: Iterable[str], lineages: Mapping[str, Lineage]) -> None:
+        digests: dict[str, str] = {}
+        for task, lineage in lineages.items():
+            for name in lineage.keys() - digests.keys():
+                digests[name] = digest_json(dict(lineage[name]))
+                self._causes[digests[name]] = dict(lineage[name])
+            self._lineages[task] = {name: digests[name] for name in lineage}
+        self._planned = list(planned)
+        kept = {task: self._lineages[task] for task in self._planned if task in self._lineages}
+        causes = {digest: self._causes[digest] for lineage in kept.values() for digest in lineage.values()}
+        saved = {"planned": self._planned, "lineages": kept, "causes": causes}
+        self._notes.put(self._name, json.dumps(saved).encode())
+
+
+def tool_causes(tools: Mapping[str, str]) -> Causes:
+    """Tools that a task did not reach are unknown, not removed, so their coming and going is not told."""
+    return {f"{name} version": Cause(version, default=_UNTOLD) for name, version in tools.items()}
+
+
+_UNTOLD = "(unknown)"
+
+
+def _differences(before: Causes, after: Mapping[str, Json]) -> Iterator[str]:
+    for label in {**after, **before}:
+        old, new = before.get(label), Cause(*after[label]) if label in after else None
+        either = new or old
+        assert either
+        values = [cause.value if cause else either.default for cause in (old, new)]
+        if values[0] == values[1] or _UNTOLD in values:
+            continue
+        if old is None and either.default is None:
+            yield f"{label} added"
+        elif new is None and either.default is None:
+            yield f"{label} removed"
+        else:
+            yield f"{label} {_text(values[0])} -> {_text(values[1])}" if either.shown else label
+
+
+def _text(value: Json) -> str:
+    return "default" if value is None else value if isinstance(value, str) else json.dumps(value)

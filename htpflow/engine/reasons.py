@@ -1,0 +1,79 @@
+"""Words for why a task is not fresh."""
+
+import os
+from contextlib import suppress
+
+from htpflow.checks import listing
+from htpflow.engine.history import History, Lineage, tool_causes
+from htpflow.engine.identity import code_digest
+from htpflow.engine.job import Stale
+from htpflow.engine.result import Result
+from htpflow.engine.session import Session
+from htpflow.engine.task import Cause, Causes, Task, with_needs
+from htpflow.errors import HtpflowError
+
+_SHOWN = 3
+
+
+class Reasons:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._histories: dict[str, History] = {}
+        self._causes: dict[str, Causes | None] = {}
+
+    def why(self, result: Result) -> str:
+        task, history = result.task, self._history(result.task.group)
+        if result.status == "blocked":
+            return f"{result.waits_for} failed"
+        if result.status == "fresh":
+            return "its gate report changed" if result.outdated else ""
+        if history.knows(task.name):
+            if changes := history.changes(task.name, self._lineage(task)):
+                more = f"; and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
+                return "; ".join(changes[:_SHOWN]) + more
+        elif history.is_new(task.name):
+            return f"{next(iter(self._own_causes(task) or ()), task.name)} added"
+        elif result.status != "restored":
+            return "not built yet"
+        if result.status == "restored":
+            names = (name.removeprefix(f"{task.folder}/") for name in result.outdated)
+            return f"missing or changed in the build folder: {listing(names, _SHOWN)}"
+        if result.waits_for:
+            return f"after {result.waits_for}"
+        return "" if result.status == "failed" else "its result is not in the store"
+
+    def save(self, group: str) -> None:
+        """Keep the causes of every task of the group that is now made."""
+        tasks = self._session.groups[group]
+        made = (task for task in tasks if self._session.probe(task).made)
+        self._history(group).save((task.name for task in tasks), {t.name: self._lineage(t) for t in made})
+
+    def _history(self, group: str) -> History:
+        if group not in self._histories:
+            self._histories[group] = History(self._session.store.notes, self.note_name("history", group))
+        return self._histories[group]
+
+    def note_name(self, kind: str, group: str) -> str:
+        """Tells apart the projects that share a store, and survives a move of a project with its own."""
+        folder = self._session.shelves[group].folder.absolute()
+        with suppress(ValueError):  # On Windows, another drive
+            return f"{kind} {os.path.relpath(folder, self._session.store.root)}"
+        return f"{kind} {folder}"
+
+    def _lineage(self, task: Task) -> Lineage:
+        lineage = {}
+        for name, ancestor in reversed(with_needs([task]).items()):
+            if (causes := self._own_causes(ancestor)) is not None:
+                code = {"htpflow version": Cause(code_digest(), shown=False)}
+                lineage[name] = {**causes, **tool_causes(self._session.probe(ancestor).tools), **code}
+        return lineage
+
+    def _own_causes(self, task: Task) -> Causes | None:
+        if task.name not in self._causes:
+            try:
+                self._causes[task.name] = task.causes(self._session.job())
+            except Stale:
+                return None
+            except HtpflowError:  # The task itself reports it.
+                self._causes[task.name] = None
+        return self._causes[task.name]

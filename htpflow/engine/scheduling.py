@@ -1,0 +1,102 @@
+"""doit schedules and keeps no state: a task has no `file_dep`, and its one `uptodate` asks the store."""
+
+import fnmatch
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+from doit.control import TaskControl
+from doit.dependency import Dependency, SqliteDB
+from doit.exceptions import BaseFail, TaskError, TaskFailed
+from doit.reporter import ZeroReporter
+from doit.runner import MThreadRunner
+from doit.task import dict_to_task
+
+from htpflow.engine.result import Result
+from htpflow.engine.task import Task
+from htpflow.errors import InputError, did_you_mean
+
+DOIT_SETTINGS = {"backend": "sqlite3", "dep_file": ":memory:", "par_type": "thread"}
+
+
+class Builder(Protocol):
+    def is_current(self, task: Task) -> bool: ...
+
+    def why(self, task: Task) -> str: ...
+
+    def build(self, task: Task) -> Result: ...
+
+
+def prefixes(name: str) -> Iterator[str]:
+    """`net@w4:context:SM8650` is under `net`, `net@w4` and `net@w4:context`."""
+    words = name.split(":")
+    if "@" in words[0]:
+        yield words[0].partition("@")[0]
+    for length in range(1, len(words)):
+        yield ":".join(words[:length])
+
+
+def members(tasks: Iterable[str]) -> dict[str, list[str]]:
+    """The tasks that each name stands for. Every prefix of a name is a name too."""
+    found: dict[str, list[str]] = {}
+    for name in tasks:
+        for each in (*prefixes(name), name):
+            found.setdefault(each, []).append(name)
+    return found
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """As doit selects, except that a pattern which matches nothing is an error."""
+    found = fnmatch.filter(names, pattern) if "*" in pattern else [pattern] * (pattern in names)
+    if not found:
+        raise InputError(
+            f"no task matches {pattern!r}.{did_you_mean(pattern, names)} `doit list` shows them."
+        )
+    return found
+
+
+def doit_tasks(tasks: Mapping[str, Task], builder: Builder) -> Iterator[dict[str, Any]]:
+    for name, within in members(tasks).items():
+        if task := tasks.get(name):
+            yield {
+                "name": name,
+                "actions": [_action(builder, task)],
+                "uptodate": [_IsCurrent(builder, [task])],
+                "task_dep": [need.name for need in task.needs()],
+                "io": {"capture": False},  # With threads, capturing leaves sys.stdout swapped for good.
+            }
+        else:
+            current = _IsCurrent(builder, [tasks[member] for member in within])
+            yield {"name": name, "actions": None, "uptodate": [current], "task_dep": within}
+
+
+def schedule(tasks: Mapping[str, Task], builder: Builder, *, jobs: int, keep_going: bool) -> None:
+    """Give every task its turn, as `doit` would."""
+    control = TaskControl([dict_to_task(task) for task in doit_tasks(tasks, builder) if task["actions"]])
+    control.process(list(tasks))
+    state = Dependency(SqliteDB, DOIT_SETTINGS["dep_file"])
+    runner = MThreadRunner(state, ZeroReporter(sys.stderr, {}), continue_=keep_going, num_process=jobs)
+    runner.run_all(control.task_dispatcher())
+
+
+def _action(builder: Builder, task: Task) -> Callable[[], BaseFail | None]:
+    def build() -> BaseFail | None:
+        result = builder.build(task)
+        if result.error:
+            return TaskError(str(result.error), report=False)
+        return None if result.usable else TaskFailed("its gate failed", report=False)
+
+    return build
+
+
+class _IsCurrent:
+    def __init__(self, builder: Builder, tasks: list[Task]) -> None:
+        self._builder, self._tasks = builder, tasks
+
+    def __call__(self) -> bool:
+        return all(map(self._builder.is_current, self._tasks))
+
+    def __repr__(self) -> str:
+        """`doit info` prints this as the reason."""
+        stale = (task for task in self._tasks if not self._builder.is_current(task))
+        return next((f"{task.name}: {self._builder.why(task)}" for task in stale), "up to date")

@@ -1,0 +1,16 @@
+"""Settings that belong to a machine, not to a spec."""
+
+import os
+
+from htpflow.errors import InputError
+
+
+def number_from_environment(name: str) -> float | None:
+    if not (text := os.environ.get(name)):
+        return None
+    try:
+        if 0 < (number := float(text)) < 1e9:
+            return number
+    except ValueError:
+        pass
+    raise InputError(f"{name} is {text!r}. Set it to a positive number, or unset it.")

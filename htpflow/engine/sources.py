@@ -1,0 +1,49 @@
+"""Users' files, as one run sees them."""
+
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+from htpflow.engine.action import File
+from htpflow.engine.hashes import Hashes, signature
+from htpflow.errors import InputError, did_you_mean
+
+
+class Sources:
+    """Each file is hashed once, so all tasks of a run agree on its content."""
+
+    def __init__(self, hashes: Hashes) -> None:
+        self._hashes = hashes
+        self._seen: dict[Path, tuple[File, str]] = {}
+        self.asked: set[Path] = set()
+
+    def file(self, path: Path) -> File:
+        self.asked.add(path)
+        if path not in self._seen:
+            try:
+                found = path.stat()
+                if not stat.S_ISREG(found.st_mode):
+                    raise InputError(f"{path} is not a regular file. Name a file, not a folder or a pipe.")
+                file = File(self._hashes.digest(path, found), found.st_size, source=path)
+            except (FileNotFoundError, NotADirectoryError):
+                neighbours = (neighbour.name for neighbour in path.parent.glob("*"))
+                raise InputError(f"{path} does not exist.{did_you_mean(path.name, neighbours)}") from None
+            except OSError as error:
+                raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+            self._seen.setdefault(path, (file, signature(found)))
+        return self._seen[path][0]
+
+    def confirm(self, files: Iterable[File]) -> None:
+        """Raise if one of the users' files was written since it was hashed, even to put its bytes back."""
+        for file in files:
+            if file.source and _signature_now(file.source) != self._seen[file.source][1]:
+                raise InputError(
+                    f"{file.source} changed during the run, so nothing was kept of it. Run again."
+                )
+
+
+def _signature_now(path: Path) -> str | None:
+    try:
+        return signature(path.stat())
+    except OSError:
+        return None
