@@ -219,6 +219,17 @@ class Pipeline:
 
     def where(self, key: str) -> str:
         """The file and line of a dotted key, or of the nearest key above it, to start a message."""
-        while key and key not in self.lines:
-            key = key.rpartition(".")[0]
-        return f"{self.spec}:{self.lines.get(key, 1)}"
+        return where(self.spec, self.lines, key)
+
+    def line(self, key: str) -> int:
+        return _line(self.lines, key)
+
+
+def where(spec: Path, lines: Mapping[str, int], key: str) -> str:
+    return f"{spec}:{_line(lines, key)}"
+
+
+def _line(lines: Mapping[str, int], key: str) -> int:
+    while key and key not in lines:
+        key = key.rpartition(".")[0]
+    return lines.get(key, 1)
