@@ -1,1 +1,54 @@
 """The commands, which turn errors into exit codes."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from htpflow import __version__
+from htpflow.errors import explain
+from htpflow.report.progress import print_error
+
+# Each is a module here, with a docstring, `add_arguments(parser)` and `run(args)`.
+COMMANDS = ("run", "status", "profile")
+_EPILOG = "Exit codes: 0 success, 1 a gate failed, 2 a bad spec or input, 3 a tool or device broke."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # Tensor names outlive narrow locales.
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    args = _parser(arguments).parse_args(arguments)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `htpflow profile FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as exception:
+        if os.environ.get("HTPFLOW_TRACEBACK"):
+            raise
+        error = explain(exception)
+        print_error(error)
+        return error.exit_code
+
+
+def _parser(arguments: list[str]) -> argparse.ArgumentParser:
+    description = "Incremental, gated builds from ONNX to Qualcomm Hexagon NPU contexts."
+    parser = argparse.ArgumentParser(prog="htpflow", description=description, epilog=_EPILOG)
+    parser.add_argument("--version", action="version", version=f"htpflow {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    # Importing only the command that was asked for keeps an idle run short.
+    for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
+        module = importlib.import_module(f"htpflow.cli.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser

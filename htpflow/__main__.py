@@ -1,0 +1,5 @@
+"""`python -m htpflow`."""
+
+from htpflow.cli import main
+
+raise SystemExit(main())

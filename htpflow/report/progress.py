@@ -1,0 +1,68 @@
+"""A run's lines as it goes: plain ones in CI, with spinners for the running tasks on a terminal."""
+
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING, TextIO
+
+from htpflow.engine.result import Result
+from htpflow.errors import HtpflowError
+from htpflow.profiles.tables import printable
+
+if TYPE_CHECKING:
+    import rich.progress
+
+
+class Progress:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._animated = stream.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb"
+        self._spinners: rich.progress.Progress | None = None
+        self._rows: dict[str, rich.progress.TaskID] = {}
+        self._mutex = threading.Lock()
+
+    def started(self, name: str) -> None:
+        with self._mutex:
+            if self._animated:
+                self._spinners = self._spinners or _start_spinners(self._stream)
+                self._rows[name] = self._spinners.add_task(printable(name))
+            else:
+                self._print(f"{'running':9}{name}")
+
+    def finished(self, result: Result) -> None:
+        name = result.task.name
+        with self._mutex:
+            if self._spinners and name in self._rows:
+                self._spinners.remove_task(self._rows.pop(name))
+            if result.status != "fresh":
+                time = f"  {result.seconds:.1f} s" if result.status != "restored" else ""
+                self._print(f"{result.status:9}{name}{time}{f'  ({result.why})' if result.why else ''}")
+
+    def close(self) -> None:
+        with self._mutex:
+            if self._spinners:
+                self._spinners.stop()
+            self._spinners = None
+
+    def _print(self, line: str) -> None:
+        if self._spinners:
+            self._spinners.console.out(printable(line), highlight=False)
+        else:
+            print(printable(line), file=self._stream, flush=True)
+
+
+def print_error(error: HtpflowError | str) -> None:
+    print("\n".join(map(printable, f"error: {error}".split("\n"))), file=sys.stderr)
+
+
+def _start_spinners(stream: TextIO) -> "rich.progress.Progress":
+    from rich import progress
+    from rich.console import Console
+
+    name = progress.TextColumn("{task.description}", markup=False)
+    columns = (progress.SpinnerColumn(), name, progress.TimeElapsedColumn())
+    spinners = progress.Progress(
+        *columns, console=Console(file=stream), transient=True, redirect_stdout=False
+    )
+    spinners.start()
+    return spinners

@@ -1,0 +1,55 @@
+"""The table and the findings that close a run."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from htpflow.checks import byte_size, worst
+from htpflow.engine.result import Result
+from htpflow.profiles.tables import printable
+
+
+def stage_table(pipeline: str, results: Iterable[Result]) -> str:
+    rows = [(pipeline, "status", "time", "size", "key figure"), *map(_row, results)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    layout = "{:<{}}  {:<{}}  {:>{}}  {:>{}}  {:<{}}"
+    cells = ([item for pair in zip(row, widths, strict=True) for item in pair] for row in rows)
+    return "\n".join(printable(layout.format(*row)).rstrip() for row in cells)
+
+
+def findings(results: Iterable[Result]) -> str:
+    """Every warning and failed check, each said once however many tasks found it."""
+    tasks: dict[tuple[str, str, str], list[str]] = {}
+    for result in results:
+        for check in result.checks:
+            if check.status in ("warn", "fail"):
+                tasks.setdefault((check.status, check.id, check.message), []).append(result.task.name)
+    return "\n".join(
+        printable(f"{'FAIL' if status == 'fail' else 'warning'} [{id}] {_first(names)}: {message}")
+        for (status, id, message), names in sorted(tasks.items(), key=lambda entry: entry[0][0] == "fail")
+    )
+
+
+def errors(results: Iterable[Result], build: Path) -> list[str]:
+    """Every error, each said once, with the log of a tool that broke."""
+    said: dict[str, str] = {}
+    for result in results:
+        if result.error:
+            logs = (f" Log: {build / result.task.group / name}" for name in result.contents)
+            said.setdefault(str(result.error), f"{result.task.name}: {result.error}{''.join(logs)}")
+    return list(said.values())
+
+
+def _first(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _row(result: Result) -> tuple[str, str, str, str, str]:
+    files = result.made.files if result.made else {}
+    size = sum(file.size for name, file in files.items() if not name.endswith(".log"))
+    return (
+        f"  {result.task.name.partition(':')[2]}",
+        f"{result.status}, warns" if worst(result.checks) == "warn" else result.status,
+        f"{result.seconds:.1f} s" if result.status == "ran" else "",
+        byte_size(size) if size else "",
+        result.task.figure(result.made) if result.made else "",
+    )

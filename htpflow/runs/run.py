@@ -1,0 +1,157 @@
+"""One run over some pipelines, whether `doit` or a command schedules it."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from htpflow.engine.admission import usable_cores
+from htpflow.engine.executor import Executor, LocalExecutor
+from htpflow.engine.reasons import Reasons
+from htpflow.engine.result import Result
+from htpflow.engine.scheduling import schedule
+from htpflow.engine.session import Session
+from htpflow.engine.store import Store
+from htpflow.engine.task import Task, with_needs
+from htpflow.errors import InputError, did_you_mean
+from htpflow.report.progress import Progress
+from htpflow.runs.settle import remove_dropped_variants, settle
+from htpflow.spec.pipeline import Pipeline
+from htpflow.stages.plan import final_stages
+
+BUILD = Path("build")
+_PRELOAD = ("numpy", "htpflow.graph.tensors", "onnxruntime")
+
+
+@dataclass(frozen=True)
+class Options:
+    jobs: int = field(default_factory=usable_cores)
+    force: bool = False
+    keep_going: bool = False
+    strict: bool = False
+    build: Path = BUILD
+
+
+def local_executor(store: Store) -> LocalExecutor:
+    return LocalExecutor(store, _PRELOAD)
+
+
+class Run:
+    """Answers doit's questions about tasks, builds those that it is told to, and then settles the folders."""
+
+    def __init__(
+        self,
+        pipelines: Sequence[Pipeline],
+        store: Store,
+        executor: Executor,
+        options: Options,
+        progress: Progress,
+    ) -> None:
+        self.pipelines = {pipeline.name: pipeline for pipeline in pipelines}
+        self.options = options
+        self.session = self._session(store, (s for pipeline in pipelines for s in final_stages(pipeline)))
+        self.reasons = Reasons(self.session)
+        self._executor, self._progress = executor, progress
+        self._asked: dict[str, Task] = {}
+        self._built: dict[str, Result] = {}
+        self._building = 0
+        self._idle = threading.Condition()
+        self._stopping = False
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        return self.session.tasks
+
+    def select(self, stage: str | None) -> dict[str, Task]:
+        """A stage, or a prefix within it such as "context:SM8650", with all that it needs."""
+        if stage is None:
+            return self.tasks
+        wanted = f"{stage.lower()}:"
+        within = {name: name.partition(":")[2] for name in self.tasks}
+        if chosen := [self.tasks[name] for name in within if f"{within[name].lower()}:".startswith(wanted)]:
+            return with_needs(chosen)
+        stages = dict.fromkeys(name.partition(":")[0] for name in within.values())
+        advice = did_you_mean(stage, [*stages, *within.values()])
+        raise InputError(
+            f"no task matches the stage {stage!r}.{advice} The stages here are {', '.join(stages)}."
+        )
+
+    def execute(self, tasks: dict[str, Task]) -> list[Result]:
+        try:
+            schedule(tasks, self, jobs=self.options.jobs, keep_going=self.options.keep_going)
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            results = self.finish(tasks.values())
+        return results
+
+    def is_current(self, task: Task) -> bool:
+        self._asked[task.name] = task
+        result = self.session.probe(task)
+        return result.status == "fresh" and not result.outdated and not self.options.force
+
+    def why(self, task: Task) -> str:
+        result = self.session.probe(task)
+        return str(result.error) if result.error else self.reasons.why(result)
+
+    def build(self, task: Task) -> Result:
+        with self._idle:
+            if self._stopping:
+                return Result(task, "blocked")
+            self._building += 1
+        try:
+            if self.options.force or self.session.probe(task).status == "stale":
+                self._progress.started(task.name)
+            result = self.session.build(task, self._executor, force=self.options.force)
+            if result.usable or not self._stopping:
+                self._built[task.name] = result = replace(result, why=self._why_after(result))
+                self._progress.finished(result)
+            return result
+        finally:
+            with self._idle:
+                self._building -= 1
+                self._idle.notify_all()
+
+    def stop(self) -> None:
+        """End the tools that are running, and wait until their folders are cleared."""
+        self._stopping = True
+        self._executor.close()
+        with self._idle:
+            self._idle.wait_for(lambda: not self._building)
+
+    def finish(self, selected: Iterable[Task] = ()) -> list[Result]:
+        """Settle the folders of the pipelines that took part, and give a result for every task that did."""
+        self._progress.close()
+        taking_part = with_needs([*selected, *self._asked.values()])
+        results = [self._result(task) for name, task in self.tasks.items() if name in taking_part]
+        # Files may have changed while tools ran, so after any work the folders are judged afresh.
+        judge = self._session(self.session.store, self.tasks.values()) if self._built else self.session
+        try:
+            for group in dict.fromkeys(result.task.group for result in results):
+                broken = [result for result in results if result.error and result.task.group == group]
+                settle(self.pipelines[group], judge, broken)
+                if any(name in self._built for name in (task.name for task in judge.groups[group])):
+                    self.reasons.save(group)
+            for stem in {self.pipelines[result.task.group].spec.stem for result in results}:
+                remove_dropped_variants(self.options.build, stem, self.pipelines)
+        finally:
+            self.session.store.close()
+        return results
+
+    def _session(self, store: Store, tasks: Iterable[Task]) -> Session:
+        return Session(tasks, store, self.options.build, strict=self.options.strict)
+
+    def _why_after(self, result: Result) -> str:
+        return "forced" if self.options.force else self.reasons.why(result)
+
+    def _result(self, task: Task) -> Result:
+        if built := self._built.get(task.name):
+            return built
+        result = self.session.probe(task)
+        if result.status == "fresh":
+            return result
+        why = (
+            self.reasons.why(result) if result.status == "blocked" else "not started, because the run stopped"
+        )
+        return Result(task, "blocked", why=why)
