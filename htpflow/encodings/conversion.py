@@ -1,0 +1,83 @@
+"""The convert stage's Action: the model and its encodings become model_encoded.onnx and io.json."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from htpflow.encodings.edges import with_channels_last, with_float_edges, with_folded_clamps, without_idle_clamps
+from htpflow.encodings.encoding import Encoding
+from htpflow.encodings.fitting import fitted
+from htpflow.encodings.formats import read_encodings
+from htpflow.encodings.jsonfile import write_rows
+from htpflow.encodings.lifting import load
+from htpflow.encodings.network import Network
+from htpflow.encodings.qdq import QdqWriter
+from htpflow.encodings.steps import width
+from htpflow.graph.tensors import DTYPES, write_model
+
+OVERRIDES = "quantization_overrides.json"
+
+
+def convert(layout: str, dtype: str, to_grid: bool) -> dict[str, Any]:
+    """With `to_grid`, block scales are moved onto the LPBQ grid."""
+    source, original = load(Path("model.onnx"))
+    encodings = fitted(source, read_encodings(Path(OVERRIDES), OVERRIDES).encodings, OVERRIDES)
+    facts = _node_facts(source, encodings)
+
+    added: dict[str, str] = {}
+    turned: set[str] = set()
+    network = without_idle_clamps(with_folded_clamps(source, original, encodings, added), encodings)
+    if layout == "channel_last":
+        network, turned = with_channels_last(network, encodings, added)
+    if dtype == "float":
+        network = with_float_edges(network, encodings, added)
+    writer = QdqWriter(network, encodings, added, to_grid)
+    write_model(writer.write(), Path("model_encoded.onnx"))
+
+    io = {
+        "inputs": [_io_entry(writer, name, name in turned) for name in network.inputs],
+        "outputs": [_io_entry(writer, name, name in turned) for name in network.outputs],
+    }
+    write_rows(Path("io.json"), {"schema": 1, **io})
+    return {
+        **facts,
+        "io": io,
+        "added_nodes": writer.added,
+        "conversions": writer.conversions,
+        "four_bit": writer.four_bit,
+        "moved_to_grid": writer.moved,
+        "blockwise": any(read and read.block_size for step in writer.steps for read in step.inputs),
+    }
+
+
+def _node_facts(network: Network, encodings: Mapping[str, Encoding]) -> dict[str, Any]:
+    encodable = {*network.activations, *network.parameters}
+    asked, plain, unencoded = [], [], {}
+    for node in network.nodes:
+        tensors = [name for name in (*node.input, *node.output) if name in encodable]
+        if width(node, encodings) is None:
+            asked.append(node.name)
+        elif not tensors or node.op_type == "Cast":
+            plain.append(node.name)
+        elif gaps := [name for name in tensors if name not in encodings]:
+            unencoded[node.name] = gaps
+    return {
+        "nodes": {node.name: node.op_type for node in network.nodes},
+        "float_nodes": asked + plain,
+        "asked_float": len(asked),
+        "unencoded": unencoded,
+        "float_model": bool(encodings) and all(encoding.is_float for encoding in encodings.values()),
+        "applied": len(encodings),
+    }
+
+
+def _io_entry(writer: QdqWriter, name: str, turned: bool) -> dict[str, Any]:
+    encoding = writer.quantized(name)
+    return {
+        "name": name,
+        "dtype": DTYPES[writer.stored_type(name)].name,
+        "shape": list(writer.network.types[name].shape),
+        "layout": "channel_last" if turned else "onnx",
+        "scale": float(encoding.scale) if encoding else None,
+        "offset": int(encoding.offset) if encoding else None,
+    }

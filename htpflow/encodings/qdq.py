@@ -1,0 +1,224 @@
+"""The writer of the QDQ model, which is both the compiler's input and the oracle.
+
+A quantized tensor keeps its source name, so inputs and outputs are native integers. Every node reads through DQ
+nodes of its own. The bytes depend only on the graph and the encodings, not on the format that they came in.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+
+
+import numpy as np
+
+from htpflow.encodings.blocks import moved_to_grid
+from htpflow.encodings.encoding import Encoding, sqnr_db
+from htpflow.encodings.network import Network, rewired
+from htpflow.encodings.ops import Role, make_node, role
+from htpflow.encodings.steps import Step, bias_steps, plan_step
+from htpflow.graph.proto import pb
+from htpflow.graph.tensors import CODES, Array, from_array
+
+_IR_VERSION = 10
+
+
+class QdqWriter:
+    """Builds `model`, and notes what it did.
+
+    Attributes:
+        added: The source node that each added node serves.
+        conversions: Each change of encoding at a node's edge, as [tensor, node, bits before, bits after].
+        four_bit: The size of each node's 4-bit weight.
+        moved: For each weight whose block scales were moved onto the LPBQ grid, the SQNR of that in dB.
+    """
+
+    def __init__(
+        self, network: Network, encodings: Mapping[str, Encoding], added: Mapping[str, str], to_grid: bool
+    ) -> None:
+        self.network, self.encodings, self.added = network, encodings, dict(added)
+        self.conversions: list[list[str | int]] = []
+        self.four_bit: dict[str, int] = {}
+        self.moved: dict[str, float] = {}
+        self.steps: list[Step] = []
+        self.model = pb.ModelProto(ir_version=max(_IR_VERSION, network.model.ir_version))
+        self._graph = self.model.graph
+        self._on_grid = {
+            name: moved_to_grid(encoding) for name, encoding in encodings.items() if encoding.block_size and to_grid
+        }
+        self._names = {*network.types, *(node.name for node in network.nodes)}
+        self._stored: dict[tuple[str, object], list[str]] = {}
+        self._repeats: Counter[str] = Counter()
+        self._serving = ""
+
+    def write(self) -> pb.ModelProto:
+        network, compiled = self.network, {**self.encodings, **self._on_grid}
+        self._graph.name = "model"
+        domains = {"", *(node.domain for node in network.nodes)}
+        versions = {opset.domain: opset.version for opset in network.model.opset_import}
+        for domain in sorted(domains & versions.keys()):
+            self.model.opset_import.add(domain=domain, version=versions[domain])
+        for node in network.nodes:
+            self.steps.append(plan_step(network, compiled, node))
+            self._node(self.steps[-1])
+        for values, names in ((self._graph.input, network.inputs), (self._graph.output, network.outputs)):
+            for name in names:
+                kind = values.add(name=name).type.tensor_type
+                kind.elem_type = self.stored_type(name)
+                kind.shape.dim.extend(pb.TensorShapeProto.Dimension(dim_value=n) for n in network.types[name].shape)
+                kind.shape.SetInParent()
+        for name in network.outputs:
+            if name in network.constants:
+                self._plain(name, None)
+        return self.model
+
+    def quantized(self, name: str) -> Encoding | None:
+        """The encoding of an activation that is stored as integers."""
+        encoding = self.encodings.get(name)
+        return encoding if encoding and not encoding.is_float and name not in self.network.constants else None
+
+    def stored_type(self, name: str) -> int:
+        encoding = self.quantized(name)
+        return CODES[np.dtype(f"uint{encoding.bits}")] if encoding else self.network.types[name].code
+
+    def _node(self, step: Step) -> None:
+        node = step.node
+        self._serving = self.added.get(node.name, node.name)
+        if node.op_type == "Identity" and self._only_converts(node.input[0], node.output[0]):
+            return
+        inputs = [self._input(step, position) if name else "" for position, name in enumerate(node.input)]
+        outputs = [
+            self._fresh(f"{name}/float") if encoding else name
+            for name, encoding in zip(node.output, step.outputs, strict=True)
+        ]
+        self._graph.node.append(rewired(node, inputs, outputs))
+        for name, written, encoding in zip(node.output, outputs, step.outputs, strict=True):
+            if encoding and encoding == self.encodings[name]:
+                self._quantize(name, written, encoding, name)
+            elif encoding:
+                wide = self._quantize(name, written, encoding)
+                self._convert(name, wide, encoding, self.encodings[name], name)
+
+    def _only_converts(self, source: str, result: str) -> bool:
+        """Write an Identity between two forms of a tensor as the conversion that it is."""
+        before, after = self.quantized(source), self.quantized(result)
+        if before == after or source in self.network.constants:
+            return False
+        if before and after:
+            self._convert(result, source, before, after, result)
+        elif after:
+            self._quantize(result, source, after, result)
+        elif before:
+            self._dequantize(source, source, before, result)
+        return True
+
+    def _input(self, step: Step, position: int) -> str:
+        name, wanted = step.node.input[position], step.inputs[position]
+        if name in self.network.constants:
+            if position == 2 and step.bias_scale is not None:
+                return self._bias(step, step.bias_scale)
+            if wanted:
+                return self._constant(name, wanted, role(step.node, position) is Role.WEIGHT)
+            return self._plain(name, self.encodings.get(name) if step.bits is None else None)
+        stored = self.quantized(name)
+        if not stored:
+            return name
+        if wanted in (None, stored):
+            return self._dequantize(name, name, stored)
+        assert wanted
+        if (name, ("converted", wanted)) not in self._stored:
+            self._stored[name, ("converted", wanted)] = [self._convert(name, name, stored, wanted)]
+        return self._dequantize(name, self._stored[name, ("converted", wanted)][0], wanted)
+
+    def _convert(self, name: str, source: str, before: Encoding, after: Encoding, result: str = "") -> str:
+        self.conversions.append([name, self._serving, before.bits, after.bits])
+        return self._quantize(name, self._dequantize(name, source, before), after, result)
+
+    def _quantize(self, name: str, source: str, encoding: Encoding, result: str = "") -> str:
+        return self._add("QuantizeLinear", f"{name}/q", [source, *self._parameters(name, encoding)], result)
+
+    def _dequantize(self, name: str, source: str, encoding: Encoding, result: str = "") -> str:
+        return self._add("DequantizeLinear", f"{name}/dq", [source, *self._parameters(name, encoding)], result)
+
+    def _parameters(self, name: str, encoding: Encoding) -> list[str]:
+        if (name, encoding) not in self._stored:
+            zero_point = np.asarray(-encoding.offset, f"uint{encoding.bits}")
+            self._stored[name, encoding] = self._scale_and_zero(name, encoding.scale, zero_point)
+        return self._stored[name, encoding]
+
+    def _constant(self, name: str, encoding: Encoding, is_weight: bool) -> str:
+        signed, four_bit = is_weight and encoding.centred, encoding.bits == 4
+        shape = self.network.types[name].shape
+        if (name, (encoding, signed)) not in self._stored:
+            steps = self._steps(name, encoding, signed)
+            scale, zero_point = encoding.scale, np.asarray(0 * encoding.offset if signed else -encoding.offset)
+            if encoding.block_size:
+                scale, zero_point = (
+                    array.T if encoding.axis else array.reshape(array.shape + shape[2:])
+                    for array in (scale, zero_point)
+                )
+            self._stored[name, (encoding, signed)] = [
+                self._initializer(f"{name}_quantized", steps, four_bit),
+                *self._scale_and_zero(name, scale, zero_point.astype(steps.dtype), four_bit),
+            ]
+        if four_bit:
+            self.four_bit[self._serving] = int(np.prod(shape))
+        axis = 1 - (encoding.axis or 0) if encoding.block_size else encoding.axis
+        operands = self._stored[name, (encoding, signed)]
+        return self._add("DequantizeLinear", f"{name}/dq", operands, axis=axis, block_size=encoding.block_size)
+
+    def _steps(self, name: str, encoding: Encoding, signed: bool) -> Array:
+        """The integers are always those of the tensor's own encoding, also where its scales have to change."""
+        values, own = self.network.value(name), self.encodings[name]
+        if encoding == own:
+            return encoding.quantize(values, signed=signed)
+        if encoding != self._on_grid.get(name):
+            return encoding.quantize(own.rounded(values), signed=signed)
+        steps = own.quantize(values, signed=signed)
+        if not np.allclose(own.scale, encoding.scale, 1e-6, 0):
+            self.moved[name] = round(sqnr_db(own.dequantize(steps), encoding.dequantize(steps)), 1)
+        return steps
+
+    def _bias(self, step: Step, scale: Array) -> str:
+        name, limits = step.node.input[2], np.iinfo(np.int32)
+        steps = bias_steps(self.network, step).clip(limits.min, limits.max).astype(np.int32)
+        operands = [
+            self._initializer(f"{name}_quantized", steps),
+            *self._scale_and_zero(name, scale, np.zeros(np.shape(scale), np.int32)),
+        ]
+        return self._add("DequantizeLinear", f"{name}/dq", operands, axis=steps.ndim - 1 if scale.ndim else None)
+
+    def _plain(self, name: str, encoding: Encoding | None) -> str:
+        """A constant that is not stored as integers. In a float node, one with an encoding is still rounded."""
+        if (name, None) not in self._stored:
+            values = self.network.value(name)
+            if encoding and not encoding.is_float:
+                values = encoding.rounded(values)
+            if self.network.types[name].code == pb.TensorProto.FLOAT:
+                values = values.astype(np.float32, copy=False)
+            self._graph.initializer.append(from_array(name, values))
+            self._stored[name, None] = [name]
+        return name
+
+    def _scale_and_zero(self, name: str, scale: Array, zero_point: Array, four_bit: bool = False) -> list[str]:
+        return [
+            self._initializer(f"{name}/scale", np.asarray(scale)),
+            self._initializer(f"{name}/zero_point", zero_point, four_bit),
+        ]
+
+    def _initializer(self, name: str, values: Array, four_bit: bool = False) -> str:
+        name = self._fresh(name)
+        self._graph.initializer.append(from_array(name, values, four_bit=four_bit))
+        return name
+
+    def _add(self, op: str, name: str, inputs: list[str], result: str = "", **attributes: int | None) -> str:
+        name = self._fresh(name)
+        self._graph.node.append(make_node(op, name, inputs, result or name, **attributes))
+        self.added[name] = self._serving
+        return result or name
+
+    def _fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._names:
+            self._repeats[wanted] += 1
+            name = f"{wanted}.{self._repeats[wanted]}"
+        self._names.add(name)
+        return name

@@ -1,0 +1,100 @@
+"""How each node runs, given the encodings of its tensors.
+
+An HTP kernel reads and writes activations of one width. So a node runs at the widest of its tensors, or in float
+if any of them is float, and a tensor that is stored otherwise is converted at that node's edge.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from htpflow.encodings.blocks import channel_scale
+from htpflow.encodings.encoding import Encoding, affine, covering
+from htpflow.encodings.network import Network
+from htpflow.encodings.ops import LINEAR, MOVERS, Role, channel_axis, role
+from htpflow.graph.proto import pb
+from htpflow.graph.tensors import Array
+
+# The HTP's 16-bit kernels for these ops write no other encoding.
+FIXED_OUTPUTS = {"Sigmoid": affine(16, 2.0**-16, 0), "Tanh": affine(16, 2.0**-15, -32768)}
+
+
+@dataclass(frozen=True)
+class Step:
+    """The encodings in which `node` reads and writes each tensor. None where it is not quantized.
+
+    Attributes:
+        bits: None for a node that runs in float.
+        bias_scale: Of its int32 bias, if it has one.
+    """
+
+    node: pb.NodeProto
+    bits: int | None
+    inputs: list[Encoding | None]
+    outputs: list[Encoding | None]
+    bias_scale: Array | None = None
+
+
+def width(node: pb.NodeProto, encodings: Mapping[str, Encoding]) -> int | None:
+    """The bits that the node computes in, or None for float."""
+    own = [encodings[name] for name in (*node.input, *node.output) if name in encodings]
+    if any(encoding.is_float for encoding in own):
+        return None
+    if node.op_type in MOVERS and node.input[0] in encodings and encodings[node.input[0]].per_tensor:
+        own = own[:1]
+    return max([8, *(encoding.bits for encoding in own)])
+
+
+def plan_step(network: Network, encodings: Mapping[str, Encoding], node: pb.NodeProto) -> Step:
+    bits = width(node, encodings)
+    stored = [encodings.get(name) for name in node.output]
+    if bits is None:
+        outputs = [None if encoding is None or encoding.is_float else encoding for encoding in stored]
+        return Step(node, None, [None] * len(node.input), outputs)
+    inputs = [_read_as(network, encodings, node, position, bits) for position in range(len(node.input))]
+    outputs = [encoding and _written_as(node, encoding, inputs, bits) for encoding in stored]
+    return Step(node, bits, inputs, outputs, _bias_scale(network, node, inputs))
+
+
+def _read_as(
+    network: Network, encodings: Mapping[str, Encoding], node: pb.NodeProto, position: int, bits: int
+) -> Encoding | None:
+    name = node.input[position]
+    encoding, use = encodings.get(name), role(node, position)
+    if encoding is None:
+        return None
+    if name not in network.constants:
+        if node.op_type in LINEAR and position == 1 and encoding.bits == 8:
+            return encoding
+        return encoding.widened(bits)
+    if use in (Role.BIAS, Role.SETTING):
+        return None
+    if use is Role.WEIGHT and encoding.axis in (None, channel_axis(node, len(network.types[name].shape))):
+        return encoding
+    if not encoding.per_tensor:
+        # Only a weight can have several scales. This is a table, or a weight that another node shares.
+        return covering(*network.value_span(name), 8 if use is Role.WEIGHT else bits, symmetric=use is Role.WEIGHT)
+    return encoding.widened(8 if use is Role.GAIN else bits)
+
+
+def _written_as(node: pb.NodeProto, stored: Encoding, inputs: list[Encoding | None], bits: int) -> Encoding:
+    if node.op_type in MOVERS and inputs[0]:
+        return inputs[0]
+    if bits == 16 and node.op_type in FIXED_OUTPUTS:
+        return FIXED_OUTPUTS[node.op_type]
+    return stored.widened(bits)
+
+
+def _bias_scale(network: Network, node: pb.NodeProto, inputs: list[Encoding | None]) -> Array | None:
+    has_bias = len(inputs) > 2 and role(node, 2) is Role.BIAS and node.input[2] in network.constants
+    if not (has_bias and inputs[0] and inputs[1]):
+        return None
+    return np.maximum(inputs[0].scale * channel_scale(inputs[1]), np.finfo(np.float32).tiny)
+
+
+def bias_steps(network: Network, step: Step) -> Array:
+    """The bias in units of its scale, rounded but not yet limited to int32."""
+    assert step.bias_scale is not None
+    steps: Array = np.rint(network.value(step.node.input[2]).astype(np.float64) / step.bias_scale)
+    return steps

@@ -1,0 +1,102 @@
+"""The calibrate stage: the range of every activation, over the calibration data."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from htpflow.checks import Check, counted, failed, listing, passed, warned
+from htpflow.engine.action import Action, named, total_size
+from htpflow.engine.digests import digest_json
+from htpflow.engine.identity import versions
+from htpflow.engine.task import Cause, Causes, Job, Made, Task
+from htpflow.spec.pipeline import Data, Graph, Pipeline
+from htpflow.stages.data import data_causes, data_set
+from htpflow.stages.model import Model
+from htpflow.stages.stage import Stage
+
+Evidence = Mapping[str, Any]
+
+_ACTIVATION_BYTES = 350_000_000
+
+
+def calibrates(pipeline: Pipeline, graph: Graph) -> bool:
+    options = pipeline.encodings
+    return graph.calibration is not None and options.precision != "fp16" and not options.ranges
+
+
+@dataclass(frozen=True, eq=False)
+class Calibrate(Stage):
+    stage: ClassVar[str] = "calibrate"
+
+    def needs(self) -> Iterable[Task]:
+        return [Model(self.pipeline, graph=self.graph)]
+
+    def make(self, job: Job) -> Made:
+        model = named("model.onnx", job.made(Model(self.pipeline, graph=self.graph)).files)
+        data = data_set(job, self.pipeline, self._data)
+        record = job.run(
+            Action(
+                "htpflow.encodings.calibration:calibrate",
+                inputs={**model, **data.files},
+                params={"data": data.params, **self._method},
+                tools=versions("numpy", "onnxruntime", "pillow"),
+                extras={"names": data.names},
+                memo=digest_json(["statistics", {name: file.digest for name, file in model.items()}]),
+                memory_bytes=total_size(model) + _ACTIVATION_BYTES,
+            )
+        )
+        return Made(record.files, record.evidence)
+
+    def check(self, made: Made) -> Iterator[Check]:
+        yield _data_fits(made.evidence)
+        yield _finite(made.evidence)
+        yield from _sentinels(made.evidence["sentinels"])
+
+    def causes(self, job: Job) -> Causes:
+        return {
+            **data_causes(job, self.pipeline, self._data, "encodings.calibration"),
+            **{f"encodings.{key}": Cause(value) for key, value in self._method.items()},
+        }
+
+    def figure(self, made: Made) -> str:
+        return counted(made.evidence["samples"], "sample")
+
+    @property
+    def _data(self) -> Data:
+        assert self.graph.calibration
+        return self.graph.calibration
+
+    @property
+    def _method(self) -> dict[str, Any]:
+        options = self.pipeline.encodings
+        return {"method": options.method, "percentile": options.percentile if options.method == "percentile" else 100}
+
+
+def _data_fits(evidence: Evidence) -> Check:
+    """Data of the wrong name, shape or type never gets this far."""
+    flat = evidence["constant_inputs"]
+    if flat and len(flat) == evidence["inputs"]:
+        message = f"{listing(flat)} has a single value in all samples, so the ranges fit no real data. Use real samples."
+        return warned("calibration-data", message, flat)
+    return passed("calibration-data", f"The inputs fit {counted(evidence['samples'], 'sample')}.", samples=evidence["samples"])
+
+
+def _finite(evidence: Evidence) -> Check:
+    if names := evidence["not_finite"]:
+        message = (
+            f"Infinity or NaN in {listing(names)}, which no encoding can hold. Mend the data, or the model at "
+            f"{names[0]}, where it starts. A mask needs a finite value, such as -100."
+        )
+        return failed("finite-ranges", message, names)
+    return passed("finite-ranges", f"{counted(evidence['tensors'], 'range')}, all finite.")
+
+
+def _sentinels(sentinels: Evidence) -> Iterator[Check]:
+    for name, found in sentinels.items():
+        message = (
+            f"{name} stretches the range of {listing(found['tensors'])} to {found['value']}, which leaves few or no "
+            "steps for real values. Mask with about -100 instead, or override those tensors with range: [-100, max]."
+        )
+        yield warned("mask-constant", message, [name, *found["tensors"]])
+    if not sentinels:
+        yield passed("mask-constant", "No range is ruled by a mask's constant.")

@@ -1,0 +1,105 @@
+"""The convert stage: the model with its encodings applied, and the form of its inputs and outputs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from htpflow.checks import Check, counted, failed, listing, passed, warned
+from htpflow.engine.action import Action, named, total_size, under
+from htpflow.engine.identity import versions
+from htpflow.engine.task import Cause, Causes, Job, Made, Task
+from htpflow.stages.encodings import OVERRIDES, Encodings
+from htpflow.stages.model import Model
+from htpflow.stages.stage import Stage
+from htpflow.toolchains import toolchain_for
+
+Evidence = Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Convert(Stage):
+    stage: ClassVar[str] = "convert"
+
+    def needs(self) -> Iterable[Task]:
+        return [Model(self.pipeline, graph=self.graph), Encodings(self.pipeline)]
+
+    def make(self, job: Job) -> Made:
+        model = named("model.onnx", job.made(Model(self.pipeline, graph=self.graph)).files)
+        overrides = job.made(Encodings(self.pipeline)).files[OVERRIDES]
+        record = job.run(
+            Action(
+                "htpflow.encodings.conversion:convert",
+                inputs={**model, OVERRIDES: overrides},
+                params={
+                    "layout": self.pipeline.io.layout,
+                    "dtype": self.pipeline.io.dtype,
+                    "to_grid": self.pipeline.toolchain == "embedded",
+                },
+                tools=versions("numpy", "protobuf"),
+                memory_bytes=2 * total_size(model),
+            )
+        )
+        qdq = named("model_encoded.onnx", record.files)
+        converted = toolchain_for(self.pipeline).convert(job, model, overrides, qdq, record.evidence["io"])
+        return Made(
+            {**converted.files, "io.json": record.files["io.json"]},
+            {**record.evidence, **converted.evidence},
+            {**converted.kept, **under("oracle", qdq)},
+        )
+
+    def check(self, made: Made) -> Iterator[Check]:
+        evidence = made.evidence
+        yield _applied(evidence)
+        yield _no_fallback(evidence, self.pipeline.gates.allow_float)
+        yield _conversions(evidence["conversions"])
+        if evidence["blockwise"]:
+            yield _block_grid(evidence["moved_to_grid"])
+
+    def causes(self, job: Job) -> Causes:
+        io = self.pipeline.io
+        return {"io.layout": Cause(io.layout), "io.dtype": Cause(io.dtype), "toolchain": Cause(self.pipeline.toolchain)}
+
+    def figure(self, made: Made) -> str:
+        io = made.evidence["io"]
+        return " -> ".join("/".join(dict.fromkeys(each["dtype"] for each in io[end])) for end in ("inputs", "outputs"))
+
+
+def _applied(evidence: Evidence) -> Check:
+    if ignored := evidence["ignored_encodings"]:
+        message = (
+            f"The converter ignored the encodings of {listing(ignored)}, so they have no effect. "
+            "See convert.log for what it did with those tensors."
+        )
+        return failed("encodings-applied", message, ignored)
+    return passed("encodings-applied", f"Applied {counted(evidence['applied'], 'encoding')}.")
+
+
+def _no_fallback(evidence: Evidence, allowed: Iterable[str]) -> Check:
+    excused = {*allowed, *evidence["float_nodes"]}
+    if fallen := [node for node in evidence["float_fallback"] if node not in excused]:
+        gaps = [name for node in fallen for name in evidence["unencoded"].get(node, ())]
+        remedy = f"Encode {listing(gaps)}" if gaps else "See convert.log for the cause"
+        message = f"The converter left {listing(fallen)} in float. {remedy}, or list them under gates.allow_float."
+        return failed("converter-fallback", message, fallen)
+    return passed("converter-fallback", "The converter moved no op to float.")
+
+
+def _conversions(conversions: list[list[Any]]) -> Check:
+    def form(bits: int | None) -> str:
+        return f"{bits} bits" if bits else "float"
+
+    rows = [dict(zip(("tensor", "node", "from_bits", "to_bits"), row, strict=True)) for row in conversions]
+    shown = listing(f"{name} from {form(old)} to {form(new)} at {node}" for name, node, old, new in conversions)
+    message = f"Inserted {counted(len(rows), 'conversion')}: {shown}." if rows else "No conversion is needed."
+    return passed("conversions", message, dict.fromkeys(row["tensor"] for row in rows), conversions=rows)
+
+
+def _block_grid(moved: Mapping[str, float]) -> Check:
+    if not moved:
+        return passed("block-grid", "No block scale had to move.")
+    costs = listing(f"{name} ({moved[name]} dB)" for name in sorted(moved, key=moved.__getitem__))
+    message = (
+        f"Block scales were moved onto the LPBQ grid, the only form that this toolchain compiles. SQNR of each moved "
+        f"weight against its given form: {costs}. Export with LPBQ, or set granularity: lpbq, to lose nothing."
+    )
+    return warned("block-grid", message, moved, sqnr_db=dict(moved))

@@ -1,0 +1,120 @@
+"""The encodings stage: one encoding for each tensor of all graphs, from ranges, a file or a QDQ model."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from htpflow.checks import Check, counted
+from htpflow.engine.action import Action, File, named, total_size, under
+from htpflow.engine.identity import versions
+from htpflow.engine.task import Cause, Causes, Job, Made, Task
+from htpflow.errors import SpecError
+from htpflow.stages.calibrate import Calibrate, calibrates
+from htpflow.stages.data import file_causes, find_file
+from htpflow.stages.encoding_checks import encoding_checks
+from htpflow.stages.model import Model
+from htpflow.stages.sources import weight_names
+from htpflow.stages.stage import Stage
+from htpflow.stages.support_checks import support_checks
+
+OVERRIDES = "quantization_overrides.json"
+
+
+@dataclass(frozen=True, eq=False)
+class Encodings(Stage):
+    stage: ClassVar[str] = "encodings"
+
+    @property
+    def qualifiers(self) -> tuple[str, ...]:
+        return ()
+
+    def needs(self) -> Iterable[Task]:
+        return [*self._models, *self._calibrations]
+
+    def make(self, job: Job) -> Made:
+        options = self.pipeline.encodings
+        models = [job.made(model) for model in self._models]
+        ranges = self._ranges(job)
+        if not (ranges or options.file or options.overrides or options.precision == "fp16"):
+            self._require_quantized(models[0])
+        inputs = dict(ranges)
+        for number, model in enumerate(models):
+            inputs |= under(str(number), named("model.onnx", model.files))
+        if options.file:
+            inputs["file.json"] = find_file(job, self.pipeline, options.file)
+
+        def of_all_models(key: str) -> list[str]:
+            return sorted({name for model in models for name in model.evidence[key]})
+
+        record = job.run(
+            Action(
+                "htpflow.encodings.encode:encode",
+                inputs=inputs,
+                params={
+                    "models": [f"{number}/model.onnx" for number in range(len(models))],
+                    "ranges": list(ranges),
+                    "file": "file.json" if options.file else None,
+                    "pinned": "pinned.json" in ranges,
+                    "precision": options.precision,
+                    "granularity": options.granularity,
+                    "block_size": options.block_size,
+                    "overrides": {name: dict(rule) for name, rule in options.overrides.items()},
+                    "kv": {past: now for model in models for past, now in model.evidence["kv"].items()},
+                    "folded": of_all_models("folded"),
+                    "changed_weights": of_all_models("changed_weights"),
+                },
+                tools=versions("numpy"),
+                extras={
+                    "labels": {"file.json": options.file, "pinned.json": options.ranges},
+                    "places": {name: self.pipeline.where(f"encodings.overrides.{name}") for name in options.overrides},
+                },
+                memory_bytes=total_size(inputs),
+            )
+        )
+        return Made(record.files, record.evidence)
+
+    def check(self, made: Made) -> Iterator[Check]:
+        yield from encoding_checks(made.evidence, self.pipeline.encodings)
+        yield from support_checks(made.evidence["features"], self.pipeline)
+
+    def causes(self, job: Job) -> Causes:
+        options = self.pipeline.encodings
+        causes = {
+            "encodings.precision": Cause(options.precision or "w8a8"),
+            "encodings.granularity": Cause(options.granularity),
+            "encodings.block_size": Cause(options.block_size),
+            **file_causes(job, self.pipeline, options.file),
+            **file_causes(job, self.pipeline, options.ranges),
+        }
+        precision = options.precision or "w8a8"
+        weights = weight_names(job, self.pipeline) if options.overrides else set()
+        for name, rule in options.overrides.items():
+            bits = None if precision == "fp16" else int(precision[1] if name in weights else precision[3:])
+            defaults = {"bits": bits, "float": precision == "fp16", "symmetric": name in weights}
+            for key, value in rule.items():
+                causes[f"encodings.overrides: {name} {key}"] = Cause(value, default=defaults.get(key))
+        return causes
+
+    def figure(self, made: Made) -> str:
+        return counted(sum(made.evidence["widths"].values()), "tensor")
+
+    @property
+    def _models(self) -> list[Model]:
+        return [Model(self.pipeline, graph=graph) for graph in self.pipeline.graphs]
+
+    @property
+    def _calibrations(self) -> list[Calibrate]:
+        graphs = self.pipeline.graphs
+        return [Calibrate(self.pipeline, graph=graph) for graph in graphs if calibrates(self.pipeline, graph)]
+
+    def _ranges(self, job: Job) -> dict[str, File]:
+        if pinned := self.pipeline.encodings.ranges:
+            return {"pinned.json": find_file(job, self.pipeline, pinned)}
+        return {f"ranges{n}.json": job.made(task).files["ranges.json"] for n, task in enumerate(self._calibrations)}
+
+    def _require_quantized(self, model: Made) -> None:
+        if not model.evidence["quantized"]:
+            raise SpecError(
+                f"{self.pipeline.where('encodings')}: the model is not quantized, and the spec does not say how to. "
+                "Under encodings, give calibration, file or ranges, or set precision: fp16."
+            )
