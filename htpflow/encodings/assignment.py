@@ -76,7 +76,7 @@ class _Assigner:
             self.result[name] = encoding
 
     def _shared(self, rules: Mapping[str, Rule]) -> dict[str, Rule]:
-        """A leader's rule holds for its followers. A follower gains nothing from 16 bits unless its leader has them."""
+        """A leader's rule holds for its followers. A follower's 16 bits need its leader's."""
         shared = dict(rules)
         followers = {
             name: leader
@@ -101,14 +101,14 @@ class _Assigner:
         if bits == 4 and "bits" in rule:
             raise RuleError(
                 rule["key"],
-                f"the override {rule['key']!r} gives {name!r} 4 bits, which only the weight of a Conv, Gemm or "
-                "MatMul can have. Use 8 or 16, or name only weights.",
+                f"the override {rule['key']!r} gives {name!r} 4 bits, which only the weight of a Conv, Gemm "
+                "or MatMul can have. Use 8 or 16, or name only weights.",
             )
         symmetric = rule.get("symmetric", bool(known and known.symmetric))
         if "scale" in rule:
             return self._stated(name, bits, False)
         if "range" in rule:
-            return covering(*rule["range"], bits, symmetric=symmetric)
+            return covering(rule["range"][0], rule["range"][1], bits, symmetric=symmetric)
         if known and name not in self.policy.stale:
             if symmetric == known.symmetric and bits == known.bits:
                 return known
@@ -131,7 +131,9 @@ class _Assigner:
         widths = [width(node, self.result) for node, _ in self.network.uses[name]]
         bits = max(filter(None, widths), default=None)
         if bits and not (rule or known):
-            derives = self.policy.derives_operands if use.role is Role.OPERAND else self.policy.derives_weights
+            derives = (
+                self.policy.derives_operands if use.role is Role.OPERAND else self.policy.derives_weights
+            )
             if not derives:
                 return None
         if use.role is Role.WEIGHT:
@@ -148,7 +150,7 @@ class _Assigner:
         if "scale" in rule:
             return self._stated(name, bits, True)
         if "range" in rule:
-            return covering(*rule["range"], bits, symmetric=symmetric)
+            return covering(rule["range"][0], rule["range"][1], bits, symmetric=symmetric)
         if known and (bits, symmetric) == (known.bits, known.symmetric) and name not in policy.stale:
             return known
         node, values = self.network.parameters[name].node, self.network.value(name)
@@ -166,7 +168,7 @@ class _Assigner:
         return fitted(self.network, {name: stated}, "encodings.overrides")[name]
 
     def _make_room_for_bias(self, name: str) -> None:
-        """A nearly dead channel has so fine a scale that its bias overflows. One that we chose is coarsened."""
+        """A nearly dead channel's scale is so fine that its bias overflows. Coarsen it, if we chose it."""
         rule = self.rules.get(name, {})
         if name not in self.result or "scale" in rule or "range" in rule:
             return

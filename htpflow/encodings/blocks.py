@@ -1,6 +1,6 @@
 """The LPBQ grid: each block's scale is its channel's scale times a whole number from 1 to 16.
 
-The HTP's integer kernels run only block scales that lie on it. Off it, the provider's DLC crashes the compiler.
+The HTP's integer kernels run only block scales that lie on it. A DLC with others crashes the compiler.
 """
 
 from dataclasses import replace

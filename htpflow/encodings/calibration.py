@@ -42,7 +42,7 @@ def calibrate(
     if total is None:
         raise InputError(f"{names['']} holds no samples.")
 
-    finite = np.isfinite(total.extremes).all(axis=1)
+    finite = [math.isfinite(low) and math.isfinite(high) for low, high in total.extremes]
     ranges = {name: total.range(n, method, percentile) for n, name in enumerate(meter.tensors) if finite[n]}
     write_ranges(Path("ranges.json"), Ranges(ranges, sketch_weights(network)), method, count)
     extremes = dict(zip(meter.tensors, total.extremes.tolist(), strict=True))
@@ -50,7 +50,9 @@ def calibrate(
         "samples": count,
         "tensors": len(meter.tensors),
         "not_finite": [name for name in meter.tensors if name not in ranges],
-        "constant_inputs": [name for name in network.inputs if name in ranges and len(set(extremes[name])) == 1],
+        "constant_inputs": [
+            name for name in network.inputs if name in ranges and len(set(extremes[name])) == 1
+        ],
         "inputs": len(network.inputs),
         "sentinels": _sentinels(network, extremes),
     }
@@ -64,7 +66,11 @@ class _Meter:
         self.source = source = read_network(_MODEL)
         self.tensors = [name for name in network.activations if source.is_float(name)]
         self.inputs = [
-            {"name": name, "dtype": DTYPES[source.types[name].code].name, "shape": list(source.types[name].shape)}
+            {
+                "name": name,
+                "dtype": DTYPES[source.types[name].code].name,
+                "shape": list(source.types[name].shape),
+            }
             for name in source.inputs
         ]
         self._opening = threading.Lock()

@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from htpflow.encodings.edges import with_channels_last, with_float_edges, with_folded_clamps, without_idle_clamps
+from htpflow.encodings.edges import (
+    with_channels_last,
+    with_float_edges,
+    with_folded_clamps,
+    without_idle_clamps,
+)
 from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.fitting import fitted
 from htpflow.encodings.formats import read_encodings

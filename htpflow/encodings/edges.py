@@ -27,9 +27,13 @@ def _is_idle(network: Network, encodings: Mapping[str, Encoding], node: pb.NodeP
     source, encoding = node.input[0], encodings.get(node.output[0])
     if not encoding or encoding.is_float or encodings.get(source) != encoding:
         return False
-    if source not in network.producers or not network.only_reader(source) or not (bounds := _bounds(network, node)):
+    if (
+        source not in network.producers
+        or not network.only_reader(source)
+        or not (bounds := _bounds(network, node))
+    ):
         return False
-    return encoding.quantize(np.array(bounds)).tolist() == [0, encoding.steps]
+    return np.array_equal(encoding.quantize(np.array(bounds)), [0, encoding.steps])
 
 
 def _bounds(network: Network, node: pb.NodeProto) -> Span | None:
@@ -45,12 +49,17 @@ def _bounds(network: Network, node: pb.NodeProto) -> Span | None:
 def with_folded_clamps(
     network: Network, original: Mapping[str, Encoding], encodings: dict[str, Encoding], added: dict[str, str]
 ) -> Network:
-    """A QDQ model's range from zero may stand for a Relu or Clip. Put that back where the range was changed."""
+    """A QDQ model's range from zero may stand for a Relu or Clip. Put that back if the range changed."""
     nodes, types, constants = [], dict(network.types), dict(network.constants)
     for node in network.nodes:
         name = node.output[0]
         before, after = original.get(name), encodings.get(name)
-        if node.op_type in MOVERS | CLAMPS or not (before and after) or before.offset or _within(after, before):
+        if (
+            node.op_type in MOVERS | CLAMPS
+            or not (before and after)
+            or before.offset
+            or _within(after, before)
+        ):
             nodes.append(node)
             continue
         inner, bounds = f"{name}/unclamped", [f"{name}/min", f"{name}/max"]
@@ -74,7 +83,11 @@ def with_channels_last(
     Returns the new network, and the inputs and outputs that were turned: the float ones of rank 4.
     """
     edges = (*network.inputs, *network.outputs)
-    inner = {name: f"{name}/nchw" for name in edges if network.is_float(name) and len(network.types[name].shape) == 4}
+    inner = {
+        name: f"{name}/nchw"
+        for name in edges
+        if network.is_float(name) and len(network.types[name].shape) == 4
+    }
     types, first, last = dict(network.types), [], []
     for name, inside in inner.items():
         code, (batch, channels, height, width) = types[inside] = types[name]
@@ -105,4 +118,6 @@ def with_float_edges(network: Network, encodings: dict[str, Encoding], added: di
             first.append(make_node("Identity", f"{name}/edge", [name], inside))
             added[f"{name}/edge"] = added.get(served := network.uses[name][0].node.name, served)
     types = {**network.types, **{inside: network.types[name] for name, inside in inner.items()}}
-    return replace(network, nodes=[*first, *(renamed(node, inner) for node in network.nodes), *last], types=types)
+    return replace(
+        network, nodes=[*first, *(renamed(node, inner) for node in network.nodes), *last], types=types
+    )

@@ -61,7 +61,8 @@ def names_in_file(
         "entries": len(listed.encodings),
         "unknown": unknown,
         "nearest": {
-            name: nearest(name, unlisted) or nearest(name, sorted(names)) for name in unknown[:_MAX_SUGGESTIONS]
+            name: nearest(name, unlisted) or nearest(name, sorted(names))
+            for name in unknown[:_MAX_SUGGESTIONS]
         },
         "misfiled": {name: section for name, section in listed.sections.items() if name in wrong[section]},
         "stale": sorted(stale),
@@ -101,7 +102,12 @@ def demands(networks: Sequence[Network], encodings: Encodings) -> dict[str, Any]
 def _features(network: Network, encodings: Encodings, step: Step) -> Iterator[tuple[str, str]]:
     node = step.node
     if step.bits is None:
-        yield "fp16", next(name for name in (*node.output, *node.input) if name in encodings and encodings[name].is_float)
+        yield (
+            "fp16",
+            next(
+                name for name in (*node.output, *node.input) if name in encodings and encodings[name].is_float
+            ),
+        )
     elif node.op_type in LINEAR | NORMS and len(step.inputs) > 1 and (weight := step.inputs[1]):
         name = node.input[1]
         if weight.bits == 16 and name in network.constants:

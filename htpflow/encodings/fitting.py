@@ -1,5 +1,6 @@
 """An encoding from a file or a QDQ model, laid onto the tensor that it names."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -40,20 +41,25 @@ def _fit(network: Network, name: str, encoding: Encoding) -> Encoding:
             f"along axis {axis}. Export it again with that axis."
         )
     channels = shape[axis] if shape else 1
-    layout = (channels,) if not encoding.block_size else (channels, _blocks(network, name, encoding.block_size))
-    if encoding.scale.size != (needed := layout[0] * (layout[1] if encoding.block_size else 1)):
+    layout = (
+        (channels,) if not encoding.block_size else (channels, _blocks(network, name, encoding.block_size))
+    )
+    if encoding.scale.size != (needed := math.prod(layout)):
         raise ValueError(
             f"it has {encoding.scale.size} scales, but its shape {list(shape)} needs {needed} along axis "
             f"{axis}. Export the encodings again from this model."
         )
-    return replace(encoding, scale=encoding.scale.reshape(layout), offset=encoding.offset.reshape(layout), axis=axis)
+    return replace(
+        encoding, scale=encoding.scale.reshape(layout), offset=encoding.offset.reshape(layout), axis=axis
+    )
 
 
 def _blocks(network: Network, name: str, block_size: int) -> int:
     shape, node = network.types[name].shape, network.parameters[name].node
     if not (network.is_weight(name) and takes_blocks(node, shape, block_size)):
         raise ValueError(
-            f"blocks of {block_size} do not fit {node.op_type} {node.name} with shape {list(shape)}. They need "
-            "a MatMul, Gemm or 1x1 Conv whose input channels come in whole blocks. Export it per channel."
+            f"blocks of {block_size} do not fit {node.op_type} {node.name} with shape {list(shape)}. They "
+            "need a MatMul, Gemm or 1x1 Conv whose input channels come in whole blocks. Export it per "
+            "channel."
         )
     return shape[0] * shape[1] // shape[channel_axis(node, len(shape)) or 0] // block_size

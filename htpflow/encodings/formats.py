@@ -1,6 +1,6 @@
 """Readers for encodings files: formats 0.6.1 (with or without a version), 1.0.0 and 2.0.0.
 
-A fault in one entry is a ValueError, which `read_encodings` turns into a message with the file and the tensor.
+A fault in one entry is a ValueError, which `read_encodings` completes with the file and the tensor.
 """
 
 import re
@@ -146,7 +146,12 @@ def from_onnx_parameters(
     if block_size:
         shape = scale.shape[:2]
         return Encoding(
-            bits, encoding.scale.reshape(shape), encoding.offset.reshape(shape), encoding.symmetric, axis, block_size
+            bits,
+            encoding.scale.reshape(shape),
+            encoding.offset.reshape(shape),
+            encoding.symmetric,
+            axis,
+            block_size,
         )
     return encoding if encoding.per_tensor else replace(encoding, axis=axis)
 
@@ -174,7 +179,9 @@ def with_offset(bits: int, scale: Array, offset: Array, *, symmetric: bool) -> E
             f"a symmetric {bits}-bit encoding has offset {centre(bits)} (or 0), not {wrong[0]:g}. "
             "Correct the offset, or mark the encoding as asymmetric."
         )
-    return checked(bits, scale, np.asarray(centre(bits)) if symmetric else -np.abs(offset), symmetric=symmetric)
+    return checked(
+        bits, scale, np.asarray(centre(bits)) if symmetric else -np.abs(offset), symmetric=symmetric
+    )
 
 
 def checked(bits: int, scale: Array, offset: Array, *, symmetric: bool) -> Encoding:

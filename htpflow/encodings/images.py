@@ -61,7 +61,9 @@ def _sized(image: Image.Image, height: int, width: int, options: Mapping[str, An
 def _normalised(pixels: Array, options: Mapping[str, Any]) -> Array:
     mean, std = (np.asarray(options.get(key, unset), np.float32) for key, unset in (("mean", 0), ("std", 1)))
     if not {mean.size, std.size} <= {1, pixels.shape[-1]} or not std.all():
-        raise InputError(f"the images' mean and std each need 1 or {pixels.shape[-1]} numbers, and no std of 0.")
+        raise InputError(
+            f"the images' mean and std each need 1 or {pixels.shape[-1]} numbers, and no std of 0."
+        )
     white = 1 if max(mean.max(), std.max()) > _LARGEST_UNIT_STATISTIC else 255
     result: Array = (pixels / np.float32(white) - mean) / std
     return result

@@ -116,7 +116,7 @@ class _Lifter:
         has_zero_point = len(node.input) > 2 and node.input[2]
         try:
             return from_onnx_parameters(
-                pb.TensorProto.DataType.Name(kind.code).lower(),  # type: ignore[arg-type]
+                pb.TensorProto.DataType.Name(kind.code).lower(),
                 self._setting(node, 1),
                 self._setting(node, 2) if has_zero_point else 0,
                 attribute(node, "axis", 1) % max(len(kind.shape), 1),

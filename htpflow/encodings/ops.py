@@ -59,7 +59,12 @@ def takes_blocks(node: pb.NodeProto, shape: tuple[int, ...], block_size: int) ->
     """Whether the weight is a matrix whose input channels come in whole blocks."""
     axis = channel_axis(node, len(shape))
     is_matrix = all(size == 1 for size in shape[2:]) and attribute(node, "group", 1) == 1
-    return axis is not None and node.op_type != "ConvTranspose" and is_matrix and not shape[1 - axis] % block_size
+    return (
+        axis is not None
+        and node.op_type != "ConvTranspose"
+        and is_matrix
+        and not shape[1 - axis] % block_size
+    )
 
 
 def attribute(node: pb.NodeProto, name: str, default: int) -> int:

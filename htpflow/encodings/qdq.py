@@ -1,12 +1,11 @@
 """The writer of the QDQ model, which is both the compiler's input and the oracle.
 
-A quantized tensor keeps its source name, so inputs and outputs are native integers. Every node reads through DQ
-nodes of its own. The bytes depend only on the graph and the encodings, not on the format that they came in.
+A quantized tensor keeps its source name, so inputs and outputs are native integers. Every node reads through
+DQ nodes of its own. The bytes depend only on the graph and the encodings, not on the format they came in.
 """
 
 from collections import Counter
 from collections.abc import Mapping
-
 
 import numpy as np
 
@@ -42,7 +41,9 @@ class QdqWriter:
         self.model = pb.ModelProto(ir_version=max(_IR_VERSION, network.model.ir_version))
         self._graph = self.model.graph
         self._on_grid = {
-            name: moved_to_grid(encoding) for name, encoding in encodings.items() if encoding.block_size and to_grid
+            name: moved_to_grid(encoding)
+            for name, encoding in encodings.items()
+            if encoding.block_size and to_grid
         }
         self._names = {*network.types, *(node.name for node in network.nodes)}
         self._stored: dict[tuple[str, object], list[str]] = {}
@@ -63,7 +64,9 @@ class QdqWriter:
             for name in names:
                 kind = values.add(name=name).type.tensor_type
                 kind.elem_type = self.stored_type(name)
-                kind.shape.dim.extend(pb.TensorShapeProto.Dimension(dim_value=n) for n in network.types[name].shape)
+                kind.shape.dim.extend(
+                    pb.TensorShapeProto.Dimension(dim_value=n) for n in network.types[name].shape
+                )
                 kind.shape.SetInParent()
         for name in network.outputs:
             if name in network.constants:
@@ -136,7 +139,9 @@ class QdqWriter:
         return self._add("QuantizeLinear", f"{name}/q", [source, *self._parameters(name, encoding)], result)
 
     def _dequantize(self, name: str, source: str, encoding: Encoding, result: str = "") -> str:
-        return self._add("DequantizeLinear", f"{name}/dq", [source, *self._parameters(name, encoding)], result)
+        return self._add(
+            "DequantizeLinear", f"{name}/dq", [source, *self._parameters(name, encoding)], result
+        )
 
     def _parameters(self, name: str, encoding: Encoding) -> list[str]:
         if (name, encoding) not in self._stored:
@@ -149,7 +154,10 @@ class QdqWriter:
         shape = self.network.types[name].shape
         if (name, (encoding, signed)) not in self._stored:
             steps = self._steps(name, encoding, signed)
-            scale, zero_point = encoding.scale, np.asarray(0 * encoding.offset if signed else -encoding.offset)
+            scale, zero_point = (
+                encoding.scale,
+                np.asarray(0 * encoding.offset if signed else -encoding.offset),
+            )
             if encoding.block_size:
                 scale, zero_point = (
                     array.T if encoding.axis else array.reshape(array.shape + shape[2:])
@@ -163,10 +171,12 @@ class QdqWriter:
             self.four_bit[self._serving] = int(np.prod(shape))
         axis = 1 - (encoding.axis or 0) if encoding.block_size else encoding.axis
         operands = self._stored[name, (encoding, signed)]
-        return self._add("DequantizeLinear", f"{name}/dq", operands, axis=axis, block_size=encoding.block_size)
+        return self._add(
+            "DequantizeLinear", f"{name}/dq", operands, axis=axis, block_size=encoding.block_size
+        )
 
     def _steps(self, name: str, encoding: Encoding, signed: bool) -> Array:
-        """The integers are always those of the tensor's own encoding, also where its scales have to change."""
+        """The integers are those of the tensor's own encoding, also where its scales have to change."""
         values, own = self.network.value(name), self.encodings[name]
         if encoding == own:
             return encoding.quantize(values, signed=signed)
@@ -184,10 +194,12 @@ class QdqWriter:
             self._initializer(f"{name}_quantized", steps),
             *self._scale_and_zero(name, scale, np.zeros(np.shape(scale), np.int32)),
         ]
-        return self._add("DequantizeLinear", f"{name}/dq", operands, axis=steps.ndim - 1 if scale.ndim else None)
+        return self._add(
+            "DequantizeLinear", f"{name}/dq", operands, axis=steps.ndim - 1 if scale.ndim else None
+        )
 
     def _plain(self, name: str, encoding: Encoding | None) -> str:
-        """A constant that is not stored as integers. In a float node, one with an encoding is still rounded."""
+        """A constant that is not stored as integers. One with an encoding is still rounded."""
         if (name, None) not in self._stored:
             values = self.network.value(name)
             if encoding and not encoding.is_float:
@@ -198,7 +210,9 @@ class QdqWriter:
             self._stored[name, None] = [name]
         return name
 
-    def _scale_and_zero(self, name: str, scale: Array, zero_point: Array, four_bit: bool = False) -> list[str]:
+    def _scale_and_zero(
+        self, name: str, scale: Array, zero_point: Array, four_bit: bool = False
+    ) -> list[str]:
         return [
             self._initializer(f"{name}/scale", np.asarray(scale)),
             self._initializer(f"{name}/zero_point", zero_point, four_bit),

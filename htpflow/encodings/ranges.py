@@ -12,6 +12,7 @@ import numpy as np
 from htpflow.encodings.encoding import Span
 from htpflow.encodings.jsonfile import read_json, write_rows
 from htpflow.encodings.network import Network
+from htpflow.encodings.ops import Role
 from htpflow.errors import InputError
 from htpflow.graph.tensors import Array
 
@@ -43,7 +44,9 @@ def union(first: Range, second: Range) -> Range:
         return min(one[0], other[0]), max(one[1], other[1])
 
     widths = sorted({*first.clipped, *second.clipped})
-    return Range(hull(first.seen, second.seen), {bits: hull(first.span(bits), second.span(bits)) for bits in widths})
+    return Range(
+        hull(first.seen, second.seen), {bits: hull(first.span(bits), second.span(bits)) for bits in widths}
+    )
 
 
 def write_ranges(path: Path, ranges: Ranges, method: str, samples: int) -> None:
@@ -66,7 +69,11 @@ def _short(value: float) -> float:
 
 def read_ranges(path: Path, label: str) -> Ranges:
     document = read_json(path, label)
-    if not (isinstance(document, dict) and document.get("schema") == 1 and isinstance(document.get("tensors"), dict)):
+    if not (
+        isinstance(document, dict)
+        and document.get("schema") == 1
+        and isinstance(document.get("tensors"), dict)
+    ):
         raise InputError(f"{label} is not a ranges file of schema 1. Write one with `htpflow freeze`.")
     tensors = {}
     for name, entry in document["tensors"].items():
@@ -74,7 +81,9 @@ def read_ranges(path: Path, label: str) -> Ranges:
             clipped = {bits: _span(entry[f"clip{bits}"]) for bits in (8, 16) if f"clip{bits}" in entry}
             tensors[name] = Range(_span([entry["min"], entry["max"]]), clipped)
         except (KeyError, TypeError, ValueError, OverflowError):
-            raise InputError(f"{label}: tensor {name!r} needs a finite min and a max that is no lower.") from None
+            raise InputError(
+                f"{label}: tensor {name!r} needs a finite min and a max that is no lower."
+            ) from None
     try:
         weights = {name: [float(x) for x in row] for name, row in document.get("weights", {}).items()}
     except (AttributeError, TypeError, ValueError, OverflowError):
@@ -91,9 +100,11 @@ def _span(ends: Any) -> Span:
 
 def sketch_weights(network: Network) -> dict[str, list[float]]:
     """Those of every float constant that is the same in all graphs of a model: weights, gains and biases."""
-    names = (name for name, uses in network.uses.items() if name in network.constants and network.is_float(name)
-             and any(use.role.value in ("weight", "gain", "bias") for use in uses))  # fmt: skip
-    return {name: _sketch(network.value(name)) for name in names}
+    return {
+        name: _sketch(network.value(name))
+        for name, uses in network.uses.items()
+        if name in network.constants and any(use.role in (Role.WEIGHT, Role.GAIN, Role.BIAS) for use in uses)
+    }
 
 
 def _sketch(values: Array) -> list[float]:

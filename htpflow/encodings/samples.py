@@ -21,7 +21,16 @@ from htpflow.graph.tensors import Array
 # A model's input: name, dtype and shape.
 Input = Mapping[str, Any]
 
-_DAMAGE = (ValueError, EOFError, OSError, SyntaxError, NotImplementedError, TokenError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    OSError,
+    SyntaxError,
+    NotImplementedError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 @dataclass(frozen=True)
@@ -33,13 +42,17 @@ class Sample:
     label: int | None = None
 
 
-def read_samples(data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]) -> Iterator[Sample]:
+def read_samples(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> Iterator[Sample]:
     """`data` and `names` come from `stages.data.data_set`, whose files are in the working directory."""
     read = {"arrays": _array_samples, "raw": _raw_samples, "images": _image_samples}[data["kind"]]
     return itertools.islice(read(data, names, inputs), data["limit"])
 
 
-def _array_samples(data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]) -> Iterator[Sample]:
+def _array_samples(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> Iterator[Sample]:
     for file in data["samples"]:
         try:
             with ExitStack() as stack:
@@ -49,7 +62,9 @@ def _array_samples(data: Mapping[str, Any], names: Mapping[str, str], inputs: Se
                     counts = listing(f"{column.count} for {column.name}" for column in columns)
                     raise InputError(f"{names[file]} holds unequal numbers of samples: {counts}.")
                 for arrays in zip(*columns, strict=True):
-                    yield Sample({c.name: array for c, array in zip(columns, arrays, strict=True)}, names[file])
+                    yield Sample(
+                        {c.name: array for c, array in zip(columns, arrays, strict=True)}, names[file]
+                    )
         except _DAMAGE:
             raise InputError(
                 f"{names[file]} is damaged, or is not a NumPy file. Save it again with numpy.savez."
@@ -98,10 +113,17 @@ class _Column:
             return self.shape[0]
         if shape and self.shape and self.shape[1:] == shape[1:] and self.shape[0] % shape[0] == 0:
             return self.shape[0] // shape[0]
-        turned = len(shape) > 2 and sorted(self.shape[-3:]) == sorted(shape[-3:]) and self.shape[-3:] != shape[-3:]
+        turned = (
+            len(shape) > 2 and sorted(self.shape[-3:]) == sorted(shape[-3:]) and self.shape[-3:] != shape[-3:]
+        )
         raise InputError(
-            f"{self.label}: {self.name!r} has shape {list(self.shape)}, but the model's input is {list(shape)}. "
-            + ("Transpose it to the model's layout." if turned else "Stack the samples along a new first axis.")
+            f"{self.label}: {self.name!r} has shape {list(self.shape)}, but the model's input is "
+            f"{list(shape)}. "
+            + (
+                "Transpose it to the model's layout."
+                if turned
+                else "Stack the samples along a new first axis."
+            )
         )
 
     def __iter__(self) -> Iterator[Array]:
@@ -135,7 +157,9 @@ def _converted(values: Array, wanted: Input, label: str) -> Array:
     return result
 
 
-def _raw_samples(data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]) -> Iterator[Sample]:
+def _raw_samples(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> Iterator[Sample]:
     """Each sample is a list of [input name or None, file]. Those without a name go by position."""
     by_name = {each["name"]: each for each in inputs}
     for entries in data["samples"]:
@@ -144,8 +168,12 @@ def _raw_samples(data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequ
         for name in files.keys() - by_name.keys():
             raise InputError(f"{names['']} names {name!r}, which is no input.{did_you_mean(name, by_name)}")
         if len(entries) != len(by_name) or len(files) != len(by_name):
-            raise InputError(f"{names['']}: the sample with {origin} must give one file for each of {listing(by_name)}.")
-        yield Sample({name: _raw(Path(files[name]), by_name[name], names[files[name]]) for name in by_name}, origin)
+            raise InputError(
+                f"{names['']}: the sample with {origin} must give one file for each of {listing(by_name)}."
+            )
+        yield Sample(
+            {name: _raw(Path(files[name]), by_name[name], names[files[name]]) for name in by_name}, origin
+        )
 
 
 def _raw(path: Path, wanted: Input, label: str) -> Array:
@@ -158,19 +186,21 @@ def _raw(path: Path, wanted: Input, label: str) -> Array:
         return _converted(values if is_float else values.view(np.int32), wanted, label)
     if size != dtype.itemsize * count:
         raise InputError(
-            f"{label} holds {size:,} bytes, but the input {wanted['name']!r} is {dtype.name} {wanted['shape']}, "
-            f"which takes {dtype.itemsize * count:,}."
+            f"{label} holds {size:,} bytes, but the input {wanted['name']!r} is {dtype.name} "
+            f"{wanted['shape']}, which takes {dtype.itemsize * count:,}."
         )
     return _converted(np.fromfile(path, dtype), wanted, label)
 
 
-def _image_samples(data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]) -> Iterator[Sample]:
+def _image_samples(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> Iterator[Sample]:
     from htpflow.encodings.images import read_image  # Pillow is slow to import.
 
     if len(inputs) != 1:
         raise InputError(
-            f"{names['']} holds images, but the model has the inputs {listing(each['name'] for each in inputs)}. "
-            "Save an .npz with one array for each."
+            f"{names['']} holds images, but the model has the inputs "
+            f"{listing(each['name'] for each in inputs)}. Save an .npz with one array for each."
         )
     for file, label in zip(data["samples"], data["classes"], strict=True):
         array = read_image(Path(file), names[file], inputs[0], data["images"])

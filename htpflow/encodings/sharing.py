@@ -1,4 +1,4 @@
-"""Tensors that take another's encoding: what exporters leave out on purpose, and what needs no range of its own."""
+"""Tensors that take another's encoding, so that an exporter may leave them out."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from htpflow.encodings.ops import CLAMPS, MOVERS
 def find_leaders(network: Network, kv: Mapping[str, str]) -> dict[str, str]:
     """For each tensor that follows another, the one at the head of that chain.
 
-    Moved data follows its source. A Relu's input follows its output, since the values that this clips are lost
+    Moved data follows its source. A Relu's input follows its output, since what that clips is lost
     anyway. A KV cache's past follows its present, which comes back as the next past.
     """
     follows: dict[str, str] = {}
@@ -18,9 +18,8 @@ def find_leaders(network: Network, kv: Mapping[str, str]) -> dict[str, str]:
         source = node.input[0] if node.input else ""
         if node.op_type in MOVERS and network.is_float(source):
             follows |= {name: source for name in node.output if name in network.activations}
-        elif node.op_type in CLAMPS and source in network.producers and network.only_reader(source):
-            if network.is_float(source):
-                follows.setdefault(source, node.output[0])
+        elif node.op_type in CLAMPS and source in network.activations and network.only_reader(source):
+            follows.setdefault(source, node.output[0])
     for past, present in kv.items():
         if past in network.activations and _head(follows, present) != past:
             follows[past] = present
@@ -37,7 +36,9 @@ def _head(follows: dict[str, str], name: str) -> str:
     return name
 
 
-def with_implied(network: Network, given: Mapping[str, Encoding], kv: Mapping[str, str]) -> dict[str, Encoding]:
+def with_implied(
+    network: Network, given: Mapping[str, Encoding], kv: Mapping[str, str]
+) -> dict[str, Encoding]:
     """`given`, and the encodings that follow from it without any data."""
     known = dict(given)
     _forward(network, known)
@@ -54,7 +55,9 @@ def with_implied(network: Network, given: Mapping[str, Encoding], kv: Mapping[st
             # Exporters take MatMul and Add for one op. The product is the sum less the bias.
             low, high = network.value_span(bias)
             known[name] = (
-                result if result.is_float else covering(result.span[0] - high, result.span[1] - low, result.bits)
+                result
+                if result.is_float
+                else covering(result.span[0] - high, result.span[1] - low, result.bits)
             )
     for past, present in kv.items():
         if shared := known.get(present) or known.get(past):
@@ -66,10 +69,10 @@ def with_implied(network: Network, given: Mapping[str, Encoding], kv: Mapping[st
 
 def _forward(network: Network, known: dict[str, Encoding]) -> None:
     for node in network.nodes:
-        if node.op_type in MOVERS and (source := known.get(node.input[0])):
-            if source.is_float or (source.per_tensor and source.bits >= 8):
-                for name in filter(network.is_float, node.output):
-                    known.setdefault(name, source)
+        source = known.get(node.input[0]) if node.op_type in MOVERS else None
+        if source and (source.is_float or (source.per_tensor and source.bits >= 8)):
+            for name in filter(network.is_float, node.output):
+                known.setdefault(name, source)
 
 
 def _fused_bias(network: Network, name: str) -> str | None:

@@ -1,7 +1,7 @@
 """What calibration keeps of a tensor, and how each method chooses a range from that.
 
-Histogram bins are the leading bits of each float32. They are the same for all data, and counts are integers, so
-merging is exact and gives the same result in any order.
+Histogram bins are the leading bits of each float32. They are the same for all data, and counts are integers,
+so merging is exact and gives the same result in any order.
 """
 
 import io
@@ -41,12 +41,17 @@ class Statistics:
         bins, counts = np.concatenate([self.bins, other.bins]), np.concatenate([self.counts, other.counts])
         order = np.argsort(bins, kind="stable")
         starts = np.flatnonzero(np.diff(bins[order], prepend=-1))
-        return Statistics(np.stack([lows, highs], 1), bins[order][starts], np.add.reduceat(counts[order], starts))
+        return Statistics(
+            np.stack([lows, highs], 1), bins[order][starts], np.add.reduceat(counts[order], starts)
+        )
 
     def to_bytes(self) -> bytes:
         stream = io.BytesIO()
         for array in (self.extremes, self.bins, self.counts):
-            np.save(stream, array if array.dtype.kind == "f" else array.astype(np.min_scalar_type(array.max(initial=0))))
+            np.save(
+                stream,
+                array if array.dtype.kind == "f" else array.astype(np.min_scalar_type(array.max(initial=0))),
+            )
         return stream.getvalue()
 
     @classmethod
@@ -70,10 +75,15 @@ class Statistics:
 
 
 def measure(tensors: Sequence[Array], *, histograms: bool) -> Statistics:
-    extremes = np.array([(t.min(), t.max()) if t.size else (0, 0) for t in tensors], np.float32).reshape(-1, 2)
+    extremes = np.array([(t.min(), t.max()) if t.size else (0, 0) for t in tensors], np.float32).reshape(
+        -1, 2
+    )
     bins, counts = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     for number, tensor in enumerate(tensors if histograms else ()):
-        bits, histogram = tensor.astype(np.float32, copy=False).reshape(-1).view(np.uint32), np.zeros(_BINS, np.int64)
+        bits, histogram = (
+            tensor.astype(np.float32, copy=False).reshape(-1).view(np.uint32),
+            np.zeros(_BINS, np.int64),
+        )
         for start in range(0, bits.size, _CHUNK_ELEMENTS):
             histogram += np.bincount(bits[start : start + _CHUNK_ELEMENTS] >> _SHIFT, minlength=_BINS)
         filled = np.flatnonzero(histogram)

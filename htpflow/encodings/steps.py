@@ -1,7 +1,7 @@
 """How each node runs, given the encodings of its tensors.
 
-An HTP kernel reads and writes activations of one width. So a node runs at the widest of its tensors, or in float
-if any of them is float, and a tensor that is stored otherwise is converted at that node's edge.
+An HTP kernel reads and writes activations of one width. So a node runs at the widest of its tensors, or in
+float if any of them is float, and a tensor that is stored otherwise is converted at that node's edge.
 """
 
 from collections.abc import Mapping
@@ -74,7 +74,9 @@ def _read_as(
         return encoding
     if not encoding.per_tensor:
         # Only a weight can have several scales. This is a table, or a weight that another node shares.
-        return covering(*network.value_span(name), 8 if use is Role.WEIGHT else bits, symmetric=use is Role.WEIGHT)
+        return covering(
+            *network.value_span(name), 8 if use is Role.WEIGHT else bits, symmetric=use is Role.WEIGHT
+        )
     return encoding.widened(8 if use is Role.GAIN else bits)
 
 
@@ -90,7 +92,7 @@ def _bias_scale(network: Network, node: pb.NodeProto, inputs: list[Encoding | No
     has_bias = len(inputs) > 2 and role(node, 2) is Role.BIAS and node.input[2] in network.constants
     if not (has_bias and inputs[0] and inputs[1]):
         return None
-    return np.maximum(inputs[0].scale * channel_scale(inputs[1]), np.finfo(np.float32).tiny)
+    return np.asarray(np.maximum(inputs[0].scale * channel_scale(inputs[1]), np.finfo(np.float32).tiny))
 
 
 def bias_steps(network: Network, step: Step) -> Array:

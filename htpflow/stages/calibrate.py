@@ -69,23 +69,33 @@ class Calibrate(Stage):
     @property
     def _method(self) -> dict[str, Any]:
         options = self.pipeline.encodings
-        return {"method": options.method, "percentile": options.percentile if options.method == "percentile" else 100}
+        return {
+            "method": options.method,
+            "percentile": options.percentile if options.method == "percentile" else 100,
+        }
 
 
 def _data_fits(evidence: Evidence) -> Check:
     """Data of the wrong name, shape or type never gets this far."""
     flat = evidence["constant_inputs"]
     if flat and len(flat) == evidence["inputs"]:
-        message = f"{listing(flat)} has a single value in all samples, so the ranges fit no real data. Use real samples."
+        message = (
+            f"{listing(flat)} has a single value in all samples, so the ranges fit no real data. Use real "
+            "samples."
+        )
         return warned("calibration-data", message, flat)
-    return passed("calibration-data", f"The inputs fit {counted(evidence['samples'], 'sample')}.", samples=evidence["samples"])
+    return passed(
+        "calibration-data",
+        f"The inputs fit {counted(evidence['samples'], 'sample')}.",
+        samples=evidence["samples"],
+    )
 
 
 def _finite(evidence: Evidence) -> Check:
     if names := evidence["not_finite"]:
         message = (
-            f"Infinity or NaN in {listing(names)}, which no encoding can hold. Mend the data, or the model at "
-            f"{names[0]}, where it starts. A mask needs a finite value, such as -100."
+            f"Infinity or NaN in {listing(names)}, which no encoding can hold. Mend the data, or the model "
+            f"at {names[0]}, where it starts. A mask needs a finite value, such as -100."
         )
         return failed("finite-ranges", message, names)
     return passed("finite-ranges", f"{counted(evidence['tensors'], 'range')}, all finite.")
@@ -94,8 +104,9 @@ def _finite(evidence: Evidence) -> Check:
 def _sentinels(sentinels: Evidence) -> Iterator[Check]:
     for name, found in sentinels.items():
         message = (
-            f"{name} stretches the range of {listing(found['tensors'])} to {found['value']}, which leaves few or no "
-            "steps for real values. Mask with about -100 instead, or override those tensors with range: [-100, max]."
+            f"{name} stretches the range of {listing(found['tensors'])} to {found['value']}, which leaves "
+            "few or no steps for real values. Mask with about -100 instead, or override those tensors with "
+            "range: [-100, max]."
         )
         yield warned("mask-constant", message, [name, *found["tensors"]])
     if not sentinels:

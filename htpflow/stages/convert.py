@@ -57,11 +57,17 @@ class Convert(Stage):
 
     def causes(self, job: Job) -> Causes:
         io = self.pipeline.io
-        return {"io.layout": Cause(io.layout), "io.dtype": Cause(io.dtype), "toolchain": Cause(self.pipeline.toolchain)}
+        return {
+            "io.layout": Cause(io.layout),
+            "io.dtype": Cause(io.dtype),
+            "toolchain": Cause(self.pipeline.toolchain),
+        }
 
     def figure(self, made: Made) -> str:
         io = made.evidence["io"]
-        return " -> ".join("/".join(dict.fromkeys(each["dtype"] for each in io[end])) for end in ("inputs", "outputs"))
+        return " -> ".join(
+            "/".join(dict.fromkeys(each["dtype"] for each in io[end])) for end in ("inputs", "outputs")
+        )
 
 
 def _applied(evidence: Evidence) -> Check:
@@ -79,7 +85,9 @@ def _no_fallback(evidence: Evidence, allowed: Iterable[str]) -> Check:
     if fallen := [node for node in evidence["float_fallback"] if node not in excused]:
         gaps = [name for node in fallen for name in evidence["unencoded"].get(node, ())]
         remedy = f"Encode {listing(gaps)}" if gaps else "See convert.log for the cause"
-        message = f"The converter left {listing(fallen)} in float. {remedy}, or list them under gates.allow_float."
+        message = (
+            f"The converter left {listing(fallen)} in float. {remedy}, or list them under gates.allow_float."
+        )
         return failed("converter-fallback", message, fallen)
     return passed("converter-fallback", "The converter moved no op to float.")
 
@@ -89,7 +97,9 @@ def _conversions(conversions: list[list[Any]]) -> Check:
         return f"{bits} bits" if bits else "float"
 
     rows = [dict(zip(("tensor", "node", "from_bits", "to_bits"), row, strict=True)) for row in conversions]
-    shown = listing(f"{name} from {form(old)} to {form(new)} at {node}" for name, node, old, new in conversions)
+    shown = listing(
+        f"{name} from {form(old)} to {form(new)} at {node}" for name, node, old, new in conversions
+    )
     message = f"Inserted {counted(len(rows), 'conversion')}: {shown}." if rows else "No conversion is needed."
     return passed("conversions", message, dict.fromkeys(row["tensor"] for row in rows), conversions=rows)
 
@@ -99,7 +109,8 @@ def _block_grid(moved: Mapping[str, float]) -> Check:
         return passed("block-grid", "No block scale had to move.")
     costs = listing(f"{name} ({moved[name]} dB)" for name in sorted(moved, key=moved.__getitem__))
     message = (
-        f"Block scales were moved onto the LPBQ grid, the only form that this toolchain compiles. SQNR of each moved "
-        f"weight against its given form: {costs}. Export with LPBQ, or set granularity: lpbq, to lose nothing."
+        "Block scales were moved onto the LPBQ grid, the only form that this toolchain compiles. SQNR of "
+        f"each moved weight against its given form: {costs}. Export with LPBQ, or set granularity: lpbq, to "
+        "lose nothing."
     )
     return warned("block-grid", message, moved, sqnr_db=dict(moved))

@@ -73,14 +73,20 @@ class _Finder:
         members = self._members(path)
         if members is None and _suffix(path) in _LISTS:
             rows = self._input_list(path)[: data.limit]
-            params |= {"kind": "raw", "samples": [[[name, self._take(file)] for name, file in row] for row in rows]}
+            params |= {
+                "kind": "raw",
+                "samples": [[[name, self._take(file)] for name, file in row] for row in rows],
+            }
             return DataSet(self.files, params, self.names)
 
         kind, paths = self._of_one_kind(path, members)
         if kind == "images":
             classes = _spread(self._classes(path, paths, data.labels), data.limit)
             params |= {"images": dict(data.images), "classes": classes}
-        taken = [self._take(file) for file in (_spread(paths, data.limit) if kind == "images" else paths[: data.limit])]
+        taken = [
+            self._take(file)
+            for file in (_spread(paths, data.limit) if kind == "images" else paths[: data.limit])
+        ]
         params |= {"kind": kind, "samples": [[[None, file]] for file in taken] if kind == "raw" else taken}
         return DataSet(self.files, params, self.names)
 
@@ -105,7 +111,9 @@ class _Finder:
 
     def _of_one_kind(self, path: str, members: list[str] | None) -> tuple[str, list[str]]:
         for kind, suffixes in _KINDS.items():
-            if found := [name for name in ([path] if members is None else members) if _suffix(name) in suffixes]:
+            if found := [
+                name for name in ([path] if members is None else members) if _suffix(name) in suffixes
+            ]:
                 return kind, found
         if members is None:
             self._file(path)
@@ -158,7 +166,7 @@ class _Finder:
 
 
 def _label_table(lines: Sequence[str]) -> dict[str, int]:
-    """Either lines of "<image or folder> <class index>", or one line for each class, starting with its folder."""
+    """Lines of "<image or folder> <class index>", or a line for each class that starts with its folder."""
     pairs = [re.fullmatch(r"(.+?)[\s,]+(\d{1,9})", line) for line in lines]
     if all(pairs):
         return {pair[1]: int(pair[2]) for pair in pairs if pair}

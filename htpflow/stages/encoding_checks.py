@@ -29,14 +29,19 @@ def encoding_checks(evidence: Evidence, options: EncodingOptions) -> Iterator[Ch
 def _coverage(evidence: Evidence, options: EncodingOptions) -> Check:
     missing, constants, expected = evidence["missing"], evidence["float_constants"], evidence["expected"]
     present = expected - len(missing) - len(constants)
-    counts = {"expected": expected, "present": present, "missing": expected - present, "given": evidence["given"]}
+    counts = {
+        "expected": expected,
+        "present": present,
+        "missing": expected - present,
+        "given": evidence["given"],
+    }
     if missing:
         if options.ranges:
             remedy = "Run `htpflow freeze` again, or give each a range under encodings.overrides."
         else:
             remedy = (
-                "Add the entries to the export, give encodings.calibration to fill them, or give each a range or "
-                "float: true under encodings.overrides."
+                "Add the entries to the export, give encodings.calibration to fill them, or give each a "
+                "range or float: true under encodings.overrides."
             )
         message = f"No encoding for {listing(missing)}: {present:,} of {expected:,} are present. {remedy}"
         return failed("encoding-coverage", message, missing, **counts)
@@ -54,14 +59,20 @@ def _bias_fits(evidence: Evidence) -> Check:
     if not overflows:
         return passed("bias-fits-int32", f"Every bias fits int32, in {counted(evidence['biases'], 'node')}.")
     faults = (
-        f"{found['bias']} of {node} needs {found['largest']:.2g} steps; the smallest safe scale of {found['weight']} is "
+        f"{found['bias']} of {node} needs {found['largest']:.2g} steps; the smallest safe scale of "
+        f"{found['weight']} is "
         + listing(
-            (f"{scale:g} in channel {channel}" for channel, scale in zip(found["channels"], found["safe_scales"], strict=True)),
+            (
+                f"{scale:g} in channel {channel}"
+                for channel, scale in zip(found["channels"], found["safe_scales"], strict=True)
+            ),
             3,
         )
         for node, found in overflows.items()
     )
-    message = f"A bias overflows int32: {listing(faults, 3)}. Raise those scales, or let calibration choose them."
+    message = (
+        f"A bias overflows int32: {listing(faults, 3)}. Raise those scales, or let calibration choose them."
+    )
     subjects = [name for node, found in overflows.items() for name in (node, found["weight"], found["bias"])]
     return failed("bias-fits-int32", message, subjects, nodes=overflows)
 
@@ -69,14 +80,17 @@ def _bias_fits(evidence: Evidence) -> Check:
 def _names(file: Evidence, label: str | None) -> Check:
     unknown, misfiled = file["unknown"], file["misfiled"]
     sentences = [
-        f"{label} names {name!r}, which is no tensor of the model." + (f" Did you mean {near!r}?" if near else "")
+        f"{label} names {name!r}, which is no tensor of the model."
+        + (f" Did you mean {near!r}?" if near else "")
         for name, near in file["nearest"].items()
     ]
     if more := len(unknown) - len(sentences):
         sentences.append(f"{more:,} more are unknown. Export the encodings again from this model.")
     for wrong, right in (("param", "activation"), ("activation", "param")):
         if names := [name for name, section in misfiled.items() if section == f"{wrong}_encodings"]:
-            sentences.append(f"{label} lists {listing(names)} under {wrong}_encodings. Move to {right}_encodings.")
+            sentences.append(
+                f"{label} lists {listing(names)} under {wrong}_encodings. Move to {right}_encodings."
+            )
     if sentences:
         return failed("encoding-names", " ".join(sentences), [*unknown, *misfiled])
     return passed("encoding-names", f"All {file['entries']:,} names in {label} are the model's.")
@@ -93,19 +107,30 @@ def _rewritten_weights(stale: list[str], label: str | None) -> Check:
 
 
 def _precision(widths: Mapping[str, int], precision: str) -> Check:
-    absent = [asked for asked in (precision[:2], precision[2:]) if asked not in widths and asked[0] in "".join(widths)]
+    absent = [
+        asked
+        for asked in (precision[:2], precision[2:])
+        if asked not in widths and asked[0] in "".join(widths)
+    ]
     if not absent:
         return passed("precision-applied", f"The given encodings agree with {precision}.", widths=widths)
     message = (
-        f"encodings.precision is {precision}, but no tensor is {' or '.join(absent)}: given encodings win, and the "
-        "precision only fills gaps. Remove it, or change widths under encodings.overrides."
+        f"encodings.precision is {precision}, but no tensor is {' or '.join(absent)}: given encodings win, "
+        "and the precision only fills gaps. Remove it, or change widths under encodings.overrides."
     )
     return warned("precision-applied", message, widths=widths)
 
 
 def _pinned(fit: Evidence, label: str | None) -> Check:
-    moved = sorted((name for name, share in fit["drift"].items() if share > _MATERIAL_DRIFT), key=lambda n: -fit["drift"][n])
-    faults = {"it lacks": fit["missing"], "the model no longer has": fit["unknown"], "these weights moved since:": moved}
+    moved = sorted(
+        (name for name, share in fit["drift"].items() if share > _MATERIAL_DRIFT),
+        key=lambda n: -fit["drift"][n],
+    )
+    faults = {
+        "it lacks": fit["missing"],
+        "the model no longer has": fit["unknown"],
+        "these weights moved since:": moved,
+    }
     if found := [f"{what} {listing(names, 3)}" for what, names in faults.items() if names]:
         message = f"{label} no longer fits the model: {'; '.join(found)}. Run `htpflow freeze` again."
         return warned("pinned-ranges", message, [name for names in faults.values() for name in names])
@@ -115,8 +140,10 @@ def _pinned(fit: Evidence, label: str | None) -> Check:
 def _kv(evidence: Evidence) -> Check:
     if unequal := evidence["kv_unequal"]:
         message = (
-            f"{listing(unequal)} and the present output that becomes it have different encodings, so the cache "
-            "would be misread. Give both the same, in the file or under encodings.overrides."
+            f"{listing(unequal)} and the present output that becomes it have different encodings, so the "
+            "cache would be misread. Give both the same, in the file or under encodings.overrides."
         )
         return failed("kv-encodings", message, unequal)
-    return passed("kv-encodings", f"Past and present agree in {counted(evidence['kv_pairs'], 'cache tensor')}.")
+    return passed(
+        "kv-encodings", f"Past and present agree in {counted(evidence['kv_pairs'], 'cache tensor')}."
+    )

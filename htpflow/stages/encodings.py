@@ -66,7 +66,9 @@ class Encodings(Stage):
                 tools=versions("numpy"),
                 extras={
                     "labels": {"file.json": options.file, "pinned.json": options.ranges},
-                    "places": {name: self.pipeline.where(f"encodings.overrides.{name}") for name in options.overrides},
+                    "places": {
+                        name: self.pipeline.where(f"encodings.overrides.{name}") for name in options.overrides
+                    },
                 },
                 memory_bytes=total_size(inputs),
             )
@@ -110,11 +112,14 @@ class Encodings(Stage):
     def _ranges(self, job: Job) -> dict[str, File]:
         if pinned := self.pipeline.encodings.ranges:
             return {"pinned.json": find_file(job, self.pipeline, pinned)}
-        return {f"ranges{n}.json": job.made(task).files["ranges.json"] for n, task in enumerate(self._calibrations)}
+        return {
+            f"ranges{n}.json": job.made(task).files["ranges.json"]
+            for n, task in enumerate(self._calibrations)
+        }
 
     def _require_quantized(self, model: Made) -> None:
         if not model.evidence["quantized"]:
             raise SpecError(
-                f"{self.pipeline.where('encodings')}: the model is not quantized, and the spec does not say how to. "
-                "Under encodings, give calibration, file or ranges, or set precision: fp16."
+                f"{self.pipeline.where('encodings')}: the model is not quantized, and the spec does not say "
+                "how to. Under encodings, give calibration, file or ranges, or set precision: fp16."
             )

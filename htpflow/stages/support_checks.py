@@ -17,7 +17,9 @@ class Limit(NamedTuple):
 # By the features that `encodings.findings` reports.
 _LIMITS = {
     "fp16": Limit(
-        lambda soc: soc.fp16, "it has no fp16", "Quantize those tensors, to 16 bits if need be, or drop the target."
+        lambda soc: soc.fp16,
+        "it has no fp16",
+        "Quantize those tensors, to 16 bits if need be, or drop the target.",
     ),
     "16-bit weights": Limit(
         lambda soc: soc.arch >= 73,
@@ -47,5 +49,9 @@ def support_checks(features: Mapping[str, Mapping[str, str]], pipeline: Pipeline
             where = ", ".join(f"{soc.name} (v{soc.arch})" for soc in unable)
             what = listing(f"{node} ({tensor})" for node, tensor in nodes.items())
             message = f"{where} cannot run {what}: {limit.cause}. {limit.remedy}"
-            refusals.append(failed("target-support", message, [*nodes, *(soc.name for soc in unable)], feature=feature))
-    yield from refusals or [passed("target-support", f"Every precision runs on {listing(s.name for s in socs)}.")]
+            refusals.append(
+                failed("target-support", message, [*nodes, *(soc.name for soc in unable)], feature=feature)
+            )
+    yield from refusals or [
+        passed("target-support", f"Every precision runs on {listing(s.name for s in socs)}.")
+    ]
