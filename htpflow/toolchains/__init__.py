@@ -14,14 +14,16 @@ class Toolchain(Protocol):
 
     A model that a tool refuses is no error: the evidence lists the refusals, and the artifact is absent.
     Each tool's log is among the files, as "<stage>.log". What one method returns in `kept` comes back to the
-    later ones, inside `graph` or `graphs`.
+    later ones, inside `graph` or `graphs`. A graph's name is from `names.graph_name`.
     """
 
-    def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io) -> Made:
+    def convert(
+        self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str = "model"
+    ) -> Made:
         """The model with its encodings. Evidence: the lists `float_fallback` and `ignored_encodings`."""
 
     def quantize(self, job: Job, converted: Made, graph: str) -> Made:
-        """model.dlc, from all that the convert stage made. `graph` is the name wanted. Evidence: Quantized."""
+        """model.dlc, from all that the convert stage made. Evidence: Quantized."""
 
     def compile(self, job: Job, graphs: Sequence[Made], target: Target) -> Made:
         """context.bin, op_mapping.json and each <graph>_schematic.bin. Evidence: Compiled.

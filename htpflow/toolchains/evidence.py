@@ -61,6 +61,7 @@ class Lowering(TypedDict):
         conversions: Those that quantize or dequantize an activation, except at a float input or output.
         bad_biases: For an integer convolution whose bias is not an Int32 constant, what it is instead.
         weight_bytes: The size of each node's convolution or matrix weights, as stored.
+        packable: The nodes whose weights HTP can pack, if they have 4 bits.
         constant_bytes: The size of all of each node's constants.
         spill_bytes: What each node writes to DRAM for lack of VTCM. Nodes that spill nothing are left out.
     """
@@ -71,6 +72,7 @@ class Lowering(TypedDict):
     conversions: dict[str, dict[str, int]]
     bad_biases: dict[str, str]
     weight_bytes: dict[str, int]
+    packable: list[str]
     constant_bytes: dict[str, int]
     spill_bytes: dict[str, int]
 

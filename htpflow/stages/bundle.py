@@ -1,0 +1,163 @@
+"""The bundle stage: one FCB that holds a context for every target."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from htpflow.checks import Check, byte_size, counted, failed, listing, passed, skipped, warned
+from htpflow.engine.task import Cause, Causes, Job, Made, Task
+from htpflow.spec.pipeline import Target
+from htpflow.spec.socs import soc_by_id
+from htpflow.stages.context import (
+    Context,
+    lowering_checks,
+    quantize_stages,
+    read_back_checks,
+    target_causes,
+    with_sources,
+)
+from htpflow.stages.context_checks import compiles
+from htpflow.stages.stage import Stage
+from htpflow.stages.verify import verify_stages
+from htpflow.toolchains import toolchain_for
+from htpflow.toolchains.evidence import ContextInfo
+from htpflow.toolchains.runtime_libraries import SHARED_LIBRARIES, arch_libraries
+
+Evidence = Mapping[str, Any]
+
+# Below this, the container's own bytes outweigh what sharing can save.
+_MIN_SHARED_BYTES = 1_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle(Stage):
+    stage: ClassVar[str] = "bundle"
+
+    @property
+    def qualifiers(self) -> tuple[str, ...]:
+        return (self.part,)
+
+    def needs(self) -> list[Task]:
+        return [*self._contexts, *verify_stages(self.pipeline)]
+
+    def make(self, job: Job) -> Made:
+        pipeline, graphs = self.pipeline, quantize_stages(self.pipeline, self.part)
+        dlcs = [job.made(graph) for graph in graphs]
+        made = toolchain_for(pipeline).bundle(job, dlcs, pipeline.targets, self._weight_sharing)
+        separate = [job.made(context).files["context.bin"].size for context in self._contexts]
+        made = replace(made, evidence={**made.evidence, "separate_bytes": separate})
+        return with_sources(made, job, pipeline, graphs)
+
+    def check(self, made: Made) -> Iterator[Check]:
+        evidence, targets = made.evidence, self.pipeline.targets
+        if refusals := evidence["refusals"]:
+            yield from (
+                compiles(refusals[each.soc.name], each) for each in targets if each.soc.name in refusals
+            )
+            return
+        yield _one_per_target(evidence["contexts"], targets)
+        yield self._contexts_pass(evidence)
+        yield _same_io(evidence["contexts"])
+        yield _bytes_saved(made.files["bundle.dlc"].size, evidence["separate_bytes"], self._weight_sharing)
+        yield _loads(evidence["load_errors"], shared=self._weight_sharing or len(self.pipeline.graphs) > 1)
+        yield _libraries(targets)
+
+    def causes(self, job: Job) -> Causes:
+        targets = {
+            label: cause for each in self.pipeline.targets for label, cause in target_causes(each).items()
+        }
+        return {**targets, "bundle.weight_sharing": Cause(self._weight_sharing)}
+
+    def figure(self, made: Made) -> str:
+        if "bundle.dlc" not in made.files:
+            return ""
+        ratio = made.files["bundle.dlc"].size / max(made.evidence["separate_bytes"])
+        return f"{counted(len(self.pipeline.targets), 'SoC')}, {ratio:.2f}x one context"
+
+    @property
+    def _contexts(self) -> list[Context]:
+        return [Context(self.pipeline, target=target, part=self.part) for target in self.pipeline.targets]
+
+    @property
+    def _weight_sharing(self) -> bool:
+        return bool(self.pipeline.bundle and self.pipeline.bundle.weight_sharing)
+
+    def _contexts_pass(self, evidence: Evidence) -> Check:
+        """The FCB's contexts come from compiles of their own, so they are judged again."""
+        by_id = {context["soc_id"]: context for context in evidence["contexts"]}
+        faults: dict[str, str] = {}
+        for target in (each for each in self.pipeline.targets if each.soc.id in by_id):
+            soc, sources = target.soc.name, evidence["sources"]
+            checks = [
+                *read_back_checks(by_id[target.soc.id], sources, target),
+                *lowering_checks(evidence["lowerings"].get(soc, {}), sources, target, self.pipeline.gates),
+            ]
+            if messages := [check.message for check in checks if check.status == "fail"]:
+                faults[soc] = f"In the FCB's {soc} context: {' '.join(messages)}"
+        if faults:
+            return failed("bundled-contexts", " ".join(faults.values()), faults)
+        unseen = [
+            each.soc.name for each in self.pipeline.targets if each.soc.name not in evidence["lowerings"]
+        ]
+        caveat = f" The tool does not show its kernels for {listing(unseen)}." if unseen else ""
+        return passed("bundled-contexts", f"Each context in the FCB passes the context checks.{caveat}")
+
+
+def _soc_name(context: ContextInfo) -> str:
+    soc = soc_by_id(context["soc_id"])
+    return soc.name if soc else f"SoC {context['soc_id']}"
+
+
+def _one_per_target(contexts: Sequence[ContextInfo], targets: Sequence[Target]) -> Check:
+    found, wanted = Counter(map(_soc_name, contexts)), Counter(target.soc.name for target in targets)
+    if found == wanted:
+        return passed("one-per-target", f"The FCB holds one context for each of {', '.join(wanted)}.", wanted)
+    wrong = [soc for soc in wanted | found if found[soc] != wanted[soc]]
+    told = listing(f"{counted(found[soc], 'context')} for {soc}" for soc in wrong)
+    return failed(
+        "one-per-target", f"The FCB holds {told}. Check that the compiler knows every target.", wrong
+    )
+
+
+def _same_io(contexts: Sequence[ContextInfo]) -> Check:
+    interfaces = [
+        {graph["name"]: (graph["inputs"], graph["outputs"]) for graph in context["graphs"]}
+        for context in contexts
+    ]
+    odd = [
+        _soc_name(context) for context, io in zip(contexts, interfaces, strict=True) if io != interfaces[0]
+    ]
+    if not odd:
+        return passed("same-io", "Every context has the same graphs, inputs and outputs.")
+    message = f"The inputs or outputs for {listing(odd)} differ from those for {_soc_name(contexts[0])}"
+    return failed("same-io", f"{message}, so one app cannot serve both. Bundle them apart.", odd)
+
+
+def _bytes_saved(size: int, separate: Sequence[int], weight_sharing: bool) -> Check:
+    apart = sum(separate)
+    data: dict[str, Any] = {"bytes": size, "separate_bytes": apart, "saved_bytes": apart - size}
+    sizes = f"The FCB is {byte_size(size)}, against {byte_size(apart)} for separate contexts"
+    if weight_sharing and len(separate) > 1 and size >= apart > _MIN_SHARED_BYTES:
+        advice = "Targets before v73 lay their weights out differently: bundle them apart."
+        return warned("bytes-saved", f"{sizes}: weight sharing saved nothing. {advice}", **data)
+    return passed("bytes-saved", f"{sizes}.", **data)
+
+
+def _loads(errors: Mapping[str, str | None], *, shared: bool) -> Check:
+    if broken := {soc: error for soc, error in errors.items() if error}:
+        told = listing(f"{soc} ({error})" for soc, error in broken.items())
+        return failed("loads-on-x86", f"The FCB's context does not load for {told}. Rebuild it.", broken)
+    if errors:
+        return passed("loads-on-x86", "Each context in the FCB loads on the emulator.", errors)
+    why = "An FCB with shared weights cannot run on x86" if shared else "This toolchain loads no FCB on x86"
+    return skipped(
+        "loads-on-x86", f"{why}, so these bytes never ran. The verify stage ran unshared contexts."
+    )
+
+
+def _libraries(targets: Sequence[Target]) -> Check:
+    by_arch = {f"v{arch}": arch_libraries(arch) for arch in sorted({target.soc.arch for target in targets})}
+    each = "; ".join(f"for {arch}, {' and '.join(names)}" for arch, names in by_arch.items())
+    message = f"Ship {' and '.join(SHARED_LIBRARIES)}; {each}."
+    return passed("runtime-libraries", message, shared=list(SHARED_LIBRARIES), by_arch=by_arch)

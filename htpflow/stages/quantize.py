@@ -1,0 +1,61 @@
+"""The quantize stage: model.dlc, the same whatever the targets."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from htpflow.checks import Check, byte_size, counted, failed, listing, passed
+from htpflow.engine.task import Job, Made
+from htpflow.stages.context_checks import io_as_declared
+from htpflow.stages.convert import Convert
+from htpflow.stages.stage import Stage
+from htpflow.toolchains import toolchain_for
+from htpflow.toolchains.evidence import Refusal
+from htpflow.toolchains.names import graph_name
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize(Stage):
+    """Its evidence is Quantized, with the convert stage's as `source`, for the gates that follow."""
+
+    stage: ClassVar[str] = "quantize"
+
+    def needs(self) -> tuple[Convert]:
+        return (Convert(self.pipeline, graph=self.graph, part=self.part),)
+
+    def make(self, job: Job) -> Made:
+        converted = job.made(*self.needs())
+        made = toolchain_for(self.pipeline).quantize(job, converted, graph_name(self.graph))
+        return replace(made, evidence={**made.evidence, "source": converted.evidence})
+
+    def check(self, made: Made) -> Iterator[Check]:
+        evidence, source = made.evidence, made.evidence["source"]
+        yield _runs_on_htp(evidence["refusals"], source["nodes"], source["unencoded"])
+        if not evidence["refusals"]:
+            yield io_as_declared([(source["io"], evidence["io"])])
+
+    def figure(self, made: Made) -> str:
+        return byte_size(made.files["model.dlc"].size) if "model.dlc" in made.files else ""
+
+
+def _runs_on_htp(
+    refusals: Sequence[Refusal], nodes: Mapping[str, str], unencoded: Mapping[str, Sequence[str]]
+) -> Check:
+    if not refusals:
+        return passed(
+            "runs-on-htp", f"One graph of {counted(len(nodes), 'node')}, with none left on the CPU."
+        )
+    reasons = {refusal["node"]: refusal["reason"] for refusal in refusals if refusal["node"]}
+    if not reasons:
+        message = f"The model was refused: {refusals[0]['reason']}. quantize.log has the details."
+        return failed("runs-on-htp", message)
+    for node in reasons.keys() & unencoded.keys():
+        reasons[node] += f"; no encoding for {listing(unencoded[node])}"
+    return failed(
+        "runs-on-htp",
+        f"HTP refuses {counted(len(reasons), 'node')}, which would split the graph and run on the CPU: "
+        f"{listing(f'{node} ({reason})' for node, reason in reasons.items())}. "
+        "Replace each in the model, or change its tensors' precision under encodings.overrides.",
+        reasons,
+        reasons=reasons,
+    )

@@ -1,0 +1,117 @@
+"""The toolchain in the onnxruntime-qnn wheel. This module plans its Actions, and loads none of it."""
+
+from collections.abc import Mapping, Sequence
+
+from htpflow.engine.action import Action, File, Files, Json, Record, named, total_size, under
+from htpflow.engine.identity import versions
+from htpflow.engine.task import Job, Made
+from htpflow.spec.pipeline import Target
+from htpflow.toolchains.embedded.wheel import compiler_problem, compiler_version
+from htpflow.toolchains.evidence import Bundled, Io
+
+__all__ = ["EmbeddedToolchain", "compiler_problem"]
+
+# Peak memory is the libraries' own, and several copies of the weights.
+_LIBRARY_BYTES = 200_000_000
+_COPIES = 6
+
+
+class EmbeddedToolchain:
+    def convert(
+        self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str = "model"
+    ) -> Made:
+        """This library has no float DLC with encodings. The QDQ model stands in its place."""
+        return Made(qdq, {"float_fallback": [], "ignored_encodings": []})
+
+    def quantize(self, job: Job, converted: Made, graph: str) -> Made:
+        facts = converted.evidence
+        params = {
+            "graph": graph,
+            **_io_names(facts["io"]),
+            "nodes": facts["nodes"],
+            "added_nodes": facts["added_nodes"],
+            "blockwise": bool(facts["blockwise"]),
+        }
+        inputs = named("model_encoded.onnx", converted.files)
+        record = job.run(_action("quantize:write_dlc", inputs, params, versions("onnxruntime")))
+        files = {**named("model.dlc", record.files), "quantize.log": record.log}
+        return Made(files, record.evidence, kept=named("names.json", record.files))
+
+    def compile(self, job: Job, graphs: Sequence[Made], target: Target) -> Made:
+        params = {"graphs": _graph_names(graphs), "target": _options(target)}
+        record = job.run(_action("compiler:write_context", _dlcs(graphs), params))
+        return Made({**record.files, "context.log": record.log}, record.evidence)
+
+    def bundle(
+        self, job: Job, graphs: Sequence[Made], targets: Sequence[Target], weight_sharing: bool
+    ) -> Made:
+        """A chain of appends, each cached, so a new last target costs one compile."""
+        evidence: Bundled = {"refusals": {}, "contexts": [], "lowerings": {}, "load_errors": {}}
+        logs: dict[str, File] = {}
+        base: dict[str, File] = {}
+        for target in targets:
+            soc = target.soc.name
+            params = {
+                "graphs": _graph_names(graphs),
+                "target": _options(target),
+                "weight_sharing": weight_sharing,
+            }
+            record = job.run(_action("compiler:append_context", _dlcs(graphs) | base, params))
+            logs[f"bundle.{soc}.log"] = record.log
+            if refusals := record.evidence["refusals"]:
+                evidence["refusals"][soc] = refusals
+                return Made(logs, evidence)
+            evidence["contexts"] = record.evidence["contexts"]
+            evidence["lowerings"][soc] = record.evidence["lowerings"]
+            base = {"base.dlc": record.files["bundle.dlc"]}
+        bundle = {"bundle.dlc": base["base.dlc"]}
+        if not weight_sharing and len(graphs) == 1:
+            loaded = job.run(_action("emulator:load_contexts", bundle, {}))
+            evidence["load_errors"] = loaded.evidence["load_errors"]
+        return Made(bundle | logs, evidence)
+
+    def estimate(self, job: Job, graph: Made, target: Target) -> Made:
+        params = {"graph": graph.evidence["graph"], "target": _options(target)}
+        record = job.run(_action("hextimate:estimate", _dlcs([graph]), params))
+        return Made({**record.files, "profile.log": record.log}, record.evidence)
+
+    def emulate(self, job: Job, context: File, inputs: Files, io: Io) -> Record:
+        params = {"samples": sorted({name.partition("/")[0] for name in inputs}), **_io_names(io)}
+        return job.run(
+            _action("emulator:run_context", {"context.bin": context, **under("inputs", inputs)}, params)
+        )
+
+
+def _action(
+    function: str, inputs: Files, params: Mapping[str, Json], tools: Mapping[str, str] | None = None
+) -> Action:
+    return Action(
+        f"{__name__}.{function}",
+        inputs,
+        params,
+        tools={**compiler_version(), **(tools or {})},
+        memory_bytes=_LIBRARY_BYTES + _COPIES * total_size(inputs),
+        needs=("toolchain:embedded",),
+    )
+
+
+def _io_names(io: Io) -> dict[str, list[str]]:
+    return {
+        "inputs": [tensor["name"] for tensor in io["inputs"]],
+        "outputs": [tensor["name"] for tensor in io["outputs"]],
+    }
+
+
+def _graph_names(graphs: Sequence[Made]) -> list[str]:
+    return [graph.evidence["graph"] for graph in graphs]
+
+
+def _dlcs(graphs: Sequence[Made]) -> dict[str, File]:
+    inputs: dict[str, File] = {}
+    for graph in graphs:
+        inputs |= under(graph.evidence["graph"], {"model.dlc": graph.files["model.dlc"], **graph.kept})
+    return inputs
+
+
+def _options(target: Target) -> dict[str, Json]:
+    return {**vars(target), "soc": target.soc.name}

@@ -1,0 +1,113 @@
+"""One compile of one or more DLCs for one SoC, and the Actions that make a context or an FCB of it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from htpflow.spec.pipeline import Target
+from htpflow.spec.socs import find_soc
+from htpflow.toolchains.container import context_records, fix_timestamps
+from htpflow.toolchains.embedded.htp import Htp
+from htpflow.toolchains.embedded.library import Handle, QnnError
+from htpflow.toolchains.embedded.system import System
+from htpflow.toolchains.evidence import NO_NODE, Compiled, Refusal
+from htpflow.toolchains.lowered import LoweredGraph
+from htpflow.toolchains.lowering import summarise
+from htpflow.toolchains.op_mapping import write_op_mapping
+from htpflow.toolchains.refusals import compiler_refusal
+from htpflow.toolchains.schematic import read_schematic, without_addresses
+
+_SCRATCH = Path("scratch")
+
+
+class RefusedError(Exception):
+    def __init__(self, refusal: Refusal) -> None:
+        self.evidence: Compiled = {"refusals": [refusal], "context": None, "lowerings": {}}
+
+
+@dataclass(frozen=True)
+class CompiledGraph:
+    profile: Handle
+    schematic: str
+    node_of: Callable[[str], str]
+    lowered: LoweredGraph
+
+
+class Compilation:
+    """Compiles <graph>/model.dlc for each of `graphs` into one context, or raises RefusedError."""
+
+    def __init__(self, graphs: Sequence[str], target: Mapping[str, Any], *, share_socs: bool = False) -> None:
+        self.target = Target(**{**target, "soc": find_soc(target["soc"])})
+        self.system, self.htp = System(), Htp()
+        self.context = self.htp.context(
+            self.target.soc.id, share_graphs=len(graphs) > 1, share_socs=share_socs
+        )
+        self.graphs = {name: self._compile(name) for name in graphs}
+
+    def evidence(self) -> Compiled:
+        lowerings = {name: summarise(graph.lowered) for name, graph in self.graphs.items()}
+        return {"refusals": [], "context": None, "lowerings": lowerings}
+
+    def _compile(self, name: str) -> CompiledGraph:
+        names = json.loads(Path(name, "names.json").read_bytes())
+
+        def node_of(op: str) -> str:
+            return str(names["ops"].get(op, NO_NODE))
+
+        dlc = self.system.open_dlc(Path(name, "model.dlc"))
+        try:
+            self.system.compose(
+                dlc, self.htp.backend, self.context, self.htp.provider_renaming(names["tensors"])
+            )
+            profile = self.htp.finalize(self.context, name, self.target)
+        except QnnError as error:
+            raise RefusedError(
+                compiler_refusal(error.log, self.target.soc, self.target.vtcm_mb, node_of)
+            ) from error
+        schematic = _take(Path(f"{name}_schematic.bin"))
+        return CompiledGraph(profile, schematic, node_of, read_schematic(schematic, node_of))
+
+
+def write_context(graphs: Sequence[str], target: Mapping[str, Any]) -> Compiled:
+    """Action: context.bin, op_mapping.json and each graph's schematic."""
+    try:
+        compiled = Compilation(graphs, target)
+    except RefusedError as refused:
+        return refused.evidence
+    binary = compiled.htp.binary(compiled.context)
+    Path("context.bin").write_bytes(binary)
+    write_op_mapping(target["soc"], {name: graph.lowered for name, graph in compiled.graphs.items()})
+    for name, graph in compiled.graphs.items():
+        Path(f"{name}_schematic.bin").write_text(
+            without_addresses(graph.schematic), "utf-8", "surrogateescape"
+        )
+    return {**compiled.evidence(), "context": compiled.system.describe(binary)}
+
+
+def append_context(graphs: Sequence[str], target: Mapping[str, Any], weight_sharing: bool) -> dict[str, Any]:
+    """Action: bundle.dlc, which is base.dlc, if there is one, and one more context.
+
+    The library takes no finished context into an FCB, so this compiles again.
+    """
+    try:
+        compiled = Compilation(graphs, target, share_socs=weight_sharing)
+    except RefusedError as refused:
+        return {**refused.evidence, "contexts": []}
+    base, bundle = Path("base.dlc"), Path("bundle.dlc")
+    _SCRATCH.mkdir(exist_ok=True)
+    fcb = compiled.system.open_fcb(base if base.exists() else None, _SCRATCH)
+    compiled.htp.add_to_dlc(compiled.context, fcb)
+    compiled.htp.free(compiled.context)
+    compiled.system.save_dlc(fcb, bundle)
+    fix_timestamps(bundle)
+    return {**compiled.evidence(), "contexts": list(context_records(bundle).values())}
+
+
+def _take(path: Path) -> str:
+    if not path.exists():
+        return ""
+    text = path.read_text("utf-8", "surrogateescape")
+    path.unlink()
+    return text

@@ -1,0 +1,87 @@
+"""The Actions that load and run contexts on the x86 emulator."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from htpflow.errors import InputError, ToolError
+from htpflow.spec.socs import soc_by_id
+from htpflow.toolchains.container import context_records, members
+from htpflow.toolchains.dtypes import dtype_of_code, item_bytes
+from htpflow.toolchains.embedded import abi
+from htpflow.toolchains.embedded.htp import Htp, mapped
+from htpflow.toolchains.embedded.library import QnnError
+from htpflow.toolchains.embedded.system import System
+from htpflow.toolchains.names import match_names
+
+
+class _Buffer:
+    """The memory of one input or output, and its place in the declared list."""
+
+    def __init__(self, tensor: abi.Tensor, index: int) -> None:
+        size = math.prod(tensor.dims[: tensor.rank]) * item_bytes(dtype_of_code(tensor.dtype))
+        self.index, self.data = index, ctypes.create_string_buffer(size)
+        self.tensor = abi.Tensor.from_buffer_copy(tensor)
+        self.tensor.memory_kind, self.tensor.data, self.tensor.data_bytes = (
+            0,
+            ctypes.addressof(self.data),
+            size,
+        )
+
+    def read(self, path: Path) -> None:
+        if (size := path.stat().st_size) != len(self.data):
+            name = self.tensor.name.decode()
+            raise InputError(f"Input {name} has {size:,} bytes, but the context takes {len(self.data):,}.")
+        with path.open("rb") as stream:
+            stream.readinto(self.data)
+
+
+def run_context(samples: Sequence[str], inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Any]:
+    """Action: from inputs/<sample>/<index>.raw to <sample>/<index>.raw."""
+    binary, htp = mapped(Path("context.bin")), Htp()
+    info = System().binary_info(binary)
+    if info.graph_count != 1:
+        raise InputError(
+            "A context whose graphs share weights cannot run on x86. Run one graph's own context."
+        )
+    described = info.graphs[0]
+    graph = htp.graph(htp.load(binary, info.soc_id), described.name.decode())
+    ins = _bind(inputs, described.inputs[: described.input_count])
+    outs = _bind(outputs, described.outputs[: described.output_count])
+    for sample in samples:
+        for buffer in ins:
+            buffer.read(Path("inputs", sample, f"{buffer.index}.raw"))
+        htp.execute(graph, [buffer.tensor for buffer in ins], [buffer.tensor for buffer in outs])
+        Path(sample).mkdir()
+        for buffer in outs:
+            Path(sample, f"{buffer.index}.raw").write_bytes(buffer.data)
+    return {}
+
+
+def load_contexts() -> dict[str, Any]:
+    """Action: load each context of bundle.dlc. From a whole FCB the emulator would pick only v68."""
+    bundle, htp = Path("bundle.dlc"), Htp()
+    places = members(bundle)
+    errors: dict[str, str | None] = {}
+    for name, context in context_records(bundle).items():
+        soc = soc_by_id(context["soc_id"])
+        try:
+            htp.free(htp.load(mapped(bundle, *places[name]), context["soc_id"]))
+            errors[soc.name if soc else name] = None
+        except QnnError as error:
+            errors[soc.name if soc else name] = str(error)
+    return {"load_errors": errors}
+
+
+def _bind(declared: Sequence[str], tensors: Sequence[abi.Tensor]) -> list[_Buffer]:
+    """A declared input that the graph never reads is not in the context, and is left out."""
+    names = [tensor.name.decode() for tensor in tensors]
+    matches = match_names(declared, names)
+    indexes = {matches[name]: index for index, name in enumerate(declared) if name in matches}
+    if unknown := [name for name in names if name not in indexes]:
+        raise ToolError(
+            f"The context has {', '.join(unknown)}, but the model declares {', '.join(declared)}."
+        )
+    return [_Buffer(tensor, indexes[name]) for tensor, name in zip(tensors, names, strict=True)]

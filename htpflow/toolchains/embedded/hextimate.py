@@ -1,0 +1,93 @@
+"""The Action that asks Hextimate, the compiler's own estimator, for a graph's cycles."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from htpflow.errors import ToolError
+from htpflow.profiles.profile import Op, Profile
+from htpflow.toolchains.embedded.compiler import Compilation, RefusedError
+from htpflow.toolchains.evidence import NO_NODE, Compiled
+from htpflow.toolchains.lowered import LoweredGraph
+from htpflow.toolchains.op_mapping import kernel_rows
+from htpflow.toolchains.profiling import traffic_profile, write_profile
+from htpflow.toolchains.schematic import op_owners
+
+_TRACE, _CYCLES, _CYCLES_LOW, _CYCLES_HIGH, _USEC, _OPS_WITHOUT_COST = 600, 2006, 2007, 2008, 2019, 2017
+# The scheduler's own steps carry the kernel that they serve: "default_dma (q::*InputSlice)".
+_STEP = re.compile(r"\w+ \((.+)\)")
+
+
+def estimate(graph: str, target: Mapping[str, Any]) -> Compiled:
+    """Action: profile.json, profile.md and chrometrace.json. It writes no context."""
+    try:
+        compilation = Compilation([graph], target)
+    except RefusedError as refused:
+        return refused.evidence
+    compiled = compilation.graphs[graph]
+    events: dict[int, Any] = dict(compilation.htp.events(compiled.profile))
+    if _CYCLES not in events or _TRACE not in events:
+        raise ToolError(f"This compiler gave no Hextimate figures for {target['soc']}. Use the static route.")
+    trace = _parse_trace(events[_TRACE])
+    cycles = _attribute(trace, compiled.lowered, op_owners(compiled.schematic, compiled.node_of))
+    Path("chrometrace.json").write_text(json.dumps(trace, separators=(",", ":")) + "\n", encoding="utf-8")
+    write_profile(_profile(traffic_profile(target["soc"], kernel_rows(compiled.lowered)), cycles, events))
+    return compilation.evidence()
+
+
+def _parse_trace(data: bytes) -> dict[str, Any]:
+    """The JSON lies between a binary header and the graph's name."""
+    start = re.search(rb'\{\s*"traceEvents"', data)
+    if not start:
+        raise ToolError("Hextimate's trace holds no events.")
+    trace: dict[str, Any] = json.JSONDecoder().raw_decode(data[start.start() :].decode(errors="replace"))[0]
+    trace.get("Trace Provenance", {}).pop("Generation Date", None)
+    return trace
+
+
+def _attribute(
+    trace: dict[str, Any], lowered: LoweredGraph, owner: Callable[[int], str]
+) -> Counter[tuple[str, str]]:
+    """Put the user's node in each event, and sum the cycles by node and kernel."""
+    cycles: Counter[tuple[str, str]] = Counter()
+    for event in trace["traceEvents"]:
+        arguments = event.get("args", {})
+        if event["ph"] == "M" and event["name"] == "thread_name":
+            arguments["name"] = arguments["name"].rstrip(": ")
+        elif event["ph"] == "X":
+            op_id = int(arguments.get("id", "0"), 16)
+            if op := lowered.ops.get(op_id):
+                node, kernel = op.node, op.kernel
+            else:
+                node, kernel = owner(op_id), _STEP.sub(r"\1", event["name"])
+            arguments.pop("func", None)  # A mangled C++ name, and a third of the file.
+            if node != NO_NODE:
+                event["args"] = {**arguments, "node": node}
+            cycles[node, kernel] += event["dur"]
+    return cycles
+
+
+def _profile(static: Profile, cycles: Counter[tuple[str, str]], events: Mapping[int, Any]) -> Profile:
+    rows = {(op.node or NO_NODE, op.kernel or ""): op for op in static.ops}
+    rows |= {key: Op(key[0] or None, key[1]) for key in cycles if key not in rows}
+    usec_per_cycle = events[_USEC] / events[_CYCLES] if events[_CYCLES] else 0
+    ops = (
+        replace(op, cycles=cycles[key], usec=round(cycles[key] * usec_per_cycle, 3))
+        for key, op in rows.items()
+    )
+    total = replace(
+        static.total,
+        cycles=events[_CYCLES],
+        cycles_low=events.get(_CYCLES_LOW),
+        cycles_high=events.get(_CYCLES_HIGH),
+        work_cycles=cycles.total(),
+        usec=events[_USEC],
+    )
+    uncosted = events.get(_OPS_WITHOUT_COST)
+    notes = (f"Hextimate has no cost for {uncosted} of the ops, so the estimate is low.",) if uncosted else ()
+    ranked = tuple(sorted(ops, key=lambda op: -(op.cycles or 0)))
+    return replace(static, route="hextimate", total=total, ops=ranked, notes=notes)

@@ -1,0 +1,40 @@
+"""Profiles that need no vendor tool, and the files that every profile is written to."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from htpflow.profiles.markdown import profile_markdown
+from htpflow.profiles.profile import Op, Profile, Total, combined
+from htpflow.toolchains.lowered import FILL, SPILL, Traffic
+from htpflow.toolchains.op_mapping import OP_MAPPING
+
+
+def write_profile(profile: Profile) -> None:
+    """profile.json and profile.md, in the working directory."""
+    Path("profile.json").write_text(json.dumps(profile.to_json(), indent=1) + "\n", encoding="utf-8")
+    Path("profile.md").write_text(profile_markdown(profile), encoding="utf-8")
+
+
+def traffic_profile(soc: str, rows: Iterable[Mapping[str, Any]]) -> Profile:
+    """From the rows of one graph in op_mapping.json."""
+    ops = tuple(Op(**row) for row in rows)
+    traffic: dict[str, Any] = {name: sum(getattr(op, name) for op in ops) for name in Traffic._fields}
+    spill = sum(op.dram_write_bytes or 0 for op in ops if op.kernel == SPILL)
+    fill = sum(op.dram_read_bytes or 0 for op in ops if op.kernel == FILL)
+    return Profile("static", soc, False, Total(**traffic, spill_bytes=spill, fill_bytes=fill), ops)
+
+
+def static_profile(graph: str) -> dict[str, Any]:
+    """Action: the static route, from op_mapping.json."""
+    mapping = json.loads(Path(OP_MAPPING).read_bytes())
+    write_profile(traffic_profile(mapping["soc"], mapping["graphs"][graph]["ops"]))
+    return {}
+
+
+def sum_profiles(parts: Sequence[str]) -> dict[str, Any]:
+    """Action: the profile of a split model, from each <part>.json."""
+    profiles = {part: Profile.from_json(json.loads(Path(f"{part}.json").read_bytes())) for part in parts}
+    write_profile(combined(profiles))
+    return {}
