@@ -14,7 +14,9 @@ from htpflow.spec.pipeline import Pipeline
 
 def manifest(pipeline: Pipeline, results: Iterable[Result], store: Store) -> Json:
     """The same on every machine: it holds no absolute path and no time."""
-    deliverables, sources, tools = [], {}, {}
+    deliverables: list[Json] = []
+    sources: dict[str, File] = {}
+    tools: dict[str, str] = {}
     for result in results:
         given = [entry for action in result.actions for entry in action.inputs.items()]
         sources |= {_name(pipeline, file.source): file for _, file in given if file.source}

@@ -38,7 +38,7 @@ def download(repo: str, file: str, revision: str) -> dict[str, Any]:
 
 
 def generate(script: str, args: list[str], label: str) -> dict[str, Any]:
-    """Run the script among copies of its inputs, so that it cannot reach the originals or their neighbours."""
+    """Run the script among copies of its inputs, so that it sees neither the originals nor their folder."""
     folder = Path("made")
     shutil.copytree("given", folder, copy_function=shutil.copyfile)
     given = {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}

@@ -3,14 +3,32 @@
 from collections.abc import Iterator
 
 from htpflow.spec.pipeline import Pipeline
-from htpflow.stages.model import Model
+from htpflow.stages.bundle import Bundle
+from htpflow.stages.context import Context
+from htpflow.stages.profile import profile_stages
 from htpflow.stages.stage import Stage
+from htpflow.stages.verify import verify_stages
 
 STAGES = (
-    "model", "calibrate", "encodings", "split", "convert", "quantize", "context", "verify", "bundle", "profile",
-)  # fmt: skip
+    "model",
+    "calibrate",
+    "encodings",
+    "split",
+    "convert",
+    "quantize",
+    "context",
+    "verify",
+    "bundle",
+    "profile",
+)
 
 
 def final_stages(pipeline: Pipeline) -> Iterator[Stage]:
     """The stages that the spec asks for. The others follow from their needs."""
-    yield from (Model(pipeline, graph=graph) for graph in pipeline.graphs)
+    if not pipeline.command:
+        for target in pipeline.targets:
+            yield from (Context(pipeline, target=target, part=part) for part in pipeline.parts)
+        yield from verify_stages(pipeline)
+        if pipeline.bundle:
+            yield from (Bundle(pipeline, part=part) for part in pipeline.parts)
+    yield from profile_stages(pipeline)

@@ -1,0 +1,47 @@
+#!/bin/sh
+# ./do [ARGS]       build the pipelines; the arguments are doit's
+# ./do test [ARGS]  run the tests; the arguments are pytest's
+# ./do lint         run ruff, mypy and import-linter
+# The first call makes .venv, with $PYTHON or the first Python from 3.11 to 3.13 that it finds.
+set -eu
+cd "$(dirname "$0")"
+
+find_python() {
+  for python in ${PYTHON:-python3 python3.13 python3.12 python3.11 python}; do
+    if "$python" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))' 2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  echo "htpflow needs Python 3.11, 3.12 or 3.13. Install one, or name it in PYTHON." >&2
+  return 1
+}
+
+# Installs an extra, again whenever pyproject.toml or this folder's place has changed.
+install() {
+  wanted=$({ pwd && cat pyproject.toml; } | cksum)
+  [ "$(cat ".venv/installed-$1" 2>/dev/null)" = "$wanted" ] && return
+  echo "Installing htpflow[$1] into .venv" >&2
+  [ -x .venv/bin/python ] || { python=$(find_python) && "$python" -m venv .venv; }
+  .venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$1]"
+  echo "$wanted" >".venv/installed-$1"
+}
+
+case "${1:-}" in
+test)
+  shift
+  install dev
+  exec .venv/bin/python -m pytest --numprocesses auto --dist loadgroup "$@"
+  ;;
+lint)
+  install dev
+  .venv/bin/ruff check .
+  .venv/bin/ruff format --check .
+  .venv/bin/python -m mypy
+  exec .venv/bin/lint-imports
+  ;;
+*)
+  install examples
+  exec .venv/bin/python -m doit "$@"
+  ;;
+esac

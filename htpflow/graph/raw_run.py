@@ -1,0 +1,41 @@
+"""A model run on the CPU between raw files, as the emulator runs a context."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from htpflow.graph.proto import pb, read_model
+from htpflow.graph.runtime import open_session
+from htpflow.graph.tensors import DTYPES, to_array
+from htpflow.graph.topology import shape_of
+
+
+def run_raw(model: str, inputs: list[str], outputs: list[str]) -> dict[str, Any]:
+    """From "inputs/<sample>/<index>.raw" to "<sample>/<index>.raw", where an index counts in the given names."""
+    proto = read_model(Path(model))
+    declared = {value.name: value for value in proto.graph.input}
+    forms = {name: (DTYPES[value.type.tensor_type.elem_type], shape_of(value)) for name, value in declared.items()}
+    session = open_session(proto)
+    for folder in sorted(Path("inputs").iterdir()):
+        feed = {name: np.zeros(shape or (), dtype) for name, (dtype, shape) in forms.items()}  # Unused inputs
+        for index, name in enumerate(inputs):
+            feed[name] = np.fromfile(folder / f"{index}.raw", feed[name].dtype).reshape(feed[name].shape)
+        Path(folder.name).mkdir()
+        for index, result in enumerate(session.run(outputs, feed)):
+            result.tofile(Path(folder.name, f"{index}.raw"))
+    return {"steps": _steps(proto.graph, outputs)}
+
+
+def _steps(graph: pb.GraphProto, outputs: list[str]) -> dict[str, float]:
+    """The size of one integer step, for each float output that is a dequantized tensor."""
+    producers = {name: node for node in graph.node for name in node.output}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    steps = {}
+    for name in outputs:
+        node = producers.get(name)
+        if node and node.op_type == "Transpose":
+            node = producers.get(node.input[0])
+        if node and node.op_type == "DequantizeLinear" and node.input[1] in constants:
+            steps[name] = float(to_array(constants[node.input[1]]).max())
+    return steps

@@ -1,0 +1,89 @@
+"""The numeric gate, for the emulator and for devices."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from htpflow.checks import Check, counted, failed, listing, passed, skipped, warned
+from htpflow.spec.pipeline import Pipeline
+
+Evidence = Mapping[str, Any]
+Outputs = Mapping[str, Mapping[str, Any]]
+
+# The oracle this far ahead of the compiled model means that the encodings do not explain the loss.
+_COMPILER_LOSS_DB = 10
+# Sorted values agree this well with the oracle's own error only if they are the same values.
+_SAME_VALUES_DB = 3
+
+
+def numeric_checks(evidence: Evidence, pipeline: Pipeline, runner: str) -> Iterator[Check]:
+    outputs = evidence["outputs"]
+    samples = "a seeded sample" if evidence["seeded"] else counted(evidence["samples"], "sample")
+    yield _oracle_lsb(outputs, pipeline.gates.max_lsb, runner)
+    yield _sqnr(outputs, pipeline.gates.min_sqnr_db, f"{samples} on {runner}")
+    yield _varies(outputs, runner)
+    if accuracy := evidence["accuracy"]:
+        yield _accuracy(accuracy, runner)
+
+
+def _oracle_lsb(outputs: Outputs, limit: int | None, runner: str) -> Check:
+    gaps = {name: output["max_lsb"] for name, output in outputs.items() if output["max_lsb"] is not None}
+    if not gaps and limit is not None:
+        return warned("oracle-lsb", "No output is quantized, so gates.max_lsb has no effect. Use min_sqnr_db.")
+    if not gaps:
+        return skipped("oracle-lsb", "No output is quantized, so there are no integer steps to count.")
+    largest = max(gaps.values())
+    if limit is not None and (over := [name for name, gap in gaps.items() if gap > limit]):
+        message = (
+            f"On {runner}, {listing(over)} is up to {largest} LSB from the integer oracle, and gates.max_lsb is "
+            f"{limit}. Rounding grows with depth and with 16-bit activations: if sqnr passes, raise the limit."
+        )
+        return failed("oracle-lsb", message, over, max_lsb=largest, outputs=gaps)
+    message = f"On {runner}, every output is within {largest} LSB of the integer oracle."
+    return passed("oracle-lsb", message, max_lsb=largest, outputs=gaps)
+
+
+def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
+    figures = {name: output["sqnr_db"] for name, output in outputs.items()}
+    lowest = min(figures, key=figures.__getitem__)
+    data = {"sqnr_db": figures[lowest], "outputs": figures}
+    if figures[lowest] >= least:
+        return passed("sqnr", f"{figures[lowest]:.1f} dB against the float model, for {where}.", **data)
+    message = (
+        f"{lowest} has {figures[lowest]:.1f} dB against the float model for {where}, and gates.min_sqnr_db is "
+        f"{least:g}. {_cause(outputs[lowest])}"
+    )
+    return failed("sqnr", message, [name for name, figure in figures.items() if figure < least], **data)
+
+
+def _cause(output: Mapping[str, Any]) -> str:
+    oracle = output["oracle_sqnr_db"]
+    if oracle - output["sqnr_db"] < _COMPILER_LOSS_DB:
+        return f"The encodings cause this: the oracle has {oracle:.1f} dB on the CPU. `htpflow debug` finds the tensors."
+    if output["sorted_sqnr_db"] > oracle - _SAME_VALUES_DB:
+        return "Its values are right but in another order, so its layout is not the one in io.json."
+    return (
+        f"The encodings are not the cause: the oracle has {oracle:.1f} dB on the CPU. "
+        "The compiled kernels compute something else: try another precision for the nodes near it."
+    )
+
+
+def _varies(outputs: Outputs, runner: str) -> Check:
+    if collapsed := [name for name, output in outputs.items() if output["collapsed"]]:
+        message = (
+            f"On {runner}, every element of {listing(collapsed)} has one value, unlike in the float model. "
+            "A range is far too wide or too narrow: `htpflow debug` finds it."
+        )
+        return failed("constant-output", message, collapsed)
+    return passed("constant-output", "No output has collapsed to one value.")
+
+
+def _accuracy(accuracy: Evidence, runner: str) -> Check:
+    def scores(run: str) -> str:
+        return f"top-1 {accuracy[run]['top1']:.1%}, top-5 {accuracy[run]['top5']:.1%}"
+
+    images = counted(accuracy["samples"], "labelled image")
+    message = f"On {images}, the float model has {scores('float')}, and {runner} has {scores('emulator')}."
+    if accuracy["float"]["top5"] == 0:
+        advice = " The labels or the preprocessing do not fit this model: check labels, mean and std."
+        return warned("accuracy", message + advice, **accuracy)
+    return passed("accuracy", message, **accuracy)
