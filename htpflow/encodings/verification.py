@@ -49,7 +49,9 @@ def compare(
     with zipfile.ZipFile("outputs.npz", "w") as archive:
         for output in outputs:
             output.save(archive)
-    figures = {output.name: output.figures(output.entry["scale"] or steps.get(output.name)) for output in outputs}
+    figures = {
+        output.name: output.figures(output.entry["scale"] or steps.get(output.name)) for output in outputs
+    }
     return {"outputs": figures, "accuracy": _accuracy(outputs[0], labels)}
 
 
@@ -88,7 +90,9 @@ class _Output:
                 yield from_native(np.fromfile(path, self.entry["dtype"]), self.entry)
                 continue
             values = np.fromfile(path, self.declared["dtype"]).reshape(self.declared["shape"])
-            if self.entry["scale"] is not None and values.dtype.kind != "f":  # The source's output is quantized.
+            if (
+                self.entry["scale"] is not None and values.dtype.kind != "f"
+            ):  # The source's output is quantized.
                 values = from_native(to_native(values, self.entry), self.entry)
             yield values
 
@@ -142,6 +146,9 @@ def _accuracy(output: _Output, labels: Sequence[int | None]) -> dict[str, Any] |
         orders = (np.argsort(-scores.astype(np.float64), None, "stable") for scores in output.values(run))
         bests = [order[:5].tolist() for order in orders]
         hits = [(label == best[0], label in best) for label, best in zip(labels, bests, strict=True)]
-        return {"top1": sum(hit[0] for hit in hits) / len(hits), "top5": sum(hit[1] for hit in hits) / len(hits)}
+        return {
+            "top1": sum(hit[0] for hit in hits) / len(hits),
+            "top5": sum(hit[1] for hit in hits) / len(hits),
+        }
 
     return {"samples": len(labels), "float": top("float"), "emulator": top("compiled")}

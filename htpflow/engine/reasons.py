@@ -32,7 +32,8 @@ class Reasons:
                 more = f"; and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
                 return "; ".join(changes[:_SHOWN]) + more
         elif history.is_new(task.name):
-            return f"{next(iter(self._own_causes(task) or ()), task.name)} added"
+            first = next(each for each in with_needs([task]).values() if history.is_new(each.name))
+            return f"{first.subject} added"
         elif result.status != "restored":
             return "not built yet"
         if result.status == "restored":

@@ -84,6 +84,16 @@ class Task(ABC):
         return self.name.partition(":")[2].replace(":", "/")
 
     @property
+    def subject(self) -> str:
+        """What the user added to the spec, if this task is new."""
+        return self.name
+
+    @property
+    def artifact(self) -> str:
+        """The start of the names of its main files, whose size the closing table gives."""
+        return ""
+
+    @property
     def labels(self) -> Mapping[str, str | None]:
         """The fields that head its gate report."""
         return {}

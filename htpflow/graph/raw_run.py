@@ -15,7 +15,9 @@ def run_raw(model: str, inputs: list[str], outputs: list[str]) -> dict[str, Any]
     """From "inputs/<sample>/<index>.raw" to "<sample>/<index>.raw", where an index counts in the given names."""
     proto = read_model(Path(model))
     declared = {value.name: value for value in proto.graph.input}
-    forms = {name: (DTYPES[value.type.tensor_type.elem_type], shape_of(value)) for name, value in declared.items()}
+    forms = {
+        name: (DTYPES[value.type.tensor_type.elem_type], shape_of(value)) for name, value in declared.items()
+    }
     session = open_session(proto)
     for folder in sorted(Path("inputs").iterdir()):
         feed = {name: np.zeros(shape or (), dtype) for name, (dtype, shape) in forms.items()}  # Unused inputs

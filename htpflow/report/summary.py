@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from htpflow.checks import byte_size, worst
+from htpflow.engine.action import named, total_size
 from htpflow.engine.result import Result
 from htpflow.profiles.tables import printable
 
@@ -44,8 +45,7 @@ def _first(names: list[str]) -> str:
 
 
 def _row(result: Result) -> tuple[str, str, str, str, str]:
-    files = result.made.files if result.made else {}
-    size = sum(file.size for name, file in files.items() if not name.endswith(".log"))
+    size = total_size(named(result.task.artifact, result.made.files)) if result.made else 0
     return (
         f"  {result.task.name.partition(':')[2]}",
         f"{result.status}, warns" if worst(result.checks) == "warn" else result.status,

@@ -9,7 +9,7 @@ from htpflow.engine.session import Session
 from htpflow.engine.shelf import GATE, MANIFEST
 from htpflow.runs.manifest import manifest
 from htpflow.spec.pipeline import Pipeline
-from htpflow.stages.plan import STAGES
+from htpflow.stages.stage import ARTIFACTS
 
 REPORT = "report.html"
 
@@ -25,7 +25,7 @@ def settle(pipeline: Pipeline, session: Session, broken: Iterable[Result] = ()) 
         wanted = {name for result in (*in_place, *broken) for name in result.contents}
         whole = len(in_place) == len(results) and all(result.usable for result in results)
         bookkeeping = {name: result.contents[name] for result in in_place for name in result.outdated}
-        strays = shelf.strays(STAGES, wanted)
+        strays = shelf.strays(ARTIFACTS, wanted)
         if whole:
             listed = {MANIFEST: json_bytes(manifest(pipeline, results, session.store))}
             bookkeeping |= {name: listed[name] for name in shelf.outdated(listed)}
@@ -47,5 +47,5 @@ def remove_dropped_variants(build: Path, stem: str, current: Collection[str]) ->
 def _is_ours(folder: Path) -> bool:
     """Other tools write to build/ too."""
     return any(folder.glob(f"model/**/{GATE}")) and all(
-        entry.name in (*STAGES, MANIFEST, REPORT) for entry in folder.iterdir()
+        entry.name in (*ARTIFACTS, MANIFEST, REPORT) for entry in folder.iterdir()
     )

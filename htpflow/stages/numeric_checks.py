@@ -28,7 +28,9 @@ def numeric_checks(evidence: Evidence, pipeline: Pipeline, runner: str) -> Itera
 def _oracle_lsb(outputs: Outputs, limit: int | None, runner: str) -> Check:
     gaps = {name: output["max_lsb"] for name, output in outputs.items() if output["max_lsb"] is not None}
     if not gaps and limit is not None:
-        return warned("oracle-lsb", "No output is quantized, so gates.max_lsb has no effect. Use min_sqnr_db.")
+        return warned(
+            "oracle-lsb", "No output is quantized, so gates.max_lsb has no effect. Use min_sqnr_db."
+        )
     if not gaps:
         return skipped("oracle-lsb", "No output is quantized, so there are no integer steps to count.")
     largest = max(gaps.values())

@@ -9,19 +9,6 @@ from htpflow.stages.profile import profile_stages
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify import verify_stages
 
-STAGES = (
-    "model",
-    "calibrate",
-    "encodings",
-    "split",
-    "convert",
-    "quantize",
-    "context",
-    "verify",
-    "bundle",
-    "profile",
-)
-
 
 def final_stages(pipeline: Pipeline) -> Iterator[Stage]:
     """The stages that the spec asks for. The others follow from their needs."""

@@ -8,6 +8,20 @@ from typing import ClassVar
 from htpflow.engine.task import Task
 from htpflow.spec.pipeline import Graph, Pipeline, Target
 
+# Every stage, in order, with the start of its artifact's name.
+ARTIFACTS = {
+    "model": "model.onnx",
+    "calibrate": "ranges.json",
+    "encodings": "quantization_overrides.json",
+    "split": "part",
+    "convert": "model_encoded.",
+    "quantize": "model.dlc",
+    "context": "context.bin",
+    "verify": "outputs.npz",
+    "bundle": "bundle.dlc",
+    "profile": "profile.json",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Stage(Task):
@@ -32,6 +46,14 @@ class Stage(Task):
     def name(self) -> str:
         soc = self.target.soc.name if self.target else ""
         return ":".join(filter(None, (self.pipeline.name, self.stage, soc, *self.qualifiers)))
+
+    @property
+    def subject(self) -> str:
+        return f"target {self.target.soc.name}" if self.target and self.stage == "context" else self.name
+
+    @property
+    def artifact(self) -> str:
+        return ARTIFACTS[self.stage]
 
     @property
     def labels(self) -> Mapping[str, str | None]:

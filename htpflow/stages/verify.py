@@ -62,7 +62,11 @@ class Verification(Stage):
             files[f"{part or self.stage}.log"] = ran.log
         results = {"float": floats, "oracle": oracle, "compiled": compiled}
         compared = self._compare(job, results, io, steps, samples.evidence)
-        files |= {**compared.files, **under("inputs", native), "input_list.txt": samples.files["input_list.txt"]}
+        files |= {
+            **compared.files,
+            **under("inputs", native),
+            "input_list.txt": samples.files["input_list.txt"],
+        }
         return Made(files, {**compared.evidence, "samples": count, "seeded": self._data is None})
 
     def check(self, made: Made) -> Iterator[Check]:
@@ -99,7 +103,12 @@ class Verification(Stage):
         )
 
     def _compare(
-        self, job: Job, results: Mapping[str, Tensors], io: Io, steps: Mapping[str, float], samples: Mapping[str, Any]
+        self,
+        job: Job,
+        results: Mapping[str, Tensors],
+        io: Io,
+        steps: Mapping[str, float],
+        samples: Mapping[str, Any],
     ) -> Record:
         count = samples["count"]
         return job.run(
@@ -140,7 +149,9 @@ class Verify(Verification):
 
 
 def verify_stages(pipeline: Pipeline) -> list[Verify]:
-    return [Verify(pipeline, target=t, graph=graph) for t in pipeline.verify.targets for graph in pipeline.graphs]
+    return [
+        Verify(pipeline, target=t, graph=graph) for t in pipeline.verify.targets for graph in pipeline.graphs
+    ]
 
 
 def _whole_io(model: Made, parts: Sequence[Made]) -> Io:
@@ -155,7 +166,10 @@ def _whole_io(model: Made, parts: Sequence[Made]) -> Io:
 
 def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io) -> Record:
     model = named(name, files)
-    names = {"inputs": [each["name"] for each in io["inputs"]], "outputs": [each["name"] for each in io["outputs"]]}
+    names = {
+        "inputs": [each["name"] for each in io["inputs"]],
+        "outputs": [each["name"] for each in io["outputs"]],
+    }
     return job.run(
         Action(
             "htpflow.graph.raw_run:run_raw",
@@ -175,8 +189,14 @@ def _advance(tensors: Tensors, io: Io, count: int, run: Callable[[Files, Io], Re
 
 
 def _pack(tensors: Tensors, entries: Sequence[Mapping[str, Any]], count: int) -> dict[str, File]:
-    return {f"{n}/{index}.raw": tensors[each["name"]][n] for n in range(count) for index, each in enumerate(entries)}
+    return {
+        f"{n}/{index}.raw": tensors[each["name"]][n]
+        for n in range(count)
+        for index, each in enumerate(entries)
+    }
 
 
 def _unpack(files: Files, entries: Sequence[Mapping[str, Any]], count: int) -> Tensors:
-    return {each["name"]: [files[f"{n}/{index}.raw"] for n in range(count)] for index, each in enumerate(entries)}
+    return {
+        each["name"]: [files[f"{n}/{index}.raw"] for n in range(count)] for index, each in enumerate(entries)
+    }
