@@ -44,25 +44,39 @@ def _multi_head_attention(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
     return [(*query[:2], heads * value_size), *presents]
 
 
+def _packed_attention(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
+    query, _, value = inputs[:3]
+    return [value or (query[0], query[1] * query[3])]
+
+
 def _attention(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
     sizes = next((each.ints for each in node.attribute if each.name == "qkv_hidden_sizes"), None)
     return [(*inputs[0][:2], sizes[2] if sizes else inputs[1][1] // 3)]
 
 
 _SHAPES: dict[str, Callable[[pb.NodeProto, Inputs], list[Shape]]] = {
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _like_input),
     **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "RotaryEmbedding"), _like_input),
+    "LayerNormalization": _norm,
     "SimplifiedLayerNormalization": _norm,
     "SkipLayerNormalization": _norm,
     "SkipSimplifiedLayerNormalization": _norm,
     "MatMulNBits": _matmul_nbits,
     "GroupQueryAttention": _group_query_attention,
     "MultiHeadAttention": _multi_head_attention,
+    "PackedMultiHeadAttention": _packed_attention,
     "Attention": _attention,
 }
 
 
+def output_type(node: pb.NodeProto, inputs: list[int]) -> int:
+    if node.op_type == "QuantizeLinear":
+        return inputs[2] if len(inputs) > 2 else pb.TensorProto.UINT8
+    return pb.TensorProto.FLOAT if node.op_type == "DequantizeLinear" else inputs[0]
+
+
 def output_shapes(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
-    """Empty for an operator that is unknown here, or malformed. Each output has the first input's type."""
+    """Empty for an operator that is unknown here, or malformed."""
     try:
         return _SHAPES[node.op_type](node, inputs + [()] * 8)
     except (LookupError, ValueError, ZeroDivisionError):

@@ -5,7 +5,7 @@ import onnx.version_converter
 
 from htpflow.errors import InputError
 from htpflow.graph.proto import pb
-from htpflow.graph.topology import all_graphs, replace_all
+from htpflow.graph.topology import all_graphs, fresh_name, replace_all, tensor_names
 
 MIN_OPSET = 21
 # From 21 to here, operators gained only types and optional attributes, so the number alone can change.
@@ -14,6 +14,7 @@ CONTRIB = "com.microsoft"
 QDQ_OPS = ("QuantizeLinear", "DequantizeLinear")
 # ONNX Runtime registers these in ONNX's own domain, in opsets where ONNX has no such operator.
 _SQUATTERS = ("SimplifiedLayerNormalization", "LayerNormalization")
+_ADOPTED = (*QDQ_OPS, "LayerNormalization")
 
 
 def opset_of(model: pb.ModelProto) -> int:
@@ -24,27 +25,49 @@ def is_standard(node: pb.NodeProto, opset: int) -> bool:
     return not node.domain and onnx.defs.has(node.op_type, opset)
 
 
-def upgrade(model: pb.ModelProto, label: str) -> pb.ModelProto:
-    """Also moves ONNX Runtime's own QuantizeLinear and DequantizeLinear to ONNX's, which now cover them."""
-    version = opset_of(model)
+def claim_contrib_ops(model: pb.ModelProto) -> None:
+    """Move ONNX Runtime's operators out of ONNX's domain, where the converter would trip over them."""
     for node in model.graph.node:
-        if not node.domain and node.op_type in _SQUATTERS and not is_standard(node, version):
+        if not node.domain and node.op_type in _SQUATTERS and not is_standard(node, opset_of(model)):
             node.domain = CONTRIB
-    declare_opsets(model, version)
-    if version < MIN_OPSET:
-        try:
-            model = onnx.version_converter.convert_version(model, MIN_OPSET)
-        except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as e:
-            reason = str(e).rpartition("failed: ")[2].strip().rstrip(".")
-            raise InputError(
-                f"{label} cannot be converted from opset {version} to {MIN_OPSET}: {reason}. "
-                f"Export it at opset {MIN_OPSET} or later."
-            ) from e
-    for node in model.graph.node:
-        if node.domain == CONTRIB and node.op_type in (*QDQ_OPS, "LayerNormalization"):
-            node.domain = ""
-    declare_opsets(model, max(version, MIN_OPSET))
-    return model
+
+
+def upgrade(model: pb.ModelProto, label: str) -> bool:
+    """Returns whether the model changed. Contrib operators that ONNX has adopted by then move to ONNX."""
+    old = opset_of(model) < MIN_OPSET
+    if old:
+        model.CopyFrom(_convert(model, label))
+    adopted = [node for node in model.graph.node if node.domain == CONTRIB and node.op_type in _ADOPTED]
+    for node in adopted:
+        node.domain = ""
+    return old or bool(adopted)
+
+
+def _convert(model: pb.ModelProto, label: str) -> pb.ModelProto:
+    try:
+        converted = onnx.version_converter.convert_version(model, MIN_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        reason = str(error).rpartition("failed: ")[2].strip().rstrip(".")
+        raise InputError(
+            f"{label} cannot be converted from opset {opset_of(model)} to {MIN_OPSET}: {reason}. "
+            f"Export it at opset {MIN_OPSET} or later."
+        ) from error
+    _rename_new_tensors(converted.graph, set(tensor_names(model.graph)))
+    return converted
+
+
+def _rename_new_tensors(graph: pb.GraphProto, old: set[str]) -> None:
+    """The converter numbers them through the whole graph. Named after their reader, they stay put."""
+    names: dict[str, str] = {}
+    taken = set(old)
+    for node in reversed(graph.node):
+        node.output[:] = [names.get(name, name) for name in node.output]
+        for index, name in enumerate(node.input):
+            if name and name not in old and name not in names:
+                names[name] = fresh_name(f"{node.output[0]}/input_{index}", taken)
+        node.input[:] = [names.get(name, name) for name in node.input]
+    for each in (*graph.initializer, *graph.value_info):
+        each.name = names.get(each.name, each.name)
 
 
 def declare_opsets(model: pb.ModelProto, version: int) -> None:

@@ -1,6 +1,5 @@
 """The model stage's Action: from any ONNX export to the one form that later stages read."""
 
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from htpflow.graph.dims import bind_dims
 from htpflow.graph.equivalence import compare
 from htpflow.graph.float32 import make_float32
 from htpflow.graph.normalize import lift_constants, load, name_nodes
-from htpflow.graph.opset import QDQ_OPS, declare_opsets, is_standard, opset_of, upgrade
+from htpflow.graph.opset import QDQ_OPS, claim_contrib_ops, declare_opsets, is_standard, opset_of, upgrade
 from htpflow.graph.proto import pb
 from htpflow.graph.ranks import rank_findings
 from htpflow.graph.rewrites.apply import rewrite
@@ -35,13 +34,15 @@ def prepare(
     model = pb.ModelProto()
     model.CopyFrom(source)
     float_types = make_float32(model.graph, spill)
-    model = upgrade(model, label)
-    findings = _settle(model, spill)
-    folded = findings.folded
-    outcome = Outcome() if findings.invalid else rewrite(model, rewrites, spill)
+    claim_contrib_ops(model)
+    passes = [_settle(model, spill)]
+    # The converter needs the shapes, or it wraps each old Softmax in Reshapes.
+    if not passes[-1].invalid and upgrade(model, label):
+        passes.append(_settle(model, spill))
+    outcome = Outcome() if passes[-1].invalid else rewrite(model, rewrites, spill)
     if outcome.counts:
-        findings = _settle(model, spill)
-        folded += findings.folded
+        passes.append(_settle(model, spill))
+    findings, folded = passes[-1], sum(each.folded for each in passes)
 
     changed = float_types or outcome.counts or _computation(source) != _computation(model)
     runnable = not findings.invalid
@@ -103,16 +104,15 @@ def _port(value: pb.ValueInfoProto) -> dict[str, Any]:
     }
 
 
-def _changes(
-    source: pb.ModelProto, model: pb.ModelProto, outcome: Outcome, folded: Counter[str]
-) -> dict[str, Any]:
+def _changes(source: pb.ModelProto, model: pb.ModelProto, outcome: Outcome, folded: int) -> dict[str, Any]:
     before, after = set(tensor_names(source.graph)), set(tensor_names(model.graph))
     return {
         "opsets": [opset_of(source), opset_of(model)],
         "rewrites": dict(outcome.counts),
         "declined": outcome.declined,
-        "constant_nodes": folded.total(),
+        "constant_nodes": folded,
         "folded": sorted(before - after),
         "changed_weights": sorted(outcome.changed_weights & before & after),
+        "clamped": sorted(outcome.clamped),
         "kv": outcome.kv,
     }

@@ -6,7 +6,6 @@ Inferring the whole graph would take a round for each such step, so each node is
 
 import math
 import re
-from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,13 +25,15 @@ _NEVER_FOLDED = (*QDQ_OPS, "DynamicQuantizeLinear", "Random", "Bernoulli", "Mult
 
 @dataclass
 class Findings:
-    """Attributes:
-    folded: The nodes that became constants, by operator.
-    invalid: What ONNX holds against a node, by node name.
-    dynamic: The operator that makes each tensor whose shape is unknown, though its inputs' shapes are known.
+    """What one pass found.
+
+    Attributes:
+        folded: How many nodes became constants.
+        invalid: What ONNX holds against a node, by node name.
+        dynamic: The operator of each tensor at which the known shapes end.
     """
 
-    folded: Counter[str] = field(default_factory=Counter)
+    folded: int = 0
     invalid: dict[str, str] = field(default_factory=dict)
     dynamic: dict[str, str] = field(default_factory=dict)
 
@@ -60,11 +61,11 @@ class _Pass:
             node = pending.pop()
             if node.op_type == "If" and node.input[0] in self.constants:
                 pending += reversed(self._taken_branch(node))
-                self.findings.folded["If"] += 1
+                self.findings.folded += 1
                 continue
             self._infer(node)
             if self._fold(node):
-                self.findings.folded[node.op_type] += 1
+                self.findings.folded += 1
             else:
                 kept.append(node)
         inner = [name for node in kept for name in node.output if name not in self.outputs]
@@ -110,10 +111,12 @@ class _Pass:
 
     def _infer_contrib(self, node: pb.NodeProto) -> list[pb.ValueInfoProto]:
         shapes = contrib.output_shapes(node, [self._shape(name) or () for name in node.input])
+        if not shapes:
+            return []
+        types = [self.values[name].type.tensor_type.elem_type for name in node.input if name]
+        element = contrib.output_type(node, types)
         return [
-            value_info(name, self.values[node.input[0]].type.tensor_type.elem_type, shape)
-            for name, shape in zip(node.output, shapes, strict=False)
-            if name
+            value_info(name, element, shape) for name, shape in zip(node.output, shapes, strict=False) if name
         ]
 
     def _infer_standard(self, node: pb.NodeProto) -> list[pb.ValueInfoProto]:

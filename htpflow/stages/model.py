@@ -108,6 +108,8 @@ def _standard_ops(evidence: Evidence, on: list[str]) -> Check:
 def _rewritten(evidence: Evidence) -> Check:
     before, after = evidence["opsets"]
     done = [f"{name} x{count}" for name, count in evidence["rewrites"].items()]
+    if evidence["clamped"]:
+        done.append(f"the mask in {listing(evidence['clamped'], 3)} clamped")
     if evidence["constant_nodes"]:
         done.append(f"{counted(evidence['constant_nodes'], 'constant node')} folded")
     done += [f"{dtype} to float32" for dtype in evidence["float_types"]]
@@ -116,6 +118,7 @@ def _rewritten(evidence: Evidence) -> Check:
     return passed(
         "rewrites",
         f"Applied: {', '.join(done)}." if done else "Nothing needed rewriting.",
+        evidence["clamped"],
         counts=evidence["rewrites"],
         constant_nodes=evidence["constant_nodes"],
         changed_weights=evidence["changed_weights"],

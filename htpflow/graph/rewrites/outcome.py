@@ -12,10 +12,12 @@ class Outcome:
         counts: How often each rule fired.
         declined: Why a rule left a node alone, by node name.
         changed_weights: The weights that kept their name but not their values.
+        clamped: The mask constants that were clamped.
         kv: The present output for each past input of a fixed-size cache.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)
     changed_weights: set[str] = field(default_factory=set)
+    clamped: set[str] = field(default_factory=set)
     kv: dict[str, str] = field(default_factory=dict)

@@ -12,16 +12,33 @@ class Rewrite:
 
     Attributes:
         ops: It cannot fire in a model that has none of these. Empty for a rule that any operator may need.
-        needed: False where HTP takes the source form as it is.
     """
 
     name: str
     ops: tuple[str, ...]
-    needed: bool = True
 
 
 # In the order in which they run: a rule may take up what an earlier one wrote.
-REWRITES: tuple[Rewrite, ...] = ()
+REWRITES = (
+    Rewrite("float_cast", ("Cast",)),
+    Rewrite("matmul_nbits", ("MatMulNBits",)),
+    Rewrite("group_query_attention", ("GroupQueryAttention",)),
+    Rewrite("multi_head_attention", ("MultiHeadAttention",)),
+    Rewrite("packed_attention", ("PackedMultiHeadAttention",)),
+    Rewrite("projected_attention", ("Attention",)),
+    Rewrite("rotary_embedding", ("RotaryEmbedding",)),
+    Rewrite("skip_layer_norm", ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")),
+    Rewrite("simplified_layer_norm", ("SimplifiedLayerNormalization",)),
+    Rewrite("gelu_variants", ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")),
+    Rewrite("gelu_fusion", ("Erf", "Tanh")),
+    Rewrite("layer_norm_fusion", ("Sqrt",)),
+    Rewrite("rms_norm_fusion", ("Sqrt",)),
+    Rewrite("norm_weights", ("LayerNormalization", "RMSNormalization")),
+    Rewrite("rms_norm_rank", ("RMSNormalization",)),
+    Rewrite("batch_norm", ("BatchNormalization",)),
+    Rewrite("mask_constants", ("Softmax",)),
+    Rewrite("high_rank", ()),
+)
 
 
 def enabled(switches: Mapping[str, bool], where: str) -> list[str]:
@@ -31,4 +48,4 @@ def enabled(switches: Mapping[str, bool], where: str) -> list[str]:
         if name not in names:
             hint = did_you_mean(name, names) or f" The rules are {', '.join(names)}."
             raise SpecError(f"{where}: model.rewrites has no rule named {name!r}.{hint}")
-    return [each.name for each in REWRITES if switches.get(each.name, each.needed)]
+    return [each.name for each in REWRITES if switches.get(each.name, True)]

@@ -1,0 +1,24 @@
+"""SimplifiedLayerNormalization to RMSNormalization, its name in ONNX."""
+
+import onnx_ir as ir
+
+from htpflow.graph.rewrites.builder import Builder
+from htpflow.graph.rewrites.rule import (
+    Pattern,
+    Replacement,
+    Rule,
+    attribute,
+    contrib_node,
+)
+
+
+class SimplifiedLayerNorm(Rule):
+    def patterns(self) -> list[Pattern]:
+        return contrib_node("SimplifiedLayerNormalization")
+
+    def rewrite(self, op: Builder, node: ir.Node) -> Replacement:
+        axis, epsilon = attribute(node, "axis", -1), attribute(node, "epsilon", 1e-5)
+        return [op.RMSNormalization(*node.inputs, axis=axis, epsilon=epsilon)]
+
+
+RULE = SimplifiedLayerNorm
