@@ -41,7 +41,7 @@ _WRITERS: dict[Unit, Callable[[float], str]] = {
     "cycles": lambda value: f"{value:,.0f}",
     "usec": lambda value: f"{value:,.1f}".removesuffix(".0") + " us",
     "bytes": byte_size,
-    "dB": lambda value: f"{value:.1f} dB",
+    "dB": lambda value: f"{value:.{2 if abs(value) < 1 else 1}f} dB",
     "count": lambda value: f"{value:,.0f}",
 }
 

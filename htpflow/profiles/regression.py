@@ -106,10 +106,12 @@ def _change(data: Mapping[str, Any]) -> Change:
 
 
 def _excess_percent(figure: Mapping[str, Any]) -> float:
+    """Growth beyond noise. The tools give whole microseconds, so a step of one may be rounding."""
     change = _change(figure)
-    if change.percent is None:
-        return float("inf") if change.delta > 0 else float("-inf")
-    return change.percent - float(figure["spread_percent"])
+    growth = change.delta - (1 if change.unit == "usec" else 0)
+    if not change.before:
+        return float("inf") if growth > 0 else float("-inf")
+    return 100 * growth / change.before - float(figure["spread_percent"])
 
 
 def _sentence(figure: Mapping[str, Any], basis: str) -> str:

@@ -1,11 +1,14 @@
 """What optrace and Hextimate traces share: ops as spans of cycles on hardware lanes."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from htpflow.profiles.readers.rows import name_of, whole
 
 _PLACEHOLDER_LANE = 1
+# Hextimate's "default_dma_start (q::*InputSlice)" is a step on behalf of the kernel in brackets.
+_STEP = re.compile(r"\w+ \((.+)\)")
 
 
 class Span(NamedTuple):
@@ -14,6 +17,11 @@ class Span(NamedTuple):
     start: int
     cycles: int
     args: Mapping[str, Any]
+
+    @property
+    def kernel(self) -> str:
+        step = _STEP.fullmatch(self.name)
+        return step[1] if step else self.name
 
     @property
     def node(self) -> str | None:

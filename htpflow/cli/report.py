@@ -1,0 +1,49 @@
+"""Write report.html again from a build folder, and print its path."""
+
+import argparse
+from pathlib import Path
+
+from htpflow.errors import InputError
+from htpflow.profiles.tables import printable
+from htpflow.report.html import write_report
+from htpflow.report.snapshot import Snapshot
+
+_BUILD = Path("build")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SPEC",
+        type=Path,
+        nargs="?",
+        default=_BUILD,
+        help="a spec, or a pipeline's build folder (default: every pipeline in build/)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    folders = _folders(args.source)
+    if not folders:
+        raise InputError(f"Nothing is built for {args.source}. Build it first, with `htpflow run SPEC`.")
+    for folder in folders:
+        print(printable(str(write_report(folder, Snapshot.read(folder)))))
+    return 0
+
+
+def _folders(source: Path) -> list[Path]:
+    """A spec stands for all of its variants."""
+    if _is_pipeline(source):
+        return [source]
+    if source.is_dir():
+        return sorted(filter(_is_pipeline, source.iterdir()))
+    named = (
+        folder for folder in _BUILD.glob("*") if source.stem in (folder.name, folder.name.partition("@")[0])
+    )
+    return sorted(filter(_is_pipeline, named))
+
+
+def _is_pipeline(folder: Path) -> bool:
+    """Its gates lie in folders that are named for their stages."""
+    gates = Snapshot.read(folder).gates.values() if folder.is_dir() else ()
+    return any(gate.folder.partition("/")[0] == gate.stage for gate in gates)

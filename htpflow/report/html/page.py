@@ -1,0 +1,94 @@
+"""The whole page: its head, the headline figures, and the sections in order."""
+
+import base64
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from htpflow.checks import byte_size
+from htpflow.profiles.figures import total_of, written
+from htpflow.profiles.markdown import title
+from htpflow.report.html import results
+from htpflow.report.html.markup import Html, badge, remark, section, tag
+from htpflow.report.html.profiles import profile_panels, ranked_profiles
+from htpflow.report.html.stage_graph import stage_graph
+from htpflow.report.snapshot import Snapshot
+from htpflow.report.tasks import Tasks, unfinished
+
+_HERE = Path(__file__).parent
+
+
+def write_report(
+    folder: Path, snapshot: Snapshot, previous: Snapshot | None = None, tasks: Tasks | None = None
+) -> Path:
+    """Writes report.html into a pipeline's build folder, by rename. Other pipelines' tasks are ignored."""
+    own = [task for task in tasks or () if task["name"].startswith(f"{snapshot.name}:")]
+    page = _page(folder, snapshot, previous, own)
+    folder.mkdir(parents=True, exist_ok=True)
+    report, partial = folder / "report.html", folder / f".report.{os.getpid()}"
+    try:
+        partial.write_bytes(page.encode())
+        partial.replace(report)
+    finally:
+        partial.unlink(missing_ok=True)
+    return report
+
+
+def _page(folder: Path, snapshot: Snapshot, previous: Snapshot | None, tasks: Tasks) -> str:
+    stopped = unfinished([snapshot], tasks)
+    sections = {
+        "stages": ("Stages", stage_graph(snapshot, tasks)),
+        "findings": ("Findings", results.findings(snapshot, stopped)),
+        "diff": ("What moved", results.moved(snapshot, previous)),
+        "profiles": ("Profiles", profile_panels(folder, snapshot) or remark("No profile was built.")),
+        "accuracy": ("Accuracy", results.accuracy(snapshot)),
+        "sizes": ("Sizes", results.sizes(snapshot)),
+        "not-verified": ("Not verified", results.not_verified(snapshot, stopped)),
+    }
+    links = (tag("a", heading, href=f"#{anchor}") for anchor, (heading, _) in sections.items())
+    header = tag(
+        "header", tag("h1", snapshot.name), badge("fail" if stopped else snapshot.status), tag("nav", links)
+    )
+    main = tag(
+        "main",
+        tag("div", _headlines(snapshot), class_="tiles"),
+        (section(anchor, heading, content) for anchor, (heading, content) in sections.items()),
+    )
+    style, script = (Html((_HERE / name).read_text("utf-8")) for name in ("report.css", "report.js"))
+    head = tag("head", _meta(script), tag("title", f"{snapshot.name}: htpflow report"), tag("style", style))
+    return (
+        f"<!doctype html>\n{tag('html', head, tag('body', header, main, tag('script', script)), lang='en')}\n"
+    )
+
+
+def _meta(script: str) -> Html:
+    """The policy forbids the network, and any script but this one."""
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    return Html(
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+    )
+
+
+def _headlines(snapshot: Snapshot) -> Iterator[Html]:
+    count = Counter(check.status for gate in snapshot.current() for check in gate.checks)
+    others = f"{count['fail']} failed, {count['warn']} warned, {count['skip']} skipped"
+    yield _tile("Checks", f"{count['pass']} passed", others)
+    for _, profile in ranked_profiles(snapshot)[:1]:
+        if profile.latency_usec is not None:
+            yield _tile("Latency", written(profile.latency_usec, "usec"), title(profile))
+        if (traffic := total_of(profile, "dram_bytes")) is not None:
+            yield _tile("DRAM traffic", byte_size(traffic), title(profile))
+    if sqnrs := [(gate.sqnr_db, gate.name) for gate in snapshot.current() if gate.sqnr_db is not None]:
+        yield _tile("Lowest SQNR", written(min(sqnrs)[0], "dB"), min(sqnrs)[1])
+    for label, stage in (("FCB", "bundle"), ("Largest context", "context")):
+        if sizes := [(gate.size_bytes, gate.name) for gate in snapshot.current(stage) if gate.size_bytes]:
+            yield _tile(label, byte_size(max(sizes)[0]), max(sizes)[1])
+            break
+
+
+def _tile(label: str, figure: str, note: str) -> Html:
+    return tag("div", tag("span", label), tag("b", figure), tag("small", note))

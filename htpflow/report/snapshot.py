@@ -1,0 +1,146 @@
+"""What a pipeline's build folder says, as one record that can be kept until the next run."""
+
+import json
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from htpflow.checks import Check, Status, worst
+from htpflow.errors import InputError
+from htpflow.profiles.profile import Profile
+
+_STAGES = ("model", "calibrate", "encodings", "convert", "quantize", "context", "verify", "bundle", "profile")
+_SIZED = ("context.bin", "bundle.dlc")
+
+
+@dataclass(frozen=True)
+class Gate:
+    """One task's folder.
+
+    Attributes:
+        folder: Its path inside the pipeline's folder, so the same in every build and variant.
+        report: Its gate.json.
+        size_bytes: Of its context or FCB.
+        carried: It is from an earlier build, and no run has rebuilt it since.
+    """
+
+    folder: str
+    report: Mapping[str, Any]
+    size_bytes: int | None = None
+    profile: Profile | None = None
+    carried: bool = False
+
+    @property
+    def name(self) -> str:
+        """The task's name without the pipeline's, such as "context:SM8650"."""
+        return self.stage if self.folder == "." else self.folder.replace("/", ":")
+
+    @property
+    def task(self) -> str:
+        return str(self.report.get("task", self.name))
+
+    @property
+    def stage(self) -> str:
+        return str(self.report["stage"])
+
+    @property
+    def target(self) -> str | None:
+        return self.report.get("target")
+
+    @property
+    def status(self) -> Status:
+        status: Status = self.report["status"]
+        return status
+
+    @property
+    def checks(self) -> list[Check]:
+        return [
+            Check(c["id"], c["status"], c["message"], tuple(c.get("subjects", ())), c.get("data", {}))
+            for c in self.report["checks"]
+        ]
+
+    @property
+    def sqnr_db(self) -> float | None:
+        return finite(self.data("sqnr").get("sqnr_db"))
+
+    def data(self, check_id: str) -> Mapping[str, Any]:
+        """The figures of one check, or none."""
+        return next((check.data for check in self.checks if check.id == check_id), {})
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`name` is `<pipeline>[@<variant>]`. `gates` are by Gate.name, in the order of the stages."""
+
+    name: str
+    gates: Mapping[str, Gate] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Snapshot":
+        """A folder that is not there has no gates."""
+        gates = (_read_gate(file.parent, folder) for file in folder.rglob("gate.json"))
+        return cls(folder.resolve().name, _ordered(gates))
+
+    def current(self, stage: str | None = None) -> list[Gate]:
+        """The gates that are in the build folder, of one stage or all."""
+        return [gate for gate in self.gates.values() if not gate.carried and stage in (None, gate.stage)]
+
+    @property
+    def status(self) -> Status:
+        return worst(Check(gate.name, gate.status, "") for gate in self.current())
+
+    def carried_over(self, previous: "Snapshot | None", planned: Collection[str] | None = None) -> "Snapshot":
+        """With the gates that only `previous` has, for the next diff.
+
+        `planned` names all of the spec's tasks. Given it, a task that has left the spec is dropped.
+        """
+        kept = (
+            replace(gate, carried=True)
+            for name, gate in (previous.gates.items() if previous else ())
+            if name not in self.gates and (planned is None or gate.task in planned)
+        )
+        return replace(self, gates=_ordered([*self.gates.values(), *kept]))
+
+    def to_json(self) -> dict[str, Any]:
+        gates = [
+            {**vars(gate), "profile": gate.profile and gate.profile.to_json()} for gate in self.gates.values()
+        ]
+        return {"name": self.name, "gates": gates}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Snapshot":
+        gates = (
+            Gate(**{**gate, "profile": gate["profile"] and Profile.from_json(gate["profile"])})
+            for gate in data["gates"]
+        )
+        return cls(data["name"], _ordered(gates))
+
+
+def finite(value: Any) -> float | None:
+    """A figure from a check's data, which is free-form."""
+    return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def _ordered(gates: Iterable[Gate]) -> dict[str, Gate]:
+    def place(gate: Gate) -> tuple[int, str]:
+        return (_STAGES.index(gate.stage) if gate.stage in _STAGES else len(_STAGES)), gate.name
+
+    return {gate.name: gate for gate in sorted(gates, key=place)}
+
+
+def _read_gate(folder: Path, root: Path) -> Gate:
+    try:
+        sizes = [file.stat().st_size for name in _SIZED if (file := folder / name).exists()]
+        profile = folder / "profile.json"
+        gate = Gate(
+            folder=folder.relative_to(root).as_posix(),
+            report=json.loads((folder / "gate.json").read_bytes()),
+            size_bytes=sum(sizes) if sizes else None,
+            profile=Profile.from_json(json.loads(profile.read_bytes())) if profile.exists() else None,
+        )
+        gate.stage, gate.status, gate.checks  # noqa: B018 (a missing field must show here, not mid-report)
+    except (OSError, ValueError, LookupError, TypeError, InputError) as error:
+        raise InputError(f"{folder}: its gate.json or profile.json is damaged. Build it again.") from error
+    return gate

@@ -1,0 +1,114 @@
+"""One table over the variants of a matrix: latency, size and SQNR, with the Pareto front marked."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from htpflow.profiles.figures import total_of, written
+from htpflow.profiles.markdown import title
+from htpflow.profiles.profile import Profile, combined
+from htpflow.profiles.tables import Table
+from htpflow.report.snapshot import Gate, Snapshot
+
+_LEGEND = "front: no passing variant with the same profile is as good in every figure and better in one."
+
+
+class Point(NamedTuple):
+    """One variant under one profile. Without a latency, DRAM traffic stands in for it."""
+
+    variant: str
+    profile: str
+    status: str
+    usec: float | None
+    dram_bytes: float | None
+    size_bytes: int | None
+    sqnr_db: float | None
+
+    @property
+    def costs(self) -> tuple[float | None, ...]:
+        """Less is better in each."""
+        time = self.dram_bytes if self.usec is None else self.usec
+        return time, self.size_bytes, None if self.sqnr_db is None else -self.sqnr_db
+
+
+def sweep_text(snapshots: Iterable[Snapshot]) -> str:
+    return f"{sweep_table(snapshots).text()}\n{_LEGEND}"
+
+
+def sweep_markdown(snapshots: Iterable[Snapshot]) -> str:
+    return f"{sweep_table(snapshots).markdown()}\n\n{_LEGEND}"
+
+
+def sweep_table(snapshots: Iterable[Snapshot]) -> Table:
+    points = [point for snapshot in snapshots for point in _points(snapshot)]
+    front = pareto_front(points)
+    rows = [
+        (
+            point.variant,
+            point.profile or "-",
+            written(point.usec, "usec"),
+            written(point.dram_bytes, "bytes"),
+            written(point.size_bytes, "bytes"),
+            written(point.sqnr_db, "dB"),
+            point.status,
+            "front" if point in front else "",
+        )
+        for point in points
+    ]
+    header = ("Variant", "Profile", "Latency", "DRAM traffic", "Size", "SQNR", "Gates", "Pareto")
+    return Table(header, rows, right={2, 3, 4, 5})
+
+
+def pareto_front(points: Sequence[Point]) -> set[Point]:
+    """A variant that fails a gate, or lacks a figure that its rivals have, is not on it."""
+    passing = [point for point in points if point.status in ("pass", "warn")]
+    profiles = {point.profile for point in passing}
+    front = set()
+    for profile in profiles - {""} or profiles:
+        group = [point for point in passing if point.profile == profile]
+        axes = {axis for point in group for axis, cost in enumerate(point.costs) if cost is not None}
+        known = {point: [cost for cost in point.costs if cost is not None] for point in group}
+        rivals = {point: costs for point, costs in known.items() if axes and len(costs) == len(axes)}
+        front |= {p for p, costs in rivals.items() if not any(_beats(o, costs) for o in rivals.values())}
+    return front
+
+
+def _beats(one: list[float], other: list[float]) -> bool:
+    return one != other and all(a <= b for a, b in zip(one, other, strict=True))
+
+
+def _points(snapshot: Snapshot) -> Iterator[Point]:
+    """One for each timed profile, or else one for the first static profile."""
+    sqnr = min(
+        (gate.sqnr_db for gate in snapshot.current("verify") if gate.sqnr_db is not None), default=None
+    )
+    status = snapshot.status if snapshot.current() else "not built"
+    base = Point(
+        snapshot.name.partition("@")[2] or snapshot.name, "", status, None, None, _size(snapshot), sqnr
+    )
+    profiles = _whole_profiles(snapshot.current("profile"))
+    timed = {label: profile for label, profile in profiles.items() if profile.latency_usec is not None}
+    for label, profile in list(timed.items()) or list(profiles.items())[:1]:
+        yield base._replace(
+            profile=label, usec=profile.latency_usec, dram_bytes=total_of(profile, "dram_bytes")
+        )
+    if not profiles:
+        yield base
+
+
+def _whole_profiles(gates: list[Gate]) -> dict[str, Profile]:
+    """A split model's parts are summed, unless a task has done that."""
+    groups: dict[str, dict[str, Profile]] = {}
+    for gate in gates:
+        if gate.profile:
+            qualifiers = (gate.report.get(key) for key in ("graph", "device", "prepare"))
+            label = " ".join(filter(None, (title(gate.profile), *qualifiers)))
+            groups.setdefault(label, {})[gate.report.get("part", "")] = gate.profile
+    return {label: parts.get("") or combined(parts) for label, parts in groups.items()}
+
+
+def _size(snapshot: Snapshot) -> int | None:
+    """What ships: the FCBs, or else the contexts of the target whose contexts are largest."""
+    sizes: dict[str | None, int] = {}
+    for gate in snapshot.current("bundle") or snapshot.current("context"):
+        sizes[gate.target] = sizes.get(gate.target, 0) + (gate.size_bytes or 0)
+    return max(sizes.values(), default=0) or None

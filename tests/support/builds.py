@@ -1,0 +1,43 @@
+"""Build folders as a run leaves them, for the reports to read."""
+
+import json
+
+from htpflow.checks import passed, worst
+from htpflow.report.snapshot import Snapshot
+from tests.support.profiles import estimate, hextimate
+
+HOSTILE = "</script><img src=//x onerror=document.title='pwned'>\"&|*a*`[l](u)\x1b[2J\n::error::%0A"
+
+
+def write_gate(folder, name, *checks, needs=(), size=None, profile=None, trace=None, **labels):
+    stage, *qualifiers = name.split(":")
+    place = folder.joinpath(stage, *qualifiers)
+    place.mkdir(parents=True, exist_ok=True)
+    report = {
+        "schema": 1,
+        "task": f"{folder.name}:{name}",
+        "stage": stage,
+        "target": qualifiers[0] if qualifiers else None,
+        **labels,
+        "status": worst(checks),
+        "needs": [f"{folder.name}:{need}" for need in needs],
+        "figure": "",
+        "checks": [check.to_json() for check in checks],
+    }
+    files = {"gate.json": report, "profile.json": profile and profile.to_json(), "chrometrace.json": trace}
+    for file, document in files.items():
+        if document:
+            (place / file).write_text(json.dumps(document))
+    if size is not None:
+        (place / ("bundle.dlc" if stage == "bundle" else "context.bin")).write_bytes(bytes(size))
+
+
+def write_build(folder, size=2000, sqnr=30.0, profile=None):
+    """A passing build: model, one context, its verify, and a Hextimate profile."""
+    write_gate(folder, "model", passed("valid", "It is valid."))
+    write_gate(folder, "context:SM8550", passed("spill", "No spill."), needs=["model"], size=size)
+    close = passed("sqnr", "Close.", sqnr_db=sqnr, outputs={"y": sqnr})
+    write_gate(folder, "verify:SM8550", close, needs=["model", "context:SM8550"])
+    profile = profile or estimate(conv=9000, add=1000)
+    write_gate(folder, f"profile:{profile.soc}", needs=["model"], profile=profile, trace=hextimate())
+    return Snapshot.read(folder)
