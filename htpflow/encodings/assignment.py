@@ -9,7 +9,7 @@ from htpflow.encodings.blocks import raised_to_grid
 from htpflow.encodings.encoding import FLOAT, Encoding, Span, covering, covering_weight
 from htpflow.encodings.fitting import fitted
 from htpflow.encodings.network import Network
-from htpflow.encodings.ops import Role, channel_axis, takes_blocks
+from htpflow.encodings.ops import RMS_NORMS, Role, channel_axis, takes_blocks
 from htpflow.encodings.ranges import Range, union
 from htpflow.encodings.rules import Rule, RuleError, stated_encoding
 from htpflow.encodings.sharing import find_leaders, with_implied
@@ -138,8 +138,8 @@ class _Assigner:
                 return None
         if use.role is Role.WEIGHT:
             return FLOAT if _stays_float(rule, known, bits) else self._weight(name)
-        if use.role is Role.GAIN and bits and use.node.op_type in _EIGHT_BIT_GAINS:
-            bits = 8
+        if use.role is Role.GAIN and bits and use.node.op_type not in RMS_NORMS:
+            bits = 8  # These norms take a 16-bit weight only from v73.
         return self._operand(name, bits)
 
     def _weight(self, name: str) -> Encoding:
@@ -178,17 +178,11 @@ class _Assigner:
             if position == 1 and (step := plan_step(self.network, self.result, node)).bias_scale is not None:
                 encoding = self.result[name]
                 excess = np.abs(bias_steps(self.network, step)) / _BIAS_ROOM
-                if excess.max(initial=0) > 1 and step.inputs[1] == encoding:
+                if excess.max(initial=0) > 1 and step.inputs[1] in (encoding, replace(encoding, signed=True)):
                     channels = 1 if encoding.per_tensor else len(encoding.scale)
                     factor = np.maximum(excess.reshape(-1, channels).max(axis=0), 1)
                     scale = (encoding.scale.T * factor).T.reshape(encoding.scale.shape).astype(np.float32)
                     self.result[name] = replace(encoding, scale=scale)
-
-
-# With 16-bit activations these take an 8-bit weight on every arch, and a 16-bit one only from v73.
-_EIGHT_BIT_GAINS = frozenset(
-    {"BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"}
-)
 
 
 def _stays_float(rule: Rule, known: Encoding | None, default_bits: int | None) -> bool:

@@ -13,6 +13,7 @@ from htpflow.encodings.edges import (
 from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.fitting import fitted
 from htpflow.encodings.formats import read_encodings
+from htpflow.encodings.gemms import with_block_gemms_as_convs
 from htpflow.encodings.jsonfile import write_rows
 from htpflow.encodings.lifting import load
 from htpflow.encodings.network import Network
@@ -23,8 +24,8 @@ from htpflow.graph.tensors import DTYPES, write_model
 OVERRIDES = "quantization_overrides.json"
 
 
-def convert(layout: str, dtype: str, to_grid: bool) -> dict[str, Any]:
-    """With `to_grid`, block scales are moved onto the LPBQ grid."""
+def convert(layout: str, dtype: str, embedded: bool) -> dict[str, Any]:
+    """With `embedded`, block weights take the one form that its provider compiles."""
     source, original = load(Path("model.onnx"))
     encodings = fitted(source, read_encodings(Path(OVERRIDES), OVERRIDES).encodings, OVERRIDES)
     facts = _node_facts(source, encodings)
@@ -32,11 +33,13 @@ def convert(layout: str, dtype: str, to_grid: bool) -> dict[str, Any]:
     added: dict[str, str] = {}
     turned: set[str] = set()
     network = without_idle_clamps(with_folded_clamps(source, original, encodings, added), encodings)
+    if embedded:
+        network = with_block_gemms_as_convs(network, encodings, added)
     if layout == "channel_last":
         network, turned = with_channels_last(network, encodings, added)
     if dtype == "float":
         network = with_float_edges(network, encodings, added)
-    writer = QdqWriter(network, encodings, added, to_grid)
+    writer = QdqWriter(network, encodings, added, to_grid=embedded)
     write_model(writer.write(), Path("model_encoded.onnx"))
 
     io = {
@@ -49,6 +52,7 @@ def convert(layout: str, dtype: str, to_grid: bool) -> dict[str, Any]:
         "io": io,
         "added_nodes": writer.added,
         "conversions": writer.conversions,
+        "narrowed": writer.narrowed,
         "four_bit": writer.four_bit,
         "moved_to_grid": writer.moved,
         "blockwise": any(read and read.block_size for step in writer.steps for read in step.inputs),
@@ -69,7 +73,6 @@ def _node_facts(network: Network, encodings: Mapping[str, Encoding]) -> dict[str
     return {
         "nodes": {node.name: node.op_type for node in network.nodes},
         "float_nodes": asked + plain,
-        "asked_float": len(asked),
         "unencoded": unencoded,
         "float_model": bool(encodings) and all(encoding.is_float for encoding in encodings.values()),
         "applied": len(encodings),

@@ -23,6 +23,7 @@ class Encoding:
         offset: int64, of the same shape.
         symmetric: Whether it was declared so. That changes no value, and no comparison.
         axis: The channel axis. Blocks run along the other one of the first two axes.
+        signed: Whether q is stored less half its range. The node that reads it decides that, never a file.
     """
 
     bits: int
@@ -31,6 +32,7 @@ class Encoding:
     symmetric: bool = False
     axis: int | None = None
     block_size: int | None = None
+    signed: bool = False
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Encoding) and self._identity == other._identity
@@ -40,7 +42,7 @@ class Encoding:
 
     @property
     def _identity(self) -> tuple[object, ...]:
-        return self.bits, self.scale.tobytes(), self.offset.tobytes(), self.axis, self.block_size
+        return self.bits, self.scale.tobytes(), self.offset.tobytes(), self.axis, self.block_size, self.signed
 
     @property
     def is_float(self) -> bool:
@@ -60,6 +62,15 @@ class Encoding:
         return bool(np.all(self.offset == centre(self.bits)))
 
     @property
+    def dtype(self) -> str:
+        """Of the stored integers, before any are packed."""
+        return f"{'int' if self.signed else 'uint'}{max(self.bits, 8)}"
+
+    @property
+    def zero_point(self) -> Array:
+        return np.asarray((centre(self.bits) if self.signed else 0) - self.offset, self.dtype)
+
+    @property
     def span(self) -> Span:
         scale = self.scale.astype(np.float64)
         return float((scale * self.offset).min()), float((scale * (self.offset + self.steps)).max())
@@ -71,13 +82,10 @@ class Encoding:
         factor = ((1 << bits) - 1) // self.steps
         return affine(bits, self.scale / np.float32(factor), self.offset * factor)
 
-    def quantize(self, values: Array, *, signed: bool = False) -> Array:
-        """Unsigned steps, or signed ones, which are lower by half the range."""
-        shift = centre(self.bits) if signed else 0
-        dtype = f"{'int' if signed else 'uint'}{max(self.bits, 8)}"
-        grouped, scale, offset = self._aligned(values)
-        zero_point = (shift - offset).astype(np.float32)
-        result = np.empty(grouped.shape, dtype)
+    def quantize(self, values: Array) -> Array:
+        grouped, scale, zero_point = self._aligned(values)
+        lowest = centre(self.bits) if self.signed else 0
+        result = np.empty(grouped.shape, self.dtype)
         # A few rows at a time stay in the CPU's cache, and a large weight is never copied whole.
         rows = max(1, _CHUNK_ELEMENTS * len(grouped) // max(grouped.size, 1))
         for start in range(0, len(grouped), rows):
@@ -88,13 +96,12 @@ class Encoding:
             np.rint(steps, out=steps)
             if zero_point[own].any():
                 steps += zero_point[own]
-            result[part] = np.clip(steps, shift, shift + self.steps, out=steps)
+            result[part] = np.clip(steps, lowest, lowest + self.steps, out=steps)
         return result.reshape(values.shape)
 
     def dequantize(self, steps: Array) -> Array:
-        grouped, scale, offset = self._aligned(steps)
-        shift = centre(self.bits) if steps.dtype.kind == "i" else 0
-        values: Array = (grouped.astype(np.float32) + (offset - shift).astype(np.float32)) * scale
+        grouped, scale, zero_point = self._aligned(steps)
+        values: Array = (grouped.astype(np.float32) - zero_point) * scale
         return values.reshape(steps.shape)
 
     def rounded(self, values: Array) -> Array:
@@ -102,16 +109,17 @@ class Encoding:
         return self.dequantize(self.quantize(values))
 
     def _aligned(self, values: Array) -> tuple[Array, Array, Array]:
-        """Values, scale and offset, in shapes that broadcast."""
+        """Values, scale and zero point, in shapes that broadcast."""
+        scale, zero_point = self.scale, self.zero_point.astype(np.float32)
         if self.axis is None:
-            return values.reshape(-1), self.scale.reshape(1), self.offset.reshape(1)
+            return values.reshape(-1), scale.reshape(1), zero_point.reshape(1)
         if self.block_size is None:
             shape = [-1 if axis == self.axis else 1 for axis in range(values.ndim)]
-            return values, self.scale.reshape(shape), self.offset.reshape(shape)
-        channels, blocks = self.scale.shape
+            return values, scale.reshape(shape), zero_point.reshape(shape)
+        channels, blocks = scale.shape
         if self.axis == 0:
-            return values.reshape(channels, blocks, -1), self.scale[..., None], self.offset[..., None]
-        return values.reshape(blocks, -1, channels), self.scale.T[:, None], self.offset.T[:, None]
+            return values.reshape(channels, blocks, -1), scale[..., None], zero_point[..., None]
+        return values.reshape(blocks, -1, channels), scale.T[:, None], zero_point.T[:, None]
 
 
 FLOAT = Encoding(16, np.empty(0, np.float32), np.empty(0, np.int64))

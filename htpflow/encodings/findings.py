@@ -10,7 +10,7 @@ from htpflow.encodings.blocks import channel_scale
 from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.formats import ACTIVATIONS, PARAMETERS, EncodingsFile
 from htpflow.encodings.network import Network
-from htpflow.encodings.ops import LINEAR, NORMS, Role
+from htpflow.encodings.ops import LINEAR, NORMS, RMS_NORMS, Role
 from htpflow.encodings.ranges import Ranges, drift, sketch_weights
 from htpflow.encodings.steps import Step, bias_steps, plan_step
 from htpflow.errors import nearest
@@ -110,7 +110,7 @@ def _features(network: Network, encodings: Encodings, step: Step) -> Iterator[tu
         )
     elif node.op_type in LINEAR | NORMS and len(step.inputs) > 1 and (weight := step.inputs[1]):
         name = node.input[1]
-        if weight.bits == 16 and name in network.constants:
+        if weight.bits == 16 and node.op_type not in RMS_NORMS:
             yield "16-bit weights", name
         if weight.block_size:
             runnable = (weight.bits, step.bits) == (4, 16) and weight.centred

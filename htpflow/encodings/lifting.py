@@ -96,7 +96,10 @@ class _Lifter:
             return name
         if not name or (name in self.types and name != stored) or name in self.encodings:
             name = node.output[0]
-        self.constants[name] = encoding.dequantize(steps) if encoding else self._bias(node, steps)
+        if encoding:
+            self.constants[name] = replace(encoding, signed=steps.dtype.kind == "i").dequantize(steps)
+        else:
+            self.constants[name] = self._bias(node, steps)
         return self._declare(name, stored, encoding)
 
     def _bias(self, node: pb.NodeProto, steps: Array) -> Array:

@@ -17,10 +17,13 @@ class Role(Enum):
 
 
 LINEAR = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-NORMS = frozenset({
-    "BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization",
-    "RMSNormalization", "SimplifiedLayerNormalization",
-})  # fmt: skip
+RMS_NORMS = frozenset({"RMSNormalization", "SimplifiedLayerNormalization"})
+NORMS = RMS_NORMS | {
+    "BatchNormalization",
+    "GroupNormalization",
+    "InstanceNormalization",
+    "LayerNormalization",
+}
 # Their outputs hold values of their first input, or values between those, so they keep its encoding.
 MOVERS = frozenset({
     "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "GlobalMaxPool", "Identity",

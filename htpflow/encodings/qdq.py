@@ -6,13 +6,14 @@ DQ nodes of its own. The bytes depend only on the graph and the encodings, not o
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from htpflow.encodings.blocks import moved_to_grid
 from htpflow.encodings.encoding import Encoding, sqnr_db
 from htpflow.encodings.network import Network, rewired
-from htpflow.encodings.ops import Role, make_node, role
+from htpflow.encodings.ops import make_node
 from htpflow.encodings.steps import Step, bias_steps, plan_step
 from htpflow.graph.proto import pb
 from htpflow.graph.tensors import CODES, Array, from_array
@@ -26,6 +27,7 @@ class QdqWriter:
     Attributes:
         added: The source node that each added node serves.
         conversions: Each change of encoding at a node's edge, as [tensor, node, bits before, bits after].
+        narrowed: The operand that each node reads with fewer bits than it has.
         four_bit: The size of each node's 4-bit weight.
         moved: For each weight whose block scales were moved onto the LPBQ grid, the SQNR of that in dB.
     """
@@ -34,7 +36,8 @@ class QdqWriter:
         self, network: Network, encodings: Mapping[str, Encoding], added: Mapping[str, str], to_grid: bool
     ) -> None:
         self.network, self.encodings, self.added = network, encodings, dict(added)
-        self.conversions: list[list[str | int]] = []
+        self.conversions: list[list[str | int | None]] = []
+        self.narrowed: dict[str, str] = {}
         self.four_bit: dict[str, int] = {}
         self.moved: dict[str, float] = {}
         self.steps: list[Step] = []
@@ -46,7 +49,8 @@ class QdqWriter:
             if encoding.block_size and to_grid
         }
         self._names = {*network.types, *(node.name for node in network.nodes)}
-        self._stored: dict[tuple[str, object], list[str]] = {}
+        self._stored: dict[tuple[str, Encoding | None], list[str]] = {}
+        self._converted: dict[tuple[str, Encoding], str] = {}
         self._repeats: Counter[str] = Counter()
         self._serving = ""
 
@@ -80,7 +84,7 @@ class QdqWriter:
 
     def stored_type(self, name: str) -> int:
         encoding = self.quantized(name)
-        return CODES[np.dtype(f"uint{encoding.bits}")] if encoding else self.network.types[name].code
+        return CODES[np.dtype(encoding.dtype)] if encoding else self.network.types[name].code
 
     def _node(self, step: Step) -> None:
         node = step.node
@@ -94,6 +98,8 @@ class QdqWriter:
         ]
         self._graph.node.append(rewired(node, inputs, outputs))
         for name, written, encoding in zip(node.output, outputs, step.outputs, strict=True):
+            if encoding and step.bits is None:
+                self.conversions.append([name, self._serving, None, encoding.bits])
             if encoding and encoding == self.encodings[name]:
                 self._quantize(name, written, encoding, name)
             elif encoding:
@@ -119,20 +125,24 @@ class QdqWriter:
             if position == 2 and step.bias_scale is not None:
                 return self._bias(step, step.bias_scale)
             if wanted:
-                return self._constant(name, wanted, role(step.node, position) is Role.WEIGHT)
+                return self._constant(name, wanted)
             return self._plain(name, self.encodings.get(name) if step.bits is None else None)
         stored = self.quantized(name)
         if not stored:
             return name
-        if wanted in (None, stored):
+        if not wanted:
+            self.conversions.append([name, self._serving, stored.bits, None])
+        if not wanted or wanted == stored:
             return self._dequantize(name, name, stored)
-        assert wanted
-        if (name, ("converted", wanted)) not in self._stored:
-            self._stored[name, ("converted", wanted)] = [self._convert(name, name, stored, wanted)]
-        return self._dequantize(name, self._stored[name, ("converted", wanted)][0], wanted)
+        if (name, wanted) not in self._converted:
+            self._converted[name, wanted] = self._convert(name, name, stored, wanted)
+        if wanted.bits < stored.bits:
+            self.narrowed[self._serving] = name
+        return self._dequantize(name, self._converted[name, wanted], wanted)
 
     def _convert(self, name: str, source: str, before: Encoding, after: Encoding, result: str = "") -> str:
-        self.conversions.append([name, self._serving, before.bits, after.bits])
+        if replace(after, signed=False) != before:  # A change of sign alone changes no value.
+            self.conversions.append([name, self._serving, before.bits, after.bits])
         return self._quantize(name, self._dequantize(name, source, before), after, result)
 
     def _quantize(self, name: str, source: str, encoding: Encoding, result: str = "") -> str:
@@ -145,44 +155,39 @@ class QdqWriter:
 
     def _parameters(self, name: str, encoding: Encoding) -> list[str]:
         if (name, encoding) not in self._stored:
-            zero_point = np.asarray(-encoding.offset, f"uint{encoding.bits}")
-            self._stored[name, encoding] = self._scale_and_zero(name, encoding.scale, zero_point)
+            self._stored[name, encoding] = self._scale_and_zero(name, encoding.scale, encoding.zero_point)
         return self._stored[name, encoding]
 
-    def _constant(self, name: str, encoding: Encoding, is_weight: bool) -> str:
-        signed, four_bit = is_weight and encoding.centred, encoding.bits == 4
-        shape = self.network.types[name].shape
-        if (name, (encoding, signed)) not in self._stored:
-            steps = self._steps(name, encoding, signed)
-            scale, zero_point = (
-                encoding.scale,
-                np.asarray(0 * encoding.offset if signed else -encoding.offset),
-            )
+    def _constant(self, name: str, encoding: Encoding) -> str:
+        four_bit, shape = encoding.bits == 4, self.network.types[name].shape
+        if (name, encoding) not in self._stored:
+            scale, zero_point = encoding.scale, encoding.zero_point
             if encoding.block_size:
                 scale, zero_point = (
                     array.T if encoding.axis else array.reshape(array.shape + shape[2:])
                     for array in (scale, zero_point)
                 )
-            self._stored[name, (encoding, signed)] = [
-                self._initializer(f"{name}_quantized", steps, four_bit),
-                *self._scale_and_zero(name, scale, zero_point.astype(steps.dtype), four_bit),
+            # A zero point of 0 could be left out, but then the provider would not pack 4-bit weights.
+            self._stored[name, encoding] = [
+                self._initializer(f"{name}_quantized", self._steps(name, encoding), four_bit),
+                *self._scale_and_zero(name, scale, zero_point, four_bit),
             ]
         if four_bit:
             self.four_bit[self._serving] = int(np.prod(shape))
         axis = 1 - (encoding.axis or 0) if encoding.block_size else encoding.axis
-        operands = self._stored[name, (encoding, signed)]
+        operands = self._stored[name, encoding]
         return self._add(
             "DequantizeLinear", f"{name}/dq", operands, axis=axis, block_size=encoding.block_size
         )
 
-    def _steps(self, name: str, encoding: Encoding, signed: bool) -> Array:
+    def _steps(self, name: str, encoding: Encoding) -> Array:
         """The integers are those of the tensor's own encoding, also where its scales have to change."""
-        values, own = self.network.value(name), self.encodings[name]
+        values, own = self.network.value(name), replace(self.encodings[name], signed=encoding.signed)
         if encoding == own:
-            return encoding.quantize(values, signed=signed)
-        if encoding != self._on_grid.get(name):
-            return encoding.quantize(own.rounded(values), signed=signed)
-        steps = own.quantize(values, signed=signed)
+            return encoding.quantize(values)
+        if not encoding.block_size:
+            return encoding.quantize(own.rounded(values))
+        steps = own.quantize(values)
         if not np.allclose(own.scale, encoding.scale, 1e-6, 0):
             self.moved[name] = round(sqnr_db(own.dequantize(steps), encoding.dequantize(steps)), 1)
         return steps

@@ -5,14 +5,14 @@ float if any of them is float, and a tensor that is stored otherwise is converte
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from htpflow.encodings.blocks import channel_scale
 from htpflow.encodings.encoding import Encoding, affine, covering
 from htpflow.encodings.network import Network
-from htpflow.encodings.ops import LINEAR, MOVERS, Role, channel_axis, role
+from htpflow.encodings.ops import MOVERS, RMS_NORMS, Role, channel_axis, role
 from htpflow.graph.proto import pb
 from htpflow.graph.tensors import Array
 
@@ -62,22 +62,32 @@ def _read_as(
 ) -> Encoding | None:
     name = node.input[position]
     encoding, use = encodings.get(name), role(node, position)
-    if encoding is None:
+    if encoding is None or (name in network.constants and use in (Role.BIAS, Role.SETTING)):
         return None
     if name not in network.constants:
-        if node.op_type in LINEAR and position == 1 and encoding.bits == 8:
-            return encoding
-        return encoding.widened(bits)
-    if use in (Role.BIAS, Role.SETTING):
-        return None
-    if use is Role.WEIGHT and encoding.axis in (None, channel_axis(node, len(network.types[name].shape))):
-        return encoding
+        return _runtime_factor(encoding) if use is Role.WEIGHT else encoding.widened(bits)
+    if use is Role.WEIGHT:
+        if encoding.axis not in (None, channel_axis(node, len(network.types[name].shape))):
+            encoding = covering(*network.value_span(name), 8, symmetric=True)
+        return replace(encoding, signed=encoding.centred)
     if not encoding.per_tensor:
         # Only a weight can have several scales. This is a table, or a weight that another node shares.
-        return covering(
-            *network.value_span(name), 8 if use is Role.WEIGHT else bits, symmetric=use is Role.WEIGHT
-        )
-    return encoding.widened(8 if use is Role.GAIN else bits)
+        encoding = covering(*network.value_span(name), 8 if use is Role.GAIN else bits)
+    if use is not Role.GAIN:
+        return encoding.widened(bits)
+    if encoding.bits == 16 and node.op_type not in RMS_NORMS and not encoding.centred:
+        return covering(*encoding.span, 16, symmetric=True)
+    return encoding.widened(8)
+
+
+def _runtime_factor(encoding: Encoding) -> Encoding:
+    """The second operand of a product has 8 bits, or 16 that are signed and symmetric.
+
+    The compiler would narrow any other by itself. Doing it here keeps the oracle true to what runs.
+    """
+    if encoding.bits == 8:
+        return encoding
+    return replace(encoding, signed=True) if encoding.centred else covering(*encoding.span, 8)
 
 
 def _written_as(node: pb.NodeProto, stored: Encoding, inputs: list[Encoding | None], bits: int) -> Encoding:

@@ -12,6 +12,7 @@ from htpflow.stages.encodings import OVERRIDES, Encodings
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
 from htpflow.toolchains import toolchain_for
+from htpflow.toolchains.names import graph_name
 
 Evidence = Mapping[str, Any]
 
@@ -33,14 +34,16 @@ class Convert(Stage):
                 params={
                     "layout": self.pipeline.io.layout,
                     "dtype": self.pipeline.io.dtype,
-                    "to_grid": self.pipeline.toolchain == "embedded",
+                    "embedded": self.pipeline.toolchain == "embedded",
                 },
                 tools=versions("numpy", "protobuf"),
                 memory_bytes=2 * total_size(model),
             )
         )
         qdq = named("model_encoded.onnx", record.files)
-        converted = toolchain_for(self.pipeline).convert(job, model, overrides, qdq, record.evidence["io"])
+        converted = toolchain_for(self.pipeline).convert(
+            job, model, overrides, qdq, record.evidence["io"], graph_name(self.graph)
+        )
         return Made(
             {**converted.files, "io.json": record.files["io.json"]},
             {**record.evidence, **converted.evidence},
@@ -52,6 +55,7 @@ class Convert(Stage):
         yield _applied(evidence)
         yield _no_fallback(evidence, self.pipeline.gates.allow_float)
         yield _conversions(evidence["conversions"])
+        yield _narrowing(evidence["narrowed"])
         if evidence["blockwise"]:
             yield _block_grid(evidence["moved_to_grid"])
 
@@ -102,6 +106,17 @@ def _conversions(conversions: list[list[Any]]) -> Check:
     )
     message = f"Inserted {counted(len(rows), 'conversion')}: {shown}." if rows else "No conversion is needed."
     return passed("conversions", message, dict.fromkeys(row["tensor"] for row in rows), conversions=rows)
+
+
+def _narrowing(narrowed: Mapping[str, str]) -> Check:
+    if not narrowed:
+        return passed("operand-narrowed", "No operand of a product loses bits.")
+    message = (
+        f"The HTP takes an asymmetric second operand in 8 bits only, so a conversion narrows "
+        f"{listing(f'{tensor} at {node}' for node, tensor in narrowed.items())}. Under encodings.overrides, "
+        "symmetric: true keeps 16 bits on v73 and later, and bits: 8 accepts the loss."
+    )
+    return warned("operand-narrowed", message, [*narrowed, *dict.fromkeys(narrowed.values())])
 
 
 def _block_grid(moved: Mapping[str, float]) -> Check:

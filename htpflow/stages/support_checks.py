@@ -23,8 +23,8 @@ _LIMITS = {
     ),
     "16-bit weights": Limit(
         lambda soc: soc.arch >= 73,
-        "16-bit weights need arch v73 or later",
-        "Give those weights bits: 8 under encodings.overrides, or drop the target.",
+        "a 16-bit weight or second operand needs arch v73 or later",
+        "Give those tensors bits: 8 under encodings.overrides, or drop the target.",
     ),
     "other blocks": Limit(
         lambda soc: False,
