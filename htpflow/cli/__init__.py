@@ -12,7 +12,10 @@ from htpflow.errors import explain
 from htpflow.report.progress import print_error
 
 # Each is a module here, with a docstring, `add_arguments(parser)` and `run(args)`.
-COMMANDS = ("run", "status", "profile")
+COMMANDS = (
+    "init", "run", "status", "watch", "freeze", "accept", "debug", "tune", "profile", "diff", "report",
+    "inspect", "package", "lock", "check", "repro", "cache", "worker", "devices", "doctor",
+)  # fmt: skip
 _EPILOG = "Exit codes: 0 success, 1 a gate failed, 2 a bad spec or input, 3 a tool or device broke."
 
 

@@ -9,7 +9,8 @@ from htpflow.engine.admission import usable_cores
 from htpflow.engine.store import Store, default_root
 from htpflow.report.progress import Progress
 from htpflow.runs.closing import print_closing
-from htpflow.runs.run import Options, Run, local_executor
+from htpflow.runs.executors import executor_for
+from htpflow.runs.run import Options, Run
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
 
@@ -32,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-k", "--keep-going", action="store_true", help="after a failure, build all that can be"
     )
     parser.add_argument("--strict", action="store_true", help="fail on warnings")
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", help="run the tools on this Dask scheduler's workers"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,9 +43,10 @@ def run(args: argparse.Namespace) -> int:
     stream = sys.stderr if args.json else sys.stdout
     store = Store(default_root())
     options = Options(args.jobs, args.force, args.keep_going, args.strict)
-    executor = local_executor(store)
+    pipelines = load_specs(args.specs, store.remember)
+    executor = executor_for(store, pipelines, args.scheduler)
     try:
-        build = Run(load_specs(args.specs, store.remember), store, executor, options, Progress(stream))
+        build = Run(pipelines, store, executor, options, Progress(stream))
         results = build.execute(build.select(args.stage))
     finally:
         executor.close()

@@ -10,7 +10,8 @@ from htpflow.engine.store import Store, default_root
 from htpflow.profiles.tables import printable
 from htpflow.report.progress import Progress, print_error
 from htpflow.report.summary import errors, findings
-from htpflow.runs.run import Options, Run, local_executor
+from htpflow.runs.executors import executor_for
+from htpflow.runs.run import Options, Run
 from htpflow.spec.load import load_specs
 
 _WORDS = {"stale": "would run", "restored": "would restore", "failed": "would fail", "blocked": "blocked"}
@@ -23,9 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     store = Store(default_root())
-    build = Run(
-        load_specs(args.specs, store.remember), store, local_executor(store), Options(), Progress(sys.stderr)
-    )
+    pipelines = load_specs(args.specs, store.remember)
+    build = Run(pipelines, store, executor_for(store, pipelines), Options(), Progress(sys.stderr))
     probes = map(build.session.probe, build.select(args.stage).values())
     results = [replace(result, why=build.reasons.why(result)) for result in probes]
     store.close()

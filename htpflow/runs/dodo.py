@@ -20,7 +20,8 @@ from htpflow.errors import HtpflowError, explain
 from htpflow.report.progress import Progress, print_error
 from htpflow.runs.closing import print_closing
 from htpflow.runs.doit_command import DoitCommand
-from htpflow.runs.run import Options, Run, local_executor
+from htpflow.runs.executors import executor_for
+from htpflow.runs.run import Options, Run
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
 
@@ -55,7 +56,7 @@ class Pipelines:
         store = Store(default_root())
         pipelines = load_specs(self._specs, store.remember)
         options = Options(force=self._command.always)
-        return Run(pipelines, store, local_executor(store), options, Progress(sys.stdout))
+        return Run(pipelines, store, executor_for(store, pipelines), options, Progress(sys.stdout))
 
     def _create_doit_tasks(self) -> Iterator[dict[str, Any]]:
         with _plain_errors():

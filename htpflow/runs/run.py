@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from htpflow.engine.admission import usable_cores
-from htpflow.engine.executor import Executor, LocalExecutor
+from htpflow.engine.executor import Executor
 from htpflow.engine.reasons import Reasons
 from htpflow.engine.result import Result
 from htpflow.engine.scheduling import schedule
@@ -20,7 +20,6 @@ from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.plan import final_stages
 
 BUILD = Path("build")
-_PRELOAD = ("numpy", "htpflow.graph.tensors", "onnxruntime")
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,6 @@ class Options:
     keep_going: bool = False
     strict: bool = False
     build: Path = BUILD
-
-
-def local_executor(store: Store) -> LocalExecutor:
-    return LocalExecutor(store, _PRELOAD)
 
 
 class Run:

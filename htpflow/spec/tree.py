@@ -12,6 +12,7 @@ from htpflow.errors import SpecError
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 
+_TOO_DEEP = f"this nests deeper than the limit of {MAX_DEPTH} levels."
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -32,6 +33,8 @@ def parse(data: bytes, name: str) -> Node:
         return _Parser(yaml.parse(text, _LOADER), name).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
+        if "nesting depth" in str(error.problem):  # The scanner reads ahead, and meets its own limit first.
+            raise SpecError(f"{name}:{line + 1}: {_TOO_DEEP}") from None
         lines = text.split("\n")
         hint = _hint(lines[min(line, len(lines) - 1)])
         raise SpecError(f"{name}:{line + 1}: this is not valid YAML: {error.problem}.{hint}") from None
@@ -120,7 +123,7 @@ class _Parser:
 
     def _within_limits(self, line: int, depth: int, size: int) -> None:
         if depth > MAX_DEPTH:
-            raise self._error(line, f"this nests deeper than the limit of {MAX_DEPTH} levels.")
+            raise self._error(line, _TOO_DEEP)
         if size > MAX_VALUES:
             raise self._error(
                 line, f"with its aliases expanded, this is over the limit of {MAX_VALUES:,} values."
