@@ -1,11 +1,11 @@
-"""Write report.html again from a build folder, and print its path."""
+"""Bring report.html up to date with its build folder, and print its path."""
 
 import argparse
 from pathlib import Path
 
 from htpflow.errors import InputError
 from htpflow.profiles.tables import printable
-from htpflow.report.html import write_report
+from htpflow.report.html import refresh_report
 from htpflow.report.snapshot import Snapshot
 
 _BUILD = Path("build")
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     if not folders:
         raise InputError(f"Nothing is built for {args.source}. Build it first, with `htpflow run SPEC`.")
     for folder in folders:
-        print(printable(str(write_report(folder, Snapshot.read(folder)))))
+        print(printable(str(refresh_report(folder))))
     return 0
 
 

@@ -69,6 +69,8 @@ def _decoded(stream: IO[bytes]) -> IO[str]:
 
 def _read(text: IO[str], selection: Selection) -> Profile:
     head = text.read(_CHUNK) + text.readline(_CHUNK)
+    if not head.strip():
+        raise InputError("the file is empty.")
     # A bounded readline keeps a file without line ends out of memory.
     lines: Iterator[str] = chain(io.StringIO(head), iter(partial(text.readline, _CHUNK), ""))
     if llama_cpp.MARK in head:

@@ -9,7 +9,7 @@ from htpflow.profiles.figures import COSTS, TOTALS, best_cost, costs_by, whole_o
 from htpflow.profiles.profile import Profile
 
 NAMED = 5
-ACCEPT = "accept this profile as the new baseline"
+ACCEPT = "take this profile as the baseline with `htpflow accept SPEC`"
 
 # Only the first group that both profiles have figures in is judged: warm runs before the cold one, and
 # traffic only where there is no time.

@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
     @property
     def kernel(self) -> str:
-        step = _STEP.fullmatch(self.name)
+        step = self.name.endswith(")") and _STEP.fullmatch(self.name)
         return step[1] if step else self.name
 
     @property
@@ -44,9 +44,11 @@ def spans(trace: Mapping[str, Any]) -> list[Span]:
         cores = {0} | {pid for pid, name in process_names(trace).items() if name.endswith("Overview")}
         ops = [op for op in ops if int(op["pid"]) in cores and int(op["tid"]) != _PLACEHOLDER_LANE]
     names = {(event.get("pid"), event.get("tid")): name for event, name in _named(trace, "thread_name")}
+    threads = {(op["pid"], op["tid"]) for op in ops}
+    lanes = {(pid, tid): _lane(names.get((pid, tid)), int(pid), int(tid)) for pid, tid in threads}
     return [
         Span(
-            _lane(names.get((op["pid"], op["tid"])), int(op["pid"]), int(op["tid"])),
+            lanes[op["pid"], op["tid"]],
             str(op["name"]),
             whole(op["ts"]) or 0,
             whole(op["dur"]) or 0,

@@ -100,9 +100,9 @@ def _whole_profiles(gates: list[Gate]) -> dict[str, Profile]:
     groups: dict[str, dict[str, Profile]] = {}
     for gate in gates:
         if gate.profile:
-            qualifiers = (gate.report.get(key) for key in ("graph", "device", "prepare"))
-            label = " ".join(filter(None, (title(gate.profile), *qualifiers)))
-            groups.setdefault(label, {})[gate.report.get("part", "")] = gate.profile
+            part = gate.report.get("part", "")
+            qualifiers = (word for word in gate.name.split(":")[2:] if word not in (part, gate.profile.route))
+            groups.setdefault(" ".join((title(gate.profile), *qualifiers)), {})[part] = gate.profile
     return {label: parts.get("") or combined(parts) for label, parts in groups.items()}
 
 

@@ -124,7 +124,8 @@ def test_every_format_fits_the_schema_however_it_was_saved(name):
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        ("", "no profile in this file"),
+        ("", "the file is empty"),
+        ("Finished Executing Graphs", "no profile in this file"),
         ('{"name": "x"}', "no profile in this file"),
         (
             '{"traceEvents": [{"ph": "X", "pid": 0, "tid": 0, "ts": 0, "dur": 1, "name": "paint"}]}',
@@ -137,7 +138,7 @@ def test_every_format_fits_the_schema_however_it_was_saved(name):
         (made.viewer_text(runs=()), "holds no inference"),
         (made.viewer_csv().replace("3010", "3.01E+3"), "line 6: Time is '3.01E+3'"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_an_unusable_file_is_named_with_its_fault(content, reason):
     with pytest.raises(InputError, match=f"^x.txt: .*{re.escape(reason)}"):

@@ -157,6 +157,16 @@ def test_the_command_rewrites_the_reports_and_prints_their_paths(
     assert capsys.readouterr().out.split() == written == [f"build/{name}/report.html" for name in names]
 
 
+def test_the_command_keeps_a_runs_diff_until_the_folder_changes(tmp_path):
+    previous = write_build(tmp_path, size=1000)
+    report = write_report(tmp_path, write_build(tmp_path, size=1500), previous)
+    command(report_command, tmp_path)
+    assert "+500 B" in report.read_text()
+    write_build(tmp_path, size=3000)
+    command(report_command, tmp_path)
+    assert ("+500 B" in report.read_text(), "3.0 kB" in report.read_text()) == (False, True)
+
+
 def test_the_command_says_when_nothing_is_built(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="Nothing is built"):

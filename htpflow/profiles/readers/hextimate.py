@@ -1,5 +1,6 @@
 """The Chrome trace that the Hextimate simulator writes during a compile."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,11 +17,11 @@ def read(trace: Mapping[str, Any]) -> Profile:
     if not ops:
         raise InputError("a Hextimate trace with no op in it. Estimate with optrace switched on.")
     settings = trace.get("Hextimate Configuration", {})
-    rows, cycles, mhz = merged(_uses(ops)), elapsed_cycles(ops), settings.get("sim_core_freq")
+    rows, cycles, mhz = merged(_uses(ops)), elapsed_cycles(ops), float(settings.get("sim_core_freq") or 0)
     total = Total(
         cycles=cycles,
         work_cycles=sum(op.cycles for op in ops),
-        usec=round(cycles / mhz, 1) if mhz else None,
+        usec=round(cycles / mhz, 1) if 0 < mhz < math.inf else None,
         **total_traffic(rows),
     )
     return Profile("hextimate", name_of(settings.get("soc_type")), False, total, rows)

@@ -91,7 +91,7 @@ class _Log:
         for line in self.lines:
             if ("profile-op" not in line and "op-usec" not in line) or "OPBATCH|" in line:
                 continue  # a batch's line covers the ops that follow it
-            parsed = _parse(_COLOUR.sub("", line) if "\x1b" in line else line)
+            parsed = _parse(_COLOUR.sub("", line).replace("\xa0", " "))
             if parsed is None:
                 self.damaged += 1
                 continue

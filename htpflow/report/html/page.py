@@ -25,7 +25,7 @@ def write_report(
 ) -> Path:
     """Writes report.html into a pipeline's build folder, by rename. Other pipelines' tasks are ignored."""
     own = [task for task in tasks or () if task["name"].startswith(f"{snapshot.name}:")]
-    page = _page(folder, snapshot, previous, own)
+    page = _page(folder, snapshot, previous, own) + _stamp(snapshot)
     folder.mkdir(parents=True, exist_ok=True)
     report, partial = folder / "report.html", folder / f".report.{os.getpid()}"
     try:
@@ -34,6 +34,23 @@ def write_report(
     finally:
         partial.unlink(missing_ok=True)
     return report
+
+
+def refresh_report(folder: Path) -> Path:
+    """Writes the report from the folder alone.
+
+    One that shows this very build stays, since only the run that wrote it knew what moved and what broke.
+    """
+    snapshot, report = Snapshot.read(folder), folder / "report.html"
+    if report.is_file() and report.read_bytes().endswith(_stamp(snapshot).encode()):
+        return report
+    return write_report(folder, snapshot)
+
+
+def _stamp(snapshot: Snapshot) -> str:
+    return (
+        f"<!-- build {hashlib.sha256(ascii((snapshot.name, snapshot.current())).encode()).hexdigest()} -->\n"
+    )
 
 
 def _page(folder: Path, snapshot: Snapshot, previous: Snapshot | None, tasks: Tasks) -> str:

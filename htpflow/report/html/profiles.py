@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from htpflow.profiles.figures import COSTS, Grouping, best_cost, costs_by, whole_of, written
+from htpflow.profiles.figures import COSTS, Grouping, best_cost, costs_by, value_of, whole_of, written
 from htpflow.profiles.markdown import caveat, runs_table, total_rows
 from htpflow.profiles.profile import Profile
 from htpflow.report.html.markup import Content, Html, Number, bars, plain_table, remark, table, tag
@@ -56,7 +56,7 @@ def _chart(profile: Profile, grouping: Grouping, cost: str) -> Content:
 def _node_table(profile: Profile, cost: str) -> Html:
     columns = {name: costs for name in _COLUMNS if any((costs := costs_by(profile, "node", name)).values())}
     kernels: dict[str, dict[str, None]] = {}
-    for op in profile.ops:
+    for op in sorted(profile.ops, key=lambda op: -(value_of(op, cost) or 0)):
         kernels.setdefault(op.owner, {})[op.kernel or ""] = None
     whole = whole_of(profile, cost)
     rows: Iterable[Sequence[str | Number]] = (
@@ -64,7 +64,7 @@ def _node_table(profile: Profile, cost: str) -> Html:
             node,
             Number(value, f"{value / whole:.1%}"),
             *(Number.of(costs[node], COSTS[name].unit) for name, costs in columns.items()),
-            tag("small", ", ".join(filter(None, kernels[node]))),
+            tag("small", names := ", ".join(filter(None, kernels[node])), title=names, class_="clipped"),
         )
         for node, value in costs_by(profile, "node", cost).items()
     )

@@ -38,20 +38,23 @@ def findings(snapshot: Snapshot, stopped: list[Unfinished]) -> Content:
 
 
 def not_verified(snapshot: Snapshot, stopped: list[Unfinished]) -> Content:
-    rows = [(gate.name, check.message) for gate, check in _checks(snapshot, "skip")]
+    rows = [(gate.name, f"{check.id}: {check.message}") for gate, check in _checks(snapshot, "skip")]
     rows += [(_short(task.task), task.reason) for task in stopped if task.blocked]
     verified = snapshot.current("verify")
     ran = {gate.target for gate in verified}
     idle = (gate for gate in snapshot.current("context") if gate.target not in ran)
-    rows += [(gate.name, "This context was never run.") for gate in idle]
+    rows += [(gate.name, "Compiled, but never run.") for gate in idle]
     if not verified:
         rows.append(("verify", "Nothing in this build has been compared with the float model."))
     if not any(
         gate.report.get("device") or (gate.profile and gate.profile.measured) for gate in snapshot.current()
     ):
         rows.append(("device", "Nothing in this build ran on a device. Times and cycles are estimates."))
-    listed = table(("Task", "What is not known"), [(_code(name), reason) for name, reason in rows])
-    return listed if rows else remark("No check was skipped.")
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in rows:
+        by_reason.setdefault(reason, []).append(name)
+    grouped = [(reason, tag("small", ", ".join(names))) for reason, names in by_reason.items()]
+    return table(("What is not known", "Where"), grouped) if rows else remark("No check was skipped.")
 
 
 def moved(snapshot: Snapshot, previous: Snapshot | None) -> Content:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from htpflow.profiles.trace import Span, elapsed_cycles, spans
-from htpflow.report.html.markup import Content, Html, remark, tag
+from htpflow.report.html.markup import Content, Html, join, remark, tag
 
 _LEFT, _WIDTH, _LANE = 84, 1100, 22
 _COLOURS = 7
@@ -59,14 +59,12 @@ def _lane(name: str, ops: list[Span], origin: int, cycles: int, colours: dict[st
     for cluster in _clusters(ops, _NARROWEST / scale):
         longest, work = max(cluster, key=lambda op: op.cycles), sum(op.cycles for op in cluster)
         more = f" and {len(cluster) - 1} more" if len(cluster) > 1 else ""
-        yield tag(
-            "rect",
-            tag("title", f"{longest.node or ''} {longest.name}{more}: {work:,} cycles".strip()),
-            x=_LEFT + (cluster[0].start - origin) * scale,
-            y=1,
-            width=max(min(work, elapsed_cycles(cluster)) * scale, 0.3),
-            height=_LANE - 4,
-            class_=colours.get(longest.kernel, "other"),
+        title = join(f"{longest.node or ''} {longest.name}{more}: {work:,} cycles".strip())
+        x, width = _LEFT + (cluster[0].start - origin) * scale, min(work, elapsed_cycles(cluster)) * scale
+        # Not through `tag`: these are most of the page's elements, and that doubles their cost.
+        yield Html(
+            f'<rect x="{x:.1f}" y="1" width="{max(width, 0.3):.1f}" height="{_LANE - 4}" '
+            f'class="{colours.get(longest.kernel, "other")}"><title>{title}</title></rect>'
         )
 
 
