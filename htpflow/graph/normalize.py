@@ -18,9 +18,10 @@ _CONSTANT_DTYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8"
 def load(path: Path, label: str, spill: Spill) -> pb.ModelProto:
     """The model as one sorted graph of named nodes, whose large weights are all in files."""
     model = read_model(path, label)
-    for each in (*model.opset_import, *model.graph.node):
-        if each.domain == "ai.onnx":
-            each.domain = ""
+    for opset in model.opset_import:
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+    for node in (node for node in model.graph.node if node.domain == "ai.onnx"):
+        node.domain = ""
     for entry in (entry for tensor in all_tensors(model.graph) for entry in tensor.external_data):
         if entry.key == "location":
             entry.value = (path.parent / entry.value).as_posix()

@@ -66,8 +66,10 @@ def _rename_new_tensors(graph: pb.GraphProto, old: set[str]) -> None:
             if name and name not in old and name not in names:
                 names[name] = fresh_name(f"{node.output[0]}/input_{index}", taken)
         node.input[:] = [names.get(name, name) for name in node.input]
-    for each in (*graph.initializer, *graph.value_info):
-        each.name = names.get(each.name, each.name)
+    for tensor in graph.initializer:
+        tensor.name = names.get(tensor.name, tensor.name)
+    for value in graph.value_info:
+        value.name = names.get(value.name, value.name)
 
 
 def declare_opsets(model: pb.ModelProto, version: int) -> None:

@@ -12,23 +12,22 @@ _MATMULS = ("MatMul", "Gemm")
 
 
 def rank_findings(graph: pb.GraphProto) -> dict[str, Any]:
-    """Each entry maps node names to the shape at fault."""
+    """Each entry maps names to the shape at fault: tensors in `too_high`, nodes in the others."""
     known = shapes(graph)
     before_reshape: dict[str, Shape] = {}
-    findings: dict[str, Any] = {"too_high": {}, "near_matmul": {}, "rms_norm": {}}
+    too_high = {name: list(shape) for name, shape in known.items() if len(shape) > MAX_RANK}
+    findings: dict[str, Any] = {"too_high": too_high, "near_matmul": {}, "rms_norm": {}}
     for node in graph.node:
         widest = widest_shape(node, known)
         if node.op_type in ("Reshape", "Flatten"):
             before_reshape[node.output[0]] = known.get(node.input[0], ())
         elif node.op_type in QDQ_OPS and node.input[0] in before_reshape:
             before_reshape[node.output[0]] = before_reshape[node.input[0]]
-        if len(widest) > MAX_RANK:
-            findings["too_high"][node.name] = list(widest)
-        elif node.op_type in _MATMULS:
+        if node.op_type in _MATMULS:
             nearby = max([widest, *(before_reshape.get(name, ()) for name in node.input)], key=len)
             if len(nearby) == MAX_RANK:
                 findings["near_matmul"][node.name] = list(nearby)
-        elif node.op_type == "RMSNormalization" and len(widest) == 4:
+        elif node.op_type == "RMSNormalization" and len(widest) > 3:
             findings["rms_norm"][node.name] = list(widest)
     return findings
 

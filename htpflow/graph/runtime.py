@@ -70,6 +70,7 @@ def seeded_inputs(model: pb.ModelProto, seed: int = 0, *, padded: bool = True) -
     random = np.random.default_rng(seed)
     limits = _index_limits(model.graph)
     sample = {}
+    array: Array
     for value in fed_inputs(model.graph):
         shape, dtype = shape_of(value) or (), DTYPES[value.type.tensor_type.elem_type]
         if "mask" in value.name.lower() and shape:

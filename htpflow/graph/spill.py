@@ -44,4 +44,4 @@ def _make_raw(tensor: pb.TensorProto) -> None:
     if tensor.data_type in DTYPES:
         tensor.raw_data = to_array(tensor).tobytes()
         for field in _TYPED_FIELDS:
-            tensor.ClearField(field)  # type: ignore[arg-type]
+            tensor.ClearField(field)

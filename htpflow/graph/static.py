@@ -140,8 +140,8 @@ class _Pass:
         if before is not None and after is not None and math.prod(before) != math.prod(after):
             self.findings.invalid[node.name] = f"Reshape cannot turn {list(before)} into {list(after)}"
 
-    def _checker_context(self) -> onnx.checker.C.CheckerContext:  # type: ignore[name-defined]
-        context = onnx.checker.C.CheckerContext()  # type: ignore[attr-defined]
+    def _checker_context(self) -> onnx.checker.C.CheckerContext:
+        context = onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = self.model.ir_version, {"": self.opset}
         return context
 

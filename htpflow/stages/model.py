@@ -149,13 +149,14 @@ def _equal_to_source(evidence: Evidence) -> Check:
 
 
 def _ranks(ranks: Evidence) -> Iterator[Check]:
-    def shown(nodes: Mapping[str, list[int]]) -> str:
-        return listing((f"{node} {shape}" for node, shape in nodes.items()), 3)
+    def shown(shapes: Mapping[str, list[int]]) -> str:
+        return listing((f"{name} {shape}" for name, shape in shapes.items()), 3)
 
-    if nodes := ranks["too_high"]:
-        shape = next(iter(nodes.values()))
-        message = f"HTP takes tensors up to rank 5, which rules out {shown(nodes)}. {_merge_advice(shape, 5)}"
-        yield failed("rank-limit", message, nodes)
+    if tensors := ranks["too_high"]:
+        advice = _merge_advice(next(iter(tensors.values())), 5)
+        yield failed(
+            "rank-limit", f"HTP takes ranks up to 5, which rules out {shown(tensors)}. {advice}", tensors
+        )
     else:
         yield passed("rank-limit", "No tensor has a rank above 5.")
     if nodes := ranks["near_matmul"]:

@@ -35,7 +35,7 @@ class BatchNorm(Rule):
         attributes = {name: each.value for name, each in layer.attributes.items()}
         offset = constant(bias) * attributes.pop("beta", 1) if bias else 0
         new_weight, new_bias = _scale_outputs(layer, constant(weight), gain), (offset - mean) * gain + beta
-        weights = op.changed(weight, new_weight), op.changed(bias or node.inputs[2], new_bias)
+        weights = op.changed(weight, new_weight), op.changed(bias or inputs(node, 3)[2], new_bias)
         return [op.node(layer.op_type, x, *weights, name=layer.name, **attributes)]
 
 

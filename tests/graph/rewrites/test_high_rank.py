@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings, strategies
+
+from tests.support.onnx_text import prepared_text
+
+
+def at_rank_6(step, shape=(2, 3, 2, 2, 3, 2), **weights):
+    text = f"""(float[{np.prod(shape)}] x) => (float[n] y) {{
+        a = Reshape(x, high)  b = {step}  y = Reshape(b, flat) }}"""
+    return prepared_text(text, high=np.array(shape), flat=np.array([-1]), **weights)
+
+
+def assert_lowered(result):
+    assert result.checks["rank-limit"].status == "pass"
+    assert result.evidence["rewrites"]["high_rank"]
+    result.assert_equal_to_source()
+
+
+def test_a_window_partition_keeps_one_transpose():
+    result = at_rank_6("Transpose<perm=[0,1,3,2,4,5]>(a)", (1, 2, 4, 2, 4, 16))
+    assert_lowered(result)
+    assert result.ops.count("Transpose") == 1
+
+
+@settings(max_examples=25)
+@given(strategies.permutations(range(7)), strategies.lists(strategies.integers(1, 3), min_size=7, max_size=7))
+def test_any_transpose_is_lowered(perm, shape):
+    assert_lowered(at_rank_6(f"Transpose<perm={list(perm)}>(a)", shape))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "Relu(a)", "Add(a, w)", "Mul(a, a)", "Softmax<axis=2>(a)", "Concat<axis=-2>(a, a)", "MatMul(a, m)",
+        "ReduceMean(a, axes)", "Gather<axis=1>(a, index)", "Expand(a, wider)",
+    ],
+)  # fmt: skip
+def test_operators_are_lowered(step):
+    constants = {"axes": np.array([1, -2]), "index": np.array(1), "wider": np.array([2, 1, 1, 1, 1, 1, 1])}
+    assert_lowered(at_rank_6(step, w=(3, 1), m=(2, 5), **constants))
+
+
+def test_rank_5_stays():
+    at_rank_6("Transpose(a)", (2, 3, 2, 2, 3)).assert_abstained("high_rank")
+
+
+def test_what_cannot_be_lowered_is_named_with_advice():
+    check = prepared_text("(float[1,2,2,2,2,2] x) => (float[1,2,2,2,2,2] y) { [act] y = Relu(x) }").checks[
+        "rank-limit"
+    ]
+    assert check.status == "fail"
+    assert check.subjects == ("x", "y")
+    assert "drop axis 0" in check.message
+
+
+@pytest.mark.parametrize(("shape", "warns"), [("[1,2,4,4,32]", True), ("[2,4,4,32]", False)])
+def test_rank_5_next_to_a_matrix_product_warns(shape, warns):
+    text = f"(float{shape} x) => (float[32,16] y) {{ r = Reshape(x, s)  [fc] y = Gemm(r, w) }}"
+    assert ("matmul-rank" in prepared_text(text, s=np.array([32, 32]), w=(32, 16)).checks) == warns
