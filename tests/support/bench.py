@@ -1,9 +1,12 @@
 """Runs the stages after convert on hand-built QDQ models, with the real store, workers and compiler."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
+import jsonschema
 import pytest
+from onnx.external_data_helper import set_external_data
 
 from htpflow.engine.action import Failure
 from htpflow.engine.executor import LocalExecutor
@@ -13,6 +16,7 @@ from htpflow.engine.store import Store
 from htpflow.engine.task import Made
 from htpflow.spec.pipeline import Pipeline, Target
 from htpflow.spec.socs import find_soc
+from tests.support.project import ROOT
 
 
 def target(name, **options):
@@ -41,11 +45,11 @@ class Bench:
 
     def make(self, task):
         if task.stage == "model":
-            (whole,) = (self.models.get("whole") or self.models[task.graph.name],)
+            whole = self.models.get("whole") or self.models[task.graph.name]
             return Made({"model.onnx": self.put(whole.model().SerializeToString())})
         if task.stage == "convert":
             qdq = self.models[task.part or task.graph.name]
-            return Made({"model_encoded.onnx": self.put(qdq.model().SerializeToString())}, qdq.facts)
+            return Made(self._files(qdq), qdq.facts)
         return task.make(self.job)
 
     def checks(self, task):
@@ -60,6 +64,15 @@ class Bench:
     def path(self, task, name):
         return self.store.path(self.make(task).files[name])
 
+    def _files(self, qdq):
+        model, files = qdq.model(), {}
+        if qdq.external:
+            tensor = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+            files["model_encoded.onnx.data"] = self.put(tensor.raw_data)
+            set_external_data(tensor, "model_encoded.onnx.data")
+            tensor.ClearField("raw_data")
+        return files | {"model_encoded.onnx": self.put(model.SerializeToString())}
+
     def _obtain(self, action):
         if record := self.store.find(action.key):
             return record
@@ -70,8 +83,18 @@ class Bench:
         return outcome
 
 
-@pytest.fixture(scope="session")
-def bench(tmp_path_factory):
-    bench = Bench(tmp_path_factory.mktemp("store"))
-    yield bench
-    bench.executor.close()
+def bench_fixture():
+    """For a test module: `bench = bench_fixture()`."""
+
+    @pytest.fixture(scope="module")
+    def bench(tmp_path_factory):
+        bench = Bench(tmp_path_factory.mktemp("store"))
+        yield bench
+        bench.executor.close()
+
+    return bench
+
+
+def assert_valid(name, path):
+    schema = json.loads((ROOT / "schemas" / f"{name}.schema.json").read_bytes())
+    jsonschema.validate(json.loads(path.read_bytes()), schema)

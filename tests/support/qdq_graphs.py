@@ -3,6 +3,8 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from htpflow.graph.tensors import from_array
+
 SCALE = 0.05
 
 
@@ -13,6 +15,7 @@ class Qdq:
         self.dtype, self.rng = np.dtype(dtype), np.random.default_rng(seed)
         self.zero = 2 ** (8 * self.dtype.itemsize - 1)
         self.nodes, self.constants, self.values = [], {}, {}
+        self.external = False
         self.facts = {
             "io": {"inputs": [], "outputs": []},
             "nodes": {},
@@ -63,7 +66,7 @@ class Qdq:
     def weight(self, name, shape, axis=0, bits=8, zero_point=True):
         channels, code = shape[axis], TensorProto.INT4 if bits == 4 else TensorProto.INT8
         self.values[name] = self.rng.integers(-7, 8, shape).astype(np.int8)
-        self.constants[name] = helper.make_tensor(name, code, shape, self.values[name].ravel())
+        self.constants[name] = from_array(name, self.values[name], four_bit=bits == 4)
         self.constants[f"{name}.zero"] = helper.make_tensor(f"{name}.zero", code, [channels], [0] * channels)
         scale = self.constant(f"{name}.scale", np.full(channels, 0.01, np.float32))
         return self._dequantize(name, scale, *[f"{name}.zero"] * zero_point, axis=axis)
@@ -135,3 +138,19 @@ def spilling():
     features = qdq.encoded(qdq.conv("wide", qdq.input("x", shape), (64, 64), kernel=3))
     pooled = qdq.encoded(qdq.node("GlobalAveragePool", "pool", features))
     return qdq.output(qdq.node("Mul", "excite", features, pooled), "y", shape)
+
+
+def float_conv():
+    qdq, shape = Qdq(), (1, 64, 8, 8)
+    qdq.facts["float_model"] = True
+    weight = qdq.constant("w", qdq.rng.normal(size=(64, 64, 1, 1)).astype(np.float32))
+    return qdq.output(
+        qdq.node("Conv", "conv", qdq.input("x", shape, "float32"), weight), "y", shape, "float32"
+    )
+
+
+def difference(names=("a", "b", "y")):
+    """Its result shows whether its inputs were swapped."""
+    qdq, shape = Qdq(), (1, 8, 8, 32)
+    result = qdq.node("Sub", "sub", qdq.input(names[0], shape), qdq.input(names[1], shape))
+    return qdq.output(result, names[2], shape)

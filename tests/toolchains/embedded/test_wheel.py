@@ -1,0 +1,63 @@
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from htpflow.errors import ToolError
+from htpflow.stages.quantize import Quantize
+from htpflow.toolchains.embedded import compiler_problem, wheel
+from htpflow.toolchains.embedded.quantize import write_dlc
+from tests.support.bench import bench_fixture, pipeline
+from tests.support.project import ROOT
+from tests.support.qdq_graphs import one_conv
+
+bench = bench_fixture()
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+
+
+def test_the_pinned_version_is_the_projects():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert any(each.startswith(f"onnxruntime-qnn=={wheel.PINNED_VERSION};") for each in dependencies)
+    assert compiler_problem() is None
+
+
+def test_a_machine_without_the_compiler_finds_what_one_with_it_built(bench, monkeypatch):
+    bench.given(one_conv()).make(Quantize(pipeline()))
+    monkeypatch.setattr(wheel, "_folder", lambda: None)
+    monkeypatch.setattr(wheel, "installed", dict)
+    bench.given(one_conv()).make(Quantize(pipeline()))
+    assert bench.ran == []
+
+
+def test_an_action_on_another_platform_says_so_in_one_line(monkeypatch):
+    monkeypatch.setattr(wheel.platform, "machine", lambda: "aarch64")
+    with pytest.raises(
+        ToolError, match=r"^The HTP compiler runs only on x86-64 Linux, not Linux aarch64\.[^\n]*$"
+    ):
+        write_dlc("model", [], [], {}, {}, blockwise=False)
+
+
+def test_another_api_version_is_refused_before_any_call():
+    result = python("from htpflow.toolchains.embedded import abi, htp; abi.CORE_VERSION = (2, 41); htp.Htp()")
+    assert "libQnnHtp.so has QNN API 2.40, and htpflow needs 2.41" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("modules", "heavy"),
+    [
+        (
+            "htpflow.stages.bundle, htpflow.stages.profile",
+            {"onnx", "numpy", "onnxruntime", "ctypes", "zipfile"},
+        ),
+        ("htpflow.toolchains.embedded.quantize", {"onnx"}),
+        ("htpflow.toolchains.embedded.hextimate", {"onnx", "numpy", "onnxruntime"}),
+    ],
+)
+def test_planning_and_the_hot_loop_import_nothing_that_they_do_not_need(modules, heavy):
+    loaded = python(f"import sys, {modules}; print(*sys.modules)").stdout.split()
+    assert modules.split(", ")[0] in loaded
+    assert not heavy.intersection(loaded)
