@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from htpflow.checks import Check, byte_size, skipped
+from htpflow.checks import Check, counted, skipped
 from htpflow.engine.action import File
 from htpflow.engine.task import Cause, Causes, Job, Made
 from htpflow.errors import ToolError
@@ -58,10 +58,10 @@ class Context(Stage):
         return target_causes(self.target)
 
     def figure(self, made: Made) -> str:
-        return (
-            f"v{self.target.soc.arch}, {byte_size(made.files['context.bin'].size)}"
-            if made.evidence["context"]
-            else ""
+        nodes = (node for graph in made.evidence["lowerings"].values() for node in graph["kernels"].values())
+        count = sum(sum(kernels.values()) for kernels in nodes)
+        return f"v{self.target.soc.arch}, {self.target.vtcm_mb} MB VTCM, {counted(count, 'kernel')}" * bool(
+            count
         )
 
 

@@ -66,14 +66,10 @@ def io_as_declared(graphs: Iterable[tuple[Io, Io | None]]) -> Check:
         faults |= dict.fromkeys(_compare(declared["outputs"], found["outputs"], faults), "is missing")
     if faults:
         told = listing((f"{name} {fault}" for name, fault in faults.items()), 3)
-        message = (
-            f"The compiled inputs and outputs differ from the model's: {told}."
-        )
+        message = f"The compiled inputs and outputs differ from the model's: {told}."
         return failed("io-as-declared", f"{message} Check their encodings and the spec's io.", faults)
     if unread:
-        message = (
-            f"No node reads {listing(unread)}, so the compiled graph lacks it. Do not pass it at run time."
-        )
+        message = f"No node reads {listing(unread)}, so the compiled graph lacks it. Do not pass it."
         return warned("io-as-declared", message, unread)
     return passed(
         "io-as-declared", "Inputs and outputs have the declared names, types, shapes and encodings."

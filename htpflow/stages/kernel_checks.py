@@ -120,7 +120,7 @@ def _int32_bias(graphs: Sequence[Lowered]) -> Check:
     if not bad:
         return passed("int32-bias", "Every integer convolution loads its bias as an Int32 constant.")
     told = listing(f"{node} ({what})" for node, what in bad.items())
-    message = f"bias_to_vtcm is not an Int32 constant in {told}. Make the bias an initializer of the model."
+    message = f"The bias is not an Int32 constant in {told}. Make it an initializer of the model."
     return failed("int32-bias", message, bad)
 
 

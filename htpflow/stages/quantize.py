@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from htpflow.checks import Check, byte_size, counted, failed, listing, passed
+from htpflow.checks import Check, counted, failed, listing, passed
 from htpflow.engine.task import Job, Made
 from htpflow.stages.context_checks import io_as_declared
 from htpflow.stages.convert import Convert
@@ -35,7 +35,7 @@ class Quantize(Stage):
             yield io_as_declared([(source["io"], evidence["io"])])
 
     def figure(self, made: Made) -> str:
-        return byte_size(made.files["model.dlc"].size) if "model.dlc" in made.files else ""
+        return "" if made.evidence["refusals"] else "1 graph, all on HTP"
 
 
 def _runs_on_htp(

@@ -17,9 +17,7 @@ class Toolchain(Protocol):
     later ones, inside `graph` or `graphs`. A graph's name is from `names.graph_name`.
     """
 
-    def convert(
-        self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str = "model"
-    ) -> Made:
+    def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str) -> Made:
         """The model with its encodings. Evidence: the lists `float_fallback` and `ignored_encodings`."""
 
     def quantize(self, job: Job, converted: Made, graph: str) -> Made:

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 def contents(path: Path) -> dict[str, Any]:
-    """`kind` is "dlc", "context" or "fcb". A DLC's `graphs` are None where there is no compiler to read them."""
+    """`kind` is "dlc", "context" or "fcb". A DLC's `graphs` are None with no compiler to read them."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Name a DLC, a context binary or an FCB.")
     if not (size := path.stat().st_size):

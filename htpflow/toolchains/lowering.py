@@ -16,6 +16,7 @@ _MOVEMENT = re.compile(
 )
 _QUANTIZE = re.compile(r"q::(QNN_)?Quantize")
 _DEQUANTIZE = re.compile(r"q::(QNN_)?Dequantize")
+_INTEGER_CONVOLUTION = re.compile(r"q::\w*ConvLayer(_\w+)?\.opt$")
 _FLOAT_SOURCE = re.compile(r"Input|Dequantize|Cast")
 # HTP stores 4-bit weights in tiles of 32 output channels, two tiles to a byte.
 _PACKING_TILE = 32
@@ -60,11 +61,18 @@ def _real_valued(ops: Ops, users: Mapping[int, list[int]]) -> set[int]:
     An integer MatMul of two activations derives Float32 scales at run time. Those are not among them, since
     they descend from no float input and no Dequantize.
     """
-    pending = [op_id for op_id, op in ops.items() if op.is_float and _FLOAT_SOURCE.search(op.kernel)]
+    sources = (op_id for op_id, op in ops.items() if op.is_float and _FLOAT_SOURCE.search(op.kernel))
+    return _descendants(sources, users, lambda op_id: ops[op_id].is_float)
+
+
+def _descendants(
+    starts: Iterable[int], users: Mapping[int, list[int]], follow: Callable[[int], bool]
+) -> set[int]:
+    pending = list(starts)
     found = set(pending)
     while pending:
         for user in users.get(pending.pop(), ()):
-            if user not in found and ops[user].is_float:
+            if user not in found and follow(user):
                 found.add(user)
                 pending.append(user)
     return found
@@ -108,28 +116,26 @@ def _past_movement(start: int, ops: Ops, neighbours: Callable[[int], Iterable[in
 
 def _bad_biases(ops: Ops, users: Mapping[int, list[int]]) -> Iterator[tuple[str, str]]:
     """Only where the weights are constant: with two activations, the bias holds run-time zero-point terms."""
-    for op_id, op in ops.items():
-        if not op.kernel.endswith("bias_to_vtcm"):
-            continue
-        for convolution in (ops[user] for user in users.get(op_id, ()) if not ops[user].is_float):
-            weights = [ops[at] for at in convolution.inputs if at in ops and _loads_weights(ops[at])]
-            if op.dtype != "Int32":
-                yield op.node, str(op.dtype)
-            elif weights and _is_fed_by_constant(weights[0], ops) and not _is_fed_by_constant(op, ops):
+    dynamic = _descendants(
+        (op_id for op_id, op in ops.items() if "Input" in op.kernel), users, lambda _: True
+    )
+    for op in ops.values():
+        if _INTEGER_CONVOLUTION.match(op.kernel) and not op.is_float and len(op.inputs) > 2:
+            _, weights, bias = op.inputs[:3]
+            if bias in ops and ops[bias].kernel.endswith("bias_to_vtcm") and ops[bias].dtype != "Int32":
+                yield op.node, str(ops[bias].dtype)
+            elif bias in dynamic and weights not in dynamic:
                 yield op.node, "computed at run time"
-
-
-def _loads_weights(op: LoweredOp) -> bool:
-    return op.kernel.endswith("weights_to_vtcm")
-
-
-def _is_fed_by_constant(op: LoweredOp, ops: Ops) -> bool:
-    return all(ops[source].kernel == CONSTANT for source in op.inputs if source in ops)
 
 
 def _weights(ops: Ops) -> Iterator[LoweredOp]:
     """Each constant once, however often it is loaded."""
-    loaded = {source: op.node for op in ops.values() if _loads_weights(op) for source in op.inputs[:1]}
+    loaded = {
+        source: op.node
+        for op in ops.values()
+        if op.kernel.endswith("weights_to_vtcm")
+        for source in op.inputs[:1]
+    }
     for source, node in loaded.items():
         if source in ops and ops[source].kernel == CONSTANT and "Int8" in (ops[source].dtype or ""):
             yield ops[source]._replace(node=node)

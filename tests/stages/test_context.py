@@ -129,7 +129,8 @@ def test_an_integer_matmul_of_two_activations_raises_no_alarm(bench, dtype):
 def test_a_bias_that_arrives_at_run_time_fails(bench):
     qdq = Qdq()
     x, weight = qdq.input("x", SHAPE), qdq.encoded_constant("w", (64, 64, 1, 1))
-    qdq.output(qdq.node("Conv", "conv", x, weight, qdq.input("bias", (64,))), "y", SHAPE)
+    bias = qdq.dequantize(qdq.input("bias", (64,), "int32"), qdq.constant("bias.scale", np.float32(0.0025)))
+    qdq.output(qdq.node("Conv", "conv", x, weight, bias), "y", SHAPE)
     check = bench.given(qdq).faults(context())["int32-bias"]
     assert check.subjects == ("conv",)
 

@@ -69,7 +69,7 @@ class Bench:
         if qdq.external:
             tensor = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
             files["model_encoded.onnx.data"] = self.put(tensor.raw_data)
-            set_external_data(tensor, "model_encoded.onnx.data")
+            set_external_data(tensor, "model_encoded.onnx.data", 0, len(tensor.raw_data))
             tensor.ClearField("raw_data")
         return files | {"model_encoded.onnx": self.put(model.SerializeToString())}
 

@@ -46,7 +46,7 @@ class Qdq:
 
     def input(self, name, shape, dtype=None):
         self._declare("inputs", name, shape, dtype)
-        return name if dtype else self._dequantize(name, *self.encoding)
+        return name if dtype else self.dequantize(name, *self.encoding)
 
     def output(self, tensor, name, shape, dtype=None):
         self._declare("outputs", name, shape, dtype)
@@ -57,11 +57,11 @@ class Qdq:
         return self
 
     def encoded(self, tensor):
-        return self._dequantize(self._quantize(tensor, f"{tensor}.q"), *self.encoding)
+        return self.dequantize(self._quantize(tensor, f"{tensor}.q"), *self.encoding)
 
     def encoded_constant(self, name, shape):
         values = self.rng.integers(self.zero - 20, self.zero + 20, shape).astype(self.dtype)
-        return self._dequantize(self.constant(name, values), *self.encoding)
+        return self.dequantize(self.constant(name, values), *self.encoding)
 
     def weight(self, name, shape, axis=0, bits=8, zero_point=True):
         channels, code = shape[axis], TensorProto.INT4 if bits == 4 else TensorProto.INT8
@@ -69,7 +69,7 @@ class Qdq:
         self.constants[name] = from_array(name, self.values[name], four_bit=bits == 4)
         self.constants[f"{name}.zero"] = helper.make_tensor(f"{name}.zero", code, [channels], [0] * channels)
         scale = self.constant(f"{name}.scale", np.full(channels, 0.01, np.float32))
-        return self._dequantize(name, scale, *[f"{name}.zero"] * zero_point, axis=axis)
+        return self.dequantize(name, scale, *[f"{name}.zero"] * zero_point, axis=axis)
 
     def conv(self, name, x, channels, kernel=1, **weight):
         """With an int32 bias. `channels` is (in, out)."""
@@ -78,7 +78,7 @@ class Qdq:
             self.facts["four_bit"][name] = int(np.prod(shape))
         bias = self.constant(f"{name}.b", self.rng.integers(-500, 500, shape[0]).astype(np.int32))
         scale = self.constant(f"{name}.b.scale", np.full(shape[0], np.float32(SCALE) * np.float32(0.01)))
-        operands = self.weight(f"{name}.w", shape, **weight), self._dequantize(bias, scale, axis=0)
+        operands = self.weight(f"{name}.w", shape, **weight), self.dequantize(bias, scale, axis=0)
         return self.node("Conv", name, x, *operands, pads=[kernel // 2] * 4)
 
     def model(self):
@@ -108,7 +108,7 @@ class Qdq:
         self.nodes.append(helper.make_node("QuantizeLinear", [tensor, *self.encoding], [name], f"{name}.Q"))
         return name
 
-    def _dequantize(self, name, *encoding, **attributes):
+    def dequantize(self, name, *encoding, **attributes):
         node = helper.make_node(
             "DequantizeLinear", [name, *encoding], [f"{name}.dq"], f"{name}.DQ", **attributes
         )

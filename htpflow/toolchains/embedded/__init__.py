@@ -17,9 +17,7 @@ _COPIES = 6
 
 
 class EmbeddedToolchain:
-    def convert(
-        self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str = "model"
-    ) -> Made:
+    def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str) -> Made:
         """This library has no float DLC with encodings. The QDQ model stands in its place."""
         return Made(qdq, {"float_fallback": [], "ignored_encodings": []})
 

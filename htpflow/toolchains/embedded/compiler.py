@@ -66,7 +66,8 @@ class Compilation:
             raise RefusedError(
                 compiler_refusal(error.log, self.target.soc, self.target.vtcm_mb, node_of)
             ) from error
-        schematic = _take(Path(f"{name}_schematic.bin"))
+        finally:
+            schematic = _take(Path(f"{name}_schematic.bin"))
         return CompiledGraph(profile, schematic, node_of, read_schematic(schematic, node_of))
 
 

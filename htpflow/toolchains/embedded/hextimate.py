@@ -17,7 +17,7 @@ from htpflow.toolchains.op_mapping import kernel_rows
 from htpflow.toolchains.profiling import traffic_profile, write_profile
 from htpflow.toolchains.schematic import op_owners
 
-_TRACE, _CYCLES, _CYCLES_LOW, _CYCLES_HIGH, _USEC, _OPS_WITHOUT_COST = 600, 2006, 2007, 2008, 2019, 2017
+_TRACE, _CYCLES, _CYCLES_LOW, _CYCLES_HIGH, _OPS_WITHOUT_COST = 600, 2006, 2007, 2008, 2017
 # The scheduler's own steps carry the kernel that they serve: "default_dma (q::*InputSlice)".
 _STEP = re.compile(r"\w+ \((.+)\)")
 
@@ -35,7 +35,8 @@ def estimate(graph: str, target: Mapping[str, Any]) -> Compiled:
     trace = _parse_trace(events[_TRACE])
     cycles = _attribute(trace, compiled.lowered, op_owners(compiled.schematic, compiled.node_of))
     Path("chrometrace.json").write_text(json.dumps(trace, separators=(",", ":")) + "\n", encoding="utf-8")
-    write_profile(_profile(traffic_profile(target["soc"], kernel_rows(compiled.lowered)), cycles, events))
+    static = traffic_profile(target["soc"], kernel_rows(compiled.lowered))
+    write_profile(_profile(static, cycles, events, trace["Hextimate Configuration"]["sim_core_freq"]))
     return compilation.evidence()
 
 
@@ -71,21 +72,20 @@ def _attribute(
     return cycles
 
 
-def _profile(static: Profile, cycles: Counter[tuple[str, str]], events: Mapping[int, Any]) -> Profile:
+def _profile(
+    static: Profile, cycles: Counter[tuple[str, str]], events: Mapping[int, Any], mhz: float
+) -> Profile:
+    """Times come from the simulated clock. Hextimate's whole microseconds are too coarse."""
     rows = {(op.node or NO_NODE, op.kernel or ""): op for op in static.ops}
     rows |= {key: Op(key[0] or None, key[1]) for key in cycles if key not in rows}
-    usec_per_cycle = events[_USEC] / events[_CYCLES] if events[_CYCLES] else 0
-    ops = (
-        replace(op, cycles=cycles[key], usec=round(cycles[key] * usec_per_cycle, 3))
-        for key, op in rows.items()
-    )
+    ops = (replace(op, cycles=cycles[key], usec=round(cycles[key] / mhz, 3)) for key, op in rows.items())
     total = replace(
         static.total,
         cycles=events[_CYCLES],
         cycles_low=events.get(_CYCLES_LOW),
         cycles_high=events.get(_CYCLES_HIGH),
         work_cycles=cycles.total(),
-        usec=events[_USEC],
+        usec=round(events[_CYCLES] / mhz, 3),
     )
     uncosted = events.get(_OPS_WITHOUT_COST)
     notes = (f"Hextimate has no cost for {uncosted} of the ops, so the estimate is low.",) if uncosted else ()

@@ -41,13 +41,14 @@ class Provenance:
         }
 
     def refusals(self, verbose_log: str) -> list[Refusal]:
-        operands = dict(_OP_CONFIG.findall(verbose_log))
         reasons: dict[str, str] = {}
-        for lines, reason in _FAILED_GROUP.findall(verbose_log):
+        fields = _FAILED_GROUP.split(verbose_log)
+        for earlier, lines, reason in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
             group = _GROUP_NODE.findall(lines)
             op_type, name = next((node for node in group if node[0] not in _QDQ), group[0])
             node = self.source([name, *(member for _, member in group)]) or name
-            reasons.setdefault(node, _explained(reason, op_type, operands.get(name, "")))
+            tried = [operands for op, operands in _OP_CONFIG.findall(earlier) if op.startswith(name)]
+            reasons.setdefault(node, _explained(reason, op_type, tried[-1] if tried else ""))
         return [{"node": node, "reason": reason} for node, reason in reasons.items()]
 
     def _known(self, name: str) -> str:
