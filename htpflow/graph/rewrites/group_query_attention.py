@@ -121,7 +121,8 @@ def _positions(op: Builder, mask: ir.Value, length: int, table: ir.Value) -> ir.
             "Under dims, make the cache shorter."
         )
     flags = op.Cast(mask, to=ir.DataType.INT32, label="mask_flags")
-    counts = op.CumSum(flags, 1, exclusive=1, label="slot_positions")
+    # HTP has no exclusive CumSum.
+    counts = op.Sub(op.CumSum(flags, 1, label="slot_counts"), flags, label="slot_positions")
     positions = op.slice(counts, total - length, total, label="positions")
     positions.shape = ir.Shape([batch, length])
     return positions
