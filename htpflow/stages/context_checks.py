@@ -87,7 +87,7 @@ def context_size(size_bytes: int, constant_bytes: Iterable[Mapping[str, int]], m
     blame = f" Most constants: {', '.join(nodes.values())}." if nodes else ""
     return failed(
         "context-size",
-        f"The context is {size}; gates.max_context_mb is {max_mb:g}.{blame} Use fewer bits, or split the model.",
+        f"The context is {size}; gates.max_context_mb is {max_mb:g}.{blame} Use fewer bits, or `split`.",
         nodes,
         bytes=size_bytes,
         max_context_mb=max_mb,

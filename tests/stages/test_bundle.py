@@ -1,4 +1,5 @@
 import copy
+import re
 from dataclasses import replace
 
 import pytest
@@ -19,7 +20,7 @@ def bundle(*socs, sharing=True, **fields):
 
 
 def heavy():
-    return one_conv(channels=1024, size=4)
+    return one_conv(channels=1024, size=1)
 
 
 def test_shared_weights_are_stored_once_and_the_gate_says_they_never_ran(bench):
@@ -60,12 +61,14 @@ def test_a_new_last_target_compiles_that_soc_alone(bench):
 
 
 def test_the_fcb_is_the_same_in_another_store(bench, tmp_path):
+    """The library writes uninitialised memory into the op range of each older entry."""
     other = Bench(tmp_path)
     try:
         ours, theirs = (each.given(heavy()).make(bundle()).files["bundle.dlc"] for each in (bench, other))
     finally:
         other.executor.close()
     assert ours == theirs
+    assert set(re.findall(rb'OpIndex": (\d+)', bench.store.path(ours).read_bytes())) == {b"0"}
 
 
 def test_several_graphs_go_into_each_context(bench):

@@ -54,7 +54,7 @@ class EmbeddedToolchain:
                 "target": _options(target),
                 "weight_sharing": weight_sharing,
             }
-            record = job.run(_action("compiler:append_context", _dlcs(graphs) | base, params))
+            record = job.run(_action("fcb:append_context", _dlcs(graphs) | base, params))
             logs[f"bundle.{soc}.log"] = record.log
             if refusals := record.evidence["refusals"]:
                 evidence["refusals"][soc] = refusals

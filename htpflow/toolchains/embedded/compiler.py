@@ -1,4 +1,4 @@
-"""One compile of one or more DLCs for one SoC, and the Actions that make a context or an FCB of it."""
+"""One compile of one or more DLCs for one SoC, and the Action that makes a context of it."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,6 @@ from typing import Any
 
 from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import find_soc
-from htpflow.toolchains.container import context_records, fix_timestamps
 from htpflow.toolchains.embedded.htp import Htp
 from htpflow.toolchains.embedded.library import Handle, QnnError
 from htpflow.toolchains.embedded.system import System
@@ -18,8 +17,6 @@ from htpflow.toolchains.lowering import summarise
 from htpflow.toolchains.op_mapping import write_op_mapping
 from htpflow.toolchains.refusals import compiler_refusal
 from htpflow.toolchains.schematic import read_schematic, without_addresses
-
-_SCRATCH = Path("scratch")
 
 
 class RefusedError(Exception):
@@ -85,25 +82,6 @@ def write_context(graphs: Sequence[str], target: Mapping[str, Any]) -> Compiled:
             without_addresses(graph.schematic), "utf-8", "surrogateescape"
         )
     return {**compiled.evidence(), "context": compiled.system.describe(binary)}
-
-
-def append_context(graphs: Sequence[str], target: Mapping[str, Any], weight_sharing: bool) -> dict[str, Any]:
-    """Action: bundle.dlc, which is base.dlc, if there is one, and one more context.
-
-    The library takes no finished context into an FCB, so this compiles again.
-    """
-    try:
-        compiled = Compilation(graphs, target, share_socs=weight_sharing)
-    except RefusedError as refused:
-        return {**refused.evidence, "contexts": []}
-    base, bundle = Path("base.dlc"), Path("bundle.dlc")
-    _SCRATCH.mkdir(exist_ok=True)
-    fcb = compiled.system.open_fcb(base if base.exists() else None, _SCRATCH)
-    compiled.htp.add_to_dlc(compiled.context, fcb)
-    compiled.htp.free(compiled.context)
-    compiled.system.save_dlc(fcb, bundle)
-    fix_timestamps(bundle)
-    return {**compiled.evidence(), "contexts": list(context_records(bundle).values())}
 
 
 def _take(path: Path) -> str:

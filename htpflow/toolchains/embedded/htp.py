@@ -92,11 +92,7 @@ class Htp(Library):
         return self.create(_GRAPH_RETRIEVE, context, name.encode())
 
     def binary(self, context: Handle) -> Any:
-        size, written = c_uint64(), c_uint64()
-        self.call(_CONTEXT_SIZE, context, byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        self.call(_CONTEXT_BINARY, context, buffer, size, byref(written))
-        return (ctypes.c_char * written.value).from_buffer(buffer)
+        return self.binary_of(context, _CONTEXT_SIZE, _CONTEXT_BINARY)
 
     def add_to_dlc(self, context: Handle, dlc: Handle) -> None:
         self.call(_ADD_TO_DLC, context, dlc)

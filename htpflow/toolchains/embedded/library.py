@@ -65,6 +65,13 @@ class Library:
         self.call(call, *arguments, byref(handle))
         return handle
 
+    def binary_of(self, handle: Handle, get_size: Call, get_binary: Call) -> Any:
+        size, written = c_uint64(), c_uint64()
+        self.call(get_size, handle, byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        self.call(get_binary, handle, buffer, size, byref(written))
+        return (ctypes.c_char * written.value).from_buffer(buffer)
+
     def create_log(self, call: Call) -> Handle:
         return self.create(call, ctypes.cast(_log, c_void_p), _LOG_ERRORS)
 

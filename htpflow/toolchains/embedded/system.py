@@ -17,9 +17,9 @@ _GET_METADATA = Call("systemContextGetMetaData", 2, (_P, _P, c_uint64, _P))
 _LOG_CREATE = Call("systemLogCreate", 5, (_P, c_uint32, _P))
 _DLC_OPEN = Call("dlcCreateFromFile", 8, (_P, c_char_p, _P))
 _DLC_COMPOSE = Call("dlcComposeGraphs", 10, (_P, _P, c_uint32, _P, _P, abi.BackendProvider, c_uint32, _P, _P))
-_DLC_FREE = Call("dlcFree", 12, (_P,))
-_DLC_SAVE = Call("dlcSave", 21, (_P, c_char_p))
 _DLC_OPEN_TO_EXTEND = Call("dlcCreateFromFileWithDestinationDir", 22, (_P, c_char_p, c_char_p, _P))
+_DLC_SIZE = Call("dlcGetBinarySize", 24, (_P, _P))
+_DLC_BINARY = Call("dlcGetBinary", 25, (_P, _P, c_uint64, _P))
 _DLC_CREATE = Call("dlcCreateWithDestinationDir", 26, (_P, c_char_p, _P))
 
 _FIXED_POINT = (3, 4)
@@ -41,9 +41,8 @@ class System(Library):
             return self.create(_DLC_OPEN_TO_EXTEND, self._log, os.fsencode(base), os.fsencode(temporary))
         return self.create(_DLC_CREATE, self._log, os.fsencode(temporary))
 
-    def save_dlc(self, dlc: Handle, path: Path) -> None:
-        self.call(_DLC_SAVE, dlc, os.fsencode(path))
-        self.call(_DLC_FREE, dlc)
+    def dlc_binary(self, dlc: Handle) -> Any:
+        return self.binary_of(dlc, _DLC_SIZE, _DLC_BINARY)
 
     def compose(self, dlc: Handle, backend: Handle, context: Handle, provider: Any) -> list[abi.GraphInfo]:
         """Build the DLC's graphs in `context`, through the functions of `provider`."""

@@ -1,0 +1,70 @@
+"""The Action that adds one SoC's context to an FCB.
+
+When the library saves an FCB again, it fills each older entry's op range from uninitialised memory. For the
+bytes to repeat, that memory must be zero. glibc zeroes what it hands out on request, except from its
+per-thread cache, which can be switched off only as a process starts. So the work is done in a new process.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from htpflow.errors import ToolError, explain
+from htpflow.toolchains.container import context_records, fix_timestamps
+from htpflow.toolchains.embedded.compiler import Compilation, RefusedError
+
+_BASE, _BUNDLE = Path("base.dlc"), Path("bundle.dlc")
+_SCRATCH = Path("scratch")
+_RESULT = _SCRATCH / "result.json"
+# New memory is filled with the complement of this option's value.
+_M_PERTURB, _ZEROED = -6, 0xFF
+
+
+def append_context(**arguments: Any) -> dict[str, Any]:
+    """Action: bundle.dlc, which is base.dlc, if there is one, and one more context."""
+    if not _BASE.exists():
+        return _append(**arguments)
+    environment = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", __name__, json.dumps(arguments)]
+    if status := subprocess.run(command, env=os.environ | environment, check=False).returncode:
+        raise ToolError(
+            f"the tool crashed ({signal.strsignal(-status) if status < 0 else f'exit {status}'})."
+        )
+    result: dict[str, Any] = json.loads(_RESULT.read_bytes())
+    if "error" in result:
+        raise ToolError(result["error"])
+    return result
+
+
+def _append(graphs: Sequence[str], target: Mapping[str, Any], weight_sharing: bool) -> dict[str, Any]:
+    """The library takes no finished context into an FCB, so this compiles again."""
+    try:
+        compiled = Compilation(graphs, target, share_socs=weight_sharing)
+    except RefusedError as refused:
+        return {**refused.evidence, "contexts": []}
+    ctypes.CDLL(None).mallopt(_M_PERTURB, _ZEROED)
+    fcb = compiled.system.open_fcb(_BASE if _BASE.exists() else None, _SCRATCH)
+    compiled.htp.add_to_dlc(compiled.context, fcb)
+    compiled.htp.free(compiled.context)
+    _BUNDLE.write_bytes(compiled.system.dlc_binary(fcb))
+    fix_timestamps(_BUNDLE)
+    return {**compiled.evidence(), "contexts": list(context_records(_BUNDLE).values())}
+
+
+def _main() -> None:
+    try:
+        result = _append(**json.loads(sys.argv[1]))
+    except Exception as exception:
+        result = {"error": str(explain(exception))}
+    _RESULT.write_text(json.dumps(result))
+    os._exit(0)  # The libraries' destructors only cost time.
+
+
+if __name__ == "__main__":
+    _main()
