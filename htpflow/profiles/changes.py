@@ -1,5 +1,6 @@
 """What differs between two profiles."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from htpflow.profiles.figures import COSTS, TOTALS, Grouping, Unit, costs_by, total_of, written_change
@@ -52,6 +53,11 @@ def row_changes(before: Profile, after: Profile, grouping: Grouping, cost: str) 
         return []
     changes = (Change(name, COSTS[cost].unit, old.get(name), new.get(name)) for name in old | new)
     return sorted((change for change in changes if change.delta), key=lambda c: (-abs(c.delta), c.name))
+
+
+def notable(changes: Sequence[Change], top: int) -> list[Change]:
+    """The first of `row_changes`, without those under 1% of the largest: rounding moves many by a cycle."""
+    return [change for change in changes[:top] if 100 * abs(change.delta) >= abs(changes[0].delta)]
 
 
 def mismatch(before: Profile, after: Profile) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from htpflow.checks import Check, failed, passed, warned
-from htpflow.profiles.changes import Change, mismatch, row_changes, total_changes
+from htpflow.profiles.changes import Change, mismatch, notable, row_changes, total_changes
 from htpflow.profiles.figures import COSTS, TOTALS, best_cost, costs_by, whole_of, written, written_change
 from htpflow.profiles.profile import Profile
 
@@ -97,7 +97,7 @@ def _figure_evidence(change: Change, profile: Profile, baseline: Profile) -> dic
         **change.to_json(),
         "spread_percent": max(spreads, default=0),
         "cost": COSTS[cost].label,
-        "nodes": [node.to_json() for node in grown[:NAMED]],
+        "nodes": [node.to_json() for node in notable(grown, NAMED)],
     }
 
 

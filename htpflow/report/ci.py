@@ -108,21 +108,28 @@ def _pipeline_blocks(snapshot: Snapshot, previous: Snapshot | None) -> list[str]
         f"{counted(len(checks), 'check')}: {count['fail']} failed, {count['warn']} warned, "
         f"{count['skip']} skipped, {count['pass']} passed.",
     ]
-    rows = [
+    findings = [
         (gate.name, check.id, status, check.message)
-        for status in ("fail", "warn", "pass", "skip")
+        for status in ("fail", "warn", "pass")
         for gate, check in checks
         if check.status == status and (status != "pass" or check.id == "regression")
     ]
-    blocks += _capped(("Task", "Check", "Status", "Message"), rows)
-    if previous:
-        return [*blocks, "#### What moved", diff_snapshots(previous, snapshot).markdown(top=5)]
+    blocks += _capped(("Task", "Check", "Status", "Message"), findings) + _figures(snapshot, previous)
+    if skips := [(gate.name, check.id, check.message) for gate, check in checks if check.status == "skip"]:
+        table = _capped(("Task", "Check", "Reason"), skips)
+        blocks += ["<details><summary>Not verified</summary>", *table, "</details>"]
+    return blocks
+
+
+def _figures(snapshot: Snapshot, previous: Snapshot | None) -> list[str]:
+    if previous and previous.gates:
+        return ["#### What moved", diff_snapshots(previous, snapshot).markdown(top=5)]
     profiles = [
         (title(gate.profile), "; ".join(map(": ".join, total_rows(gate.profile)[:2])))
         for gate in snapshot.current()
         if gate.profile
     ]
-    return blocks + _capped(("Profile", "Totals"), profiles)
+    return _capped(("Profile", "Totals"), profiles)
 
 
 def _capped(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from htpflow.checks import listing
-from htpflow.profiles.changes import Change, mismatch, row_changes, total_changes
+from htpflow.profiles.changes import Change, mismatch, notable, row_changes, total_changes
 from htpflow.profiles.figures import COSTS, TOTALS, best_cost, written
 from htpflow.profiles.profile import Profile
 from htpflow.profiles.tables import Table, markdown_text, printable
@@ -45,7 +45,7 @@ class Section:
         return [
             Table(
                 (f"{noun}, by {COSTS[self.cost].label}", "Before", "After", "Change"),
-                [(change.name, *_cells(change)) for change in changes[:top]],
+                [(change.name, *_cells(change)) for change in notable(changes, top)],
                 right={1, 2, 3},
             )
             for noun, changes in (("Node", self.nodes), ("Kernel", self.kernels))

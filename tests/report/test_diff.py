@@ -38,6 +38,12 @@ def test_text_says_what_moved_and_that_it_is_an_estimate(before, after):
     ]
 
 
+def test_tables_leave_out_rounding_and_json_keeps_it():
+    diff = diff_profiles(estimate(conv=9000, pool=500), estimate(conv=4000, pool=501))
+    assert "pool" not in diff.text()
+    assert [node["name"] for node in diff.to_json()["sections"][0]["nodes"]] == ["conv", "pool"]
+
+
 def test_equal_builds_say_so(before):
     diff = diff_snapshots(before, before)
     assert diff.text().startswith("No figure moved.")
