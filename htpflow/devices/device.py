@@ -2,7 +2,7 @@
 
 import hashlib
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import Soc
 
 _SLOWEST_BYTES_PER_SECOND = 200_000
+_HEADROOM_BYTES = 1_000_000
 _KILLED = 137
 
 
@@ -93,10 +94,20 @@ class Device:
         rows = (line.partition(" ./") for line in self._script(script, f"listing {folder}").splitlines())
         return {name: int(size) for size, _, name in rows if name}
 
-    def remove(self, folder: str) -> None:
-        self._script(f"rm -rf {shlex.quote(folder)}", f"removing {folder}")
+    def clear(self, folder: str, keep: Iterable[str] = ()) -> None:
+        """Remove each entry of `folder`, but for those that `keep` names."""
+        quoted, spared = shlex.quote(folder), "".join(f" ! -name {shlex.quote(name)}" for name in keep)
+        script = f"[ ! -d {quoted} ] || find {quoted} -mindepth 1 -maxdepth 1{spared} -exec rm -rf {{}} +"
+        self._script(script, f"clearing {folder}")
 
-    def require_room(self, folder: str, size: int, purpose: str) -> None:
+    def make_folder(self, folder: str) -> None:
+        self._script(f"mkdir -p {shlex.quote(folder)}", f"making {folder}")
+
+    def require_headroom(self, folder: str, purpose: str) -> None:
+        """Programs hide why a write failed. With next to no room left, that is taken to be the reason."""
+        self._require_room(folder, _HEADROOM_BYTES, purpose)
+
+    def _require_room(self, folder: str, size: int, purpose: str) -> None:
         report = self._script(f"df -Pk {shlex.quote(folder)}", "measuring its free space")
         free = int(report.splitlines()[-1].split()[3]) * 1024
         if free < size:
@@ -126,7 +137,7 @@ class Device:
                 self._script("true", "answering")
             except ToolError:
                 raise error from None
-            self.require_room(folder, size, name)
+            self._require_room(folder, size, name)
             raise ToolError(f"device {self} refused {folder}/{name}. Is that folder writable?") from error
 
     def _script(self, script: str, doing: str, seconds: float = 0) -> str:

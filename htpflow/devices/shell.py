@@ -10,10 +10,13 @@ from htpflow.errors import InputError
 
 @dataclass(frozen=True)
 class ShellCommand:
+    """`log` is a file on the device that takes all of its output, where that may be large."""
+
     argv: tuple[str, ...]
     folder: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     seconds: int = 1800
+    log: str | None = None
 
     def __post_init__(self) -> None:
         for name in self.env:
@@ -26,4 +29,5 @@ class ShellCommand:
         """The device enforces the deadline too, since a program outlives the shell that adb hangs up on."""
         enter = f"cd -- {shlex.quote(self.folder)} && " if self.folder else ""
         settings = "".join(f"{name}={shlex.quote(value)} " for name, value in self.env.items())
-        return f"{enter}{settings}timeout -s KILL {self.seconds} {shlex.join(self.argv)} </dev/null"
+        script = f"{enter}{settings}timeout -s KILL {self.seconds} {shlex.join(self.argv)} </dev/null"
+        return f"{{ {script}; }} >{shlex.quote(self.log)} 2>&1" if self.log else script

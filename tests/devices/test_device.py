@@ -90,8 +90,8 @@ def test_users_text_reaches_the_device_as_text(phone, tmp_path):
     command = ShellCommand(("sh", "-c", 'printf "%s|" "$1" "$V" "$PWD"', "sh", text), folder, {"V": text})
     assert phone.device.run(command) == (0, f"{text}|{text}|{folder}|")
     assert phone.device.sizes(folder) == {"a": 2}
-    phone.device.remove(folder)
-    assert not list(phone.storage.iterdir())
+    phone.device.clear(folder)
+    assert [path.name for path in phone.storage.rglob("*")] == [text.replace("/", "_")]
     with pytest.raises(InputError, match="environment variable"):
         ShellCommand(("true",), env={"A;B": "1"})
 

@@ -1,0 +1,170 @@
+"""Every command line that htpflow gives to the SDK. Real runs and `run --dry-run` both start here."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from htpflow.errors import InputError
+from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.toolchains.sdk import configs
+from htpflow.toolchains.sdk.invocation import Invocation, json_text
+
+MODEL = "model.onnx"
+OVERRIDES = "quantization_overrides.json"
+ENCODED = "model_encoded.dlc"
+DLC = "model.dlc"
+CONTEXT = "context.bin"
+BUNDLE = "bundle.dlc"
+CONTEXT_INFO = "context.json"
+OUT = "out"
+PROFILING_LOG = "qnn-profiling-data_0.log"
+SCHEMATIC = "schematic.bin"
+TRACE = "chrometrace.json"
+PREPARE_LIBRARY = "libQnnHtpPrepare.so"
+
+_BACKEND = ("--backend", "libQnnHtp.so")
+_DLC_READER = "libQnnModelDlc.so"
+_FROM_DLC = ("--model", _DLC_READER, "--dlc_path")
+_CONFIG = ("--config_file", configs.WRAPPER)
+_TRACING = ("--profiling_level", "detailed", "--profiling_option", "optrace")
+_PRESERVE_TYPES = "--preserve_io_datatype"
+_SYSTEM = "libQnnSystem.so"
+
+
+class Edge(NamedTuple):
+    """A graph's input or output, as far as the converter must be told of it."""
+
+    name: str
+    quantized: bool = True
+    channel_last: bool = False
+
+
+def convert(graph: str, inputs: Sequence[Edge], outputs: Sequence[Edge]) -> Invocation:
+    """The graph takes its name from the output file. NONTRIVIAL keeps a tensor's axes as they are."""
+    args = ["--input_network", MODEL, "--output_path", f"{graph}.dlc", "--target_backend", "HTP"]
+    args += ["--quantization_overrides", OVERRIDES, "--float_bitwidth", "16"]
+    for side, edges in (("input", inputs), ("output", outputs)):
+        for edge in edges:
+            if edge.name.startswith("-"):
+                raise InputError(
+                    f"qairt-converter would take the {side} {edge.name!r} for a flag. Rename it."
+                )
+            source, desired = ("NCHW", "NHWC") if edge.channel_last else ("NONTRIVIAL", "NONTRIVIAL")
+            args += [f"--source_model_{side}_layout", edge.name, source]
+            args += [f"--desired_{side}_layout", edge.name, desired]
+    if plain := [edge.name for edge in (*inputs, *outputs) if not edge.quantized]:
+        return Invocation("qairt-converter", [*args, _PRESERVE_TYPES, *plain], probed=[_PRESERVE_TYPES])
+    return Invocation("qairt-converter", args)
+
+
+def quantize(pipeline: Pipeline) -> Invocation:
+    """The widths here apply only to tensors without an encoding, and the coverage gate allows none."""
+    precision = pipeline.encodings.precision or "w8a8"
+    activation_bits = "16" if precision.endswith("16") else "8"
+    args = ["--input_dlc", ENCODED, "--output_dlc", DLC, "--target_backend", "HTP", "--enable_float_fallback"]
+    args += ["--act_bitwidth", activation_bits, "--weights_bitwidth", "4" if "w4" in precision else "8"]
+    args += ["--bias_bitwidth", "32", "--param_quantizer_schema", "symmetric"]
+    if precision.endswith("a16"):
+        args.append("--restrict_quantization_steps=-0x8000 0x7F7F")
+    if "w4" in precision:
+        args.append("--pack_4_bit_weights")
+    return Invocation("qairt-quantizer", args, probed=["--enable_float_fallback"])
+
+
+def dlc_names(graphs: Sequence[str]) -> list[str]:
+    return [f"{graph}.dlc" for graph in graphs] if len(graphs) > 1 else [DLC]
+
+
+def compile_context(graphs: Sequence[str], target: Target) -> Invocation:
+    """The op mapping is rendered from the schematic, which only a traced compile writes."""
+    return _traced_compile(graphs, configs.compile_settings(graphs, target))
+
+
+def estimate(graphs: Sequence[str], target: Target) -> Invocation:
+    return _traced_compile(graphs, configs.hextimate_settings(graphs, target))
+
+
+def bundle(graphs: Sequence[str], targets: Sequence[Target], weight_sharing: bool) -> Invocation:
+    settings = {each.soc.name: configs.bundle_settings(graphs, each, weight_sharing) for each in targets}
+    return _generator(graphs, configs.for_several_socs(settings), ["--output_dlc", BUNDLE], "--output_dlc")
+
+
+def describe_context() -> Invocation:
+    return Invocation(
+        "qnn-context-binary-utility", ["--context_binary", CONTEXT, "--json_file", CONTEXT_INFO]
+    )
+
+
+def run(
+    artifact: str,
+    inputs: Mapping[str, int],
+    samples: int,
+    place: tuple[int, int] = (0, 1),
+    *,
+    native_inputs: bool = True,
+) -> Invocation:
+    """Run CONTEXT or BUNDLE as it is, or DLC after preparing it.
+
+    Args:
+        inputs: In the compiled graph's order and by its names, the number in "in/<sample>/<number>.raw".
+        place: The index of the graph to run, and the number of graphs that the artifact holds.
+        native_inputs: Without it the files hold float32, which the tool quantizes.
+    """
+    source, libraries = {
+        CONTEXT: (["--retrieve_context", CONTEXT], []),
+        BUNDLE: (["--dlc_path", BUNDLE], [_DLC_READER]),
+        DLC: ([*_FROM_DLC, DLC], [PREPARE_LIBRARY]),
+    }[artifact]
+    lists = ",".join("input_list.txt" if index == place[0] else "__" for index in range(place[1]))
+    # The list's syntax cannot hold every name. Without names, files go by their order.
+    by_name = all(re.fullmatch(r"[\w/][\w/.:-]*", name) for name in inputs)
+    rows = (
+        " ".join(f"{name}:=" * by_name + f"in/{sample}/{number}.raw" for name, number in inputs.items())
+        for sample in range(samples)
+    )
+    native = ["--use_native_input_files"] * native_inputs + ["--use_native_output_files"]
+    return Invocation(
+        "qnn-net-run",
+        [*_BACKEND, *source, "--input_list", lists, "--output_dir", OUT, *native],
+        files={"input_list.txt": "".join(f"{row}\n" for row in rows)},
+        libraries=[_SYSTEM, *libraries],
+        probed=["--dlc_path"] if artifact == BUNDLE else [],
+    )
+
+
+def traced(plain: Invocation, graphs: Sequence[str], target: Target, inferences: int) -> Invocation:
+    """`plain`, a `run`, with optrace on. The graphs' options matter only if the device prepares them."""
+    settings = configs.compile_settings(graphs if DLC in plain.args else (), target)
+    return replace(
+        plain,
+        args=[*plain.args, *_CONFIG, *_TRACING, "--num_inferences", str(inferences)],
+        files={**plain.files, **configs.for_one_soc(configs.at_full_speed(settings))},
+        libraries=[*plain.libraries, configs.EXTENSIONS],
+    )
+
+
+def view_trace() -> Invocation:
+    args = ["--reader", "libQnnHtpOptraceProfilingReader.so", "--input_log", PROFILING_LOG]
+    args += ["--schematic", SCHEMATIC, "--config", "viewer.json", "--output", TRACE]
+    features = {"features": {"qhas_json": True, "htp_json": True}}
+    return Invocation("qnn-profile-viewer", args, {"viewer.json": json_text(features)})
+
+
+def view_timings() -> Invocation:
+    """The trace covers the first inference only. This prints every one."""
+    return Invocation(
+        "qnn-profile-viewer", ["--reader", "libQnnHtpProfilingReader.so", "--input_log", PROFILING_LOG]
+    )
+
+
+def _traced_compile(graphs: Sequence[str], settings: configs.Settings) -> Invocation:
+    mapping = "--save_backend_op_mapping"
+    return _generator(graphs, configs.for_one_soc(settings), [*_TRACING, mapping], mapping)
+
+
+def _generator(graphs: Sequence[str], files: dict[str, str], more: Sequence[str], probed: str) -> Invocation:
+    source = [*_BACKEND, *_FROM_DLC, ",".join(dlc_names(graphs))]
+    args = [*source, "--binary_file", CONTEXT.removesuffix(".bin"), "--output_dir", OUT, *_CONFIG, *more]
+    libraries = [_SYSTEM, configs.EXTENSIONS]
+    return Invocation("qnn-context-binary-generator", args, files, libraries, probed=[probed])

@@ -1,0 +1,120 @@
+"""Finding a QAIRT SDK, and what its version allows."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from htpflow.errors import InputError
+from htpflow.spec.pipeline import Pipeline
+
+HOST = "x86_64-linux-clang"
+ROOT_VARIABLES = ("QAIRT_SDK_ROOT", "QNN_SDK_ROOT")
+PYTHON_VARIABLE = "HTPFLOW_SDK_PYTHON"
+# The QNN release inside the pinned onnxruntime-qnn wheel.
+EMBEDDED_RELEASE = "2.51"
+
+Feature = Literal["Encodings format 1.0.0", "Hextimate", "An FCB"]
+_FIRST_RELEASE: dict[Feature, str] = {
+    "Encodings format 1.0.0": "2.25",
+    # Older releases ignore the request without a word.
+    "Hextimate": "2.41",
+    "An FCB": "2.48",
+}
+
+
+def release(version: str) -> tuple[int, ...]:
+    """(2, 51) of "v2.51.0.260929181845". Empty when the text holds no version."""
+    match = re.search(r"(\d+)\.(\d+)", version)
+    return tuple(map(int, match.groups())) if match else ()
+
+
+@dataclass(frozen=True)
+class Installation:
+    """`python` runs the converter and the quantizer. None leaves that to their first line."""
+
+    root: Path
+    version: str
+    build_id: str
+    python: str | None = None
+
+    def file(self, name: str) -> Path:
+        path = self.root / name
+        if not path.is_file():
+            raise InputError(f"the SDK {self.version} at {self.root} has no {name}. Install one that has.")
+        return path
+
+    def require(self, feature: Feature) -> None:
+        if release(self.version) < release(_FIRST_RELEASE[feature]):
+            raise InputError(
+                f"{feature} needs SDK {_FIRST_RELEASE[feature]} or newer, but {self.root} is {self.version}. "
+                "Set sdk.root or QAIRT_SDK_ROOT to a newer one."
+            )
+
+    def require_able_to_load(self, artifact: str, compiler: str) -> None:
+        """A runtime older than the compiler fails on the device, saying no more than "error 5000"."""
+        if release(self.version) < release(compiler):
+            needed = ".".join(map(str, release(compiler)))
+            raise InputError(
+                f"{artifact} was made by QNN {needed}, which the SDK {self.version} at {self.root} cannot "
+                f"load. Use SDK {needed} or newer, or build it with this one (toolchain: sdk)."
+            )
+
+    def environment(self) -> dict[str, str]:
+        """What the SDK's envsetup.sh sets."""
+        searched = {"PATH": f"bin/{HOST}", "LD_LIBRARY_PATH": f"lib/{HOST}", "PYTHONPATH": "lib/python"}
+        return {
+            **os.environ,
+            **dict.fromkeys((*ROOT_VARIABLES, "SNPE_ROOT"), str(self.root)),
+            **{
+                variable: os.pathsep.join(filter(None, (str(self.root / folder), os.environ.get(variable))))
+                for variable, folder in searched.items()
+            },
+        }
+
+    @property
+    def location(self) -> dict[str, str | None]:
+        """For an Action's `extras`: the arguments of `find_sdk`."""
+        return {"root": str(self.root), "python": self.python}
+
+
+def find_sdk(root: str | os.PathLike[str] | None = None, python: str | None = None) -> Installation:
+    """The SDK at `root`, or else where QAIRT_SDK_ROOT or QNN_SDK_ROOT says."""
+    root = root or next(filter(None, map(os.environ.get, ROOT_VARIABLES)), None)
+    if not root:
+        raise InputError("this needs Qualcomm's QAIRT SDK. Name its folder in sdk.root or QAIRT_SDK_ROOT.")
+    folder = Path(root).expanduser().absolute()
+    try:
+        text = (folder / "sdk.yaml").read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise InputError(
+            f"{folder} is no QAIRT SDK: it has no readable sdk.yaml. Name the folder that holds that file, "
+            "usually qairt/<version>."
+        ) from error
+    # Not through a YAML parser, which would read version 2.50 as the number 2.5.
+    fields = dict(re.findall(r"""^(version|build_id):[ \t]*["']?([\w.-]+)""", text, re.MULTILINE))
+    if not release(fields.get("version", "")):
+        raise InputError(f"{folder / 'sdk.yaml'} names no version. Unpack the SDK again.")
+    return Installation(folder, fields["version"], fields.get("build_id", ""), _interpreter(python))
+
+
+def sdk_for(pipeline: Pipeline) -> Installation:
+    root, python = pipeline.sdk.root, pipeline.sdk.python
+    if python and os.sep in python:
+        python = str(pipeline.resolve(python))
+    try:
+        return find_sdk(pipeline.resolve(root) if root else None, python)
+    except InputError as error:
+        raise InputError(f"{pipeline.where('sdk')}: {error}") from error
+
+
+def _interpreter(python: str | None) -> str | None:
+    python = python or os.environ.get(PYTHON_VARIABLE)
+    if not python:
+        return None
+    if found := shutil.which(python):
+        # Not resolved: a virtual environment's Python is a link, and must be started by that name.
+        return str(Path(found).absolute())
+    raise InputError(f"the SDK's Python, {python}, is no program. Correct sdk.python or {PYTHON_VARIABLE}.")

@@ -1,0 +1,76 @@
+"""What the SDK's programs print. Lines from their native code may lack a newline, so nothing is anchored."""
+
+import re
+from typing import NamedTuple
+
+_CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
+_NEXT_MESSAGE = r"(?=\[ [A-Z]+ \]|\d{4}-\d\d-\d\d \d\d:|\n|\Z)"
+# With a full stop in place of the colon, the same words mean that nothing fell back.
+_FALLBACK = re.compile(rf"Following OPs fallback to float:\s*(.+?)\.[ \t]*{_NEXT_MESSAGE}", re.DOTALL)
+_IGNORED = re.compile(r"Invalid override provided\. Tensor (.+?) is not Quantizable")
+_MACHINE_FAULTS = re.compile(
+    r"No module named|ImportError|MemoryError|\[Errno \d+\]|cannot open shared object"
+)
+_COMPILER_REFUSALS = re.compile(
+    r"Graph Finalize failure|Failed to finalize graph|validateOpConfig failed|no properties registered"
+)
+
+
+class Conversion(NamedTuple):
+    """`processed` counts uses of encodings, not entries of the file: only None and 0 tell anything."""
+
+    succeeded: bool
+    processed: int | None
+    float_fallback: list[str]
+    ignored_encodings: list[str]
+
+
+def plain(output: bytes) -> str:
+    """Without the terminal controls of progress lines."""
+    return _CONTROLS.sub("", output.decode(errors="replace"))
+
+
+def read_conversion(log: str) -> Conversion:
+    processed = re.search(r"Processed (\d+) quantization encodings", log)
+    fallen = (name.strip() for names in _FALLBACK.findall(log) for name in names.split(","))
+    return Conversion(
+        succeeded="INFO_CONVERSION_SUCCESS" in log and "INFO_WRITE_SUCCESS" in log,
+        processed=int(processed[1]) if processed else None,
+        float_fallback=list(dict.fromkeys(filter(None, fallen))),
+        ignored_encodings=list(dict.fromkeys(_IGNORED.findall(log))),
+    )
+
+
+def python_tool_refusal(log: str) -> str | None:
+    """Why the converter or quantizer would not take the model. None if the machine is to blame."""
+    match = re.search(r"Encountered Error: *(.+)", log)
+    return match[1].strip() if match and not _MACHINE_FAULTS.search(log) else None
+
+
+def quantized(log: str) -> bool:
+    return "Quantized Model saved at" in log and "Skipping quantization, no input_list" not in log
+
+
+def compiler_refused(log: str) -> bool:
+    return bool(_COMPILER_REFUSALS.search(log))
+
+
+def spill_bytes(log: str) -> list[int]:
+    """Of each graph, in the order of compiling."""
+    return [int(size) for size in re.findall(r"\bspill_bytes=(\d+)", log)]
+
+
+def unknown_keys(log: str) -> list[str]:
+    """Settings that a tool did not understand, and went on without."""
+    return re.findall(r"Unknown Key[:= ]+(\S+)", log)
+
+
+def executed(log: str) -> bool:
+    return "Finished Executing Graphs" in log
+
+
+def ending(log: str, lines: int = 3) -> str:
+    """For a message: the first errors, or else the last lines."""
+    every = [line.strip() for line in log.splitlines() if line.strip()]
+    errors = [line for line in every if re.search(r"\[ *ERROR *\]|<E>|failure|Error:", line)]
+    return " | ".join(errors[:lines] or every[-lines:])[:600] or "nothing"

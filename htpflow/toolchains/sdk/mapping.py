@@ -1,0 +1,76 @@
+"""`<graph>_bottom_mapping.json`, the lowered graph, and its twin from before lowering."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from htpflow.errors import ToolError
+from htpflow.toolchains.evidence import NO_NODE
+from htpflow.toolchains.lowered import CONSTANT, LoweredGraph, LoweredOp, Traffic
+from htpflow.toolchains.names import qnn_name
+
+# A type's code is one of these, then its width in decimal digits read as hexadecimal: 0x408 is QUInt8.
+_KINDS = {0: "Int", 1: "UInt", 2: "Float", 3: "QInt", 4: "QUInt", 5: "Bool"}
+_STATIC = 4
+_LAST_WORD = re.compile(r"[_./:][^_./:]*$")
+
+
+def node_finder(nodes: Mapping[str, str]) -> Callable[[str], str]:
+    """From a QNN op's name to the user's node. `nodes` has the ops that are known by name.
+
+    The tools may respell a name, and name the ops that they add after the one they serve: "fc_pre_reshape".
+    """
+    known = {qnn_name(op): node for op, node in nodes.items()} | dict(nodes)
+
+    @cache
+    def node_of(op: str) -> str:
+        shortened = 1
+        while shortened and op not in known:
+            op, shortened = _LAST_WORD.subn("", op)
+        return known.get(op, NO_NODE)
+
+    return node_of
+
+
+def read_mapping(after: Path, before: Path, node_of: Callable[[str], str]) -> LoweredGraph:
+    return LoweredGraph(_ops(after, node_of), list(_ops(before, node_of).values()))
+
+
+def _ops(path: Path, node_of: Callable[[str], str]) -> dict[int, LoweredOp]:
+    try:
+        graph = json.loads(path.read_bytes())["graph"]
+        tensors = {int(key, 16): tensor for key, tensor in graph["tensors"].items()}
+        ops = {
+            int(key, 16): _op(node, tensors.get(int(key, 16), {}), node_of)
+            for key, node in graph["nodes"].items()
+        }
+        # Constants are tensors here, not nodes. Each is charged to its first reader.
+        constants = {
+            source: LoweredOp(CONSTANT, op.node, (), *_type(tensors[source]))
+            for op in reversed(ops.values())
+            for source in op.inputs
+            if source not in ops and tensors.get(source, {}).get("type") == _STATIC
+        }
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ToolError(
+            f"qnn-context-binary-generator wrote a {path.name} that cannot be read: {error!r}."
+        ) from error
+    if not ops:
+        raise ToolError(f"{path.name} lists no ops, so the context's kernels cannot be checked.")
+    return ops | constants
+
+
+def _op(node: Mapping[str, Any], output: Mapping[str, Any], node_of: Callable[[str], str]) -> LoweredOp:
+    params = {name: next(iter(typed.values())) for name, typed in node.get("scalar_params", {}).items()}
+    traffic = Traffic(*(params.get(f"mem_{name.removesuffix('_bytes')}", 0) for name in Traffic._fields))
+    inputs = tuple(int(source, 16) for source in node["input_names"])
+    owner = node_of(params.get("qnn_op_name") or node.get("grouping", ""))
+    return LoweredOp(node["type"], owner, inputs, *_type(output), traffic)
+
+
+def _type(tensor: Mapping[str, Any]) -> tuple[str | None, tuple[int, ...]]:
+    kind, width = divmod(tensor.get("data_type", -1), 256)
+    return f"{_KINDS[kind]}{width:x}" if kind in _KINDS else None, tuple(tensor.get("dims", ()))

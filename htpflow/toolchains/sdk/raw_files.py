@@ -1,0 +1,70 @@
+"""Which raw file of a qnn-net-run holds which tensor."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from htpflow.checks import listing
+from htpflow.errors import ToolError
+from htpflow.toolchains.dtypes import item_bytes
+from htpflow.toolchains.evidence import Tensor
+from htpflow.toolchains.names import match_names
+
+_RESULT = re.compile(r"(?:.*?/)?Result_(\d+)/(.+)\.raw")
+
+
+def size_bytes(tensor: Tensor) -> int:
+    return math.prod(tensor["shape"]) * item_bytes(tensor["dtype"])
+
+
+def count_samples(raw_files: Iterable[str]) -> int:
+    return len({name.partition("/")[0] for name in raw_files})
+
+
+def bound(declared: Sequence[Tensor], compiled: Sequence[Tensor]) -> dict[str, int]:
+    """For each compiled tensor, in their order, its index in `declared`, which may hold unread inputs too."""
+    names = [tensor["name"] for tensor in declared]
+    indexes = {
+        found: names.index(name) for name, found in match_names(names, (t["name"] for t in compiled)).items()
+    }
+    for tensor in compiled:
+        if tensor["name"] not in indexes:
+            raise ToolError(f"The context has {tensor['name']}, but the model declares {listing(names)}.")
+    return {tensor["name"]: indexes[tensor["name"]] for tensor in compiled}
+
+
+def expected_outputs(declared: Sequence[Tensor], compiled: Sequence[Tensor]) -> list[Tensor]:
+    """`declared`, under the names that the compiled graph has for them."""
+    names = {index: name for name, index in bound(declared, compiled).items()}
+    return [{**tensor, "name": names.get(index, tensor["name"])} for index, tensor in enumerate(declared)]
+
+
+def locate_outputs(
+    sizes: Mapping[str, int], outputs: Sequence[Tensor], samples: int, where: str
+) -> dict[str, str]:
+    """For each "<sample>/<output's index>.raw", the file in `sizes` that holds it."""
+    exact = {(int(match[1]), match[2]): match[0] for match in map(_RESULT.fullmatch, sizes) if match}
+    cleaned = {(sample, _cleaned(stem)): file for (sample, stem), file in exact.items()}
+    spellings = [_cleaned(tensor["name"]) for tensor in outputs]
+    located = {}
+    for sample in range(samples):
+        for index, tensor in enumerate(outputs):
+            stems = (f"{tensor['name']}_native", tensor["name"])
+            candidates = [exact.get((sample, stem)) for stem in stems]
+            # Releases differ in how they spell a name that is no file name. Never guess between two tensors.
+            if spellings.count(spellings[index]) == 1:
+                candidates += [cleaned.get((sample, _cleaned(stem))) for stem in stems]
+            file = next(filter(None, candidates), None)
+            if file is None:
+                raise ToolError(f"qnn-net-run {where} wrote no output {tensor['name']} for sample {sample}.")
+            if sizes[file] != size_bytes(tensor):
+                raise ToolError(
+                    f"qnn-net-run {where} wrote {sizes[file]} bytes of output {tensor['name']}, "
+                    f"not {size_bytes(tensor)}. Is the disk full?"
+                )
+            located[f"{sample}/{index}.raw"] = file
+    return located
+
+
+def _cleaned(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]", "_", name).lstrip("_")

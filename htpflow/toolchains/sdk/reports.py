@@ -1,0 +1,82 @@
+"""From a profiling log and its schematic to the viewer's reports, and from those to a Profile."""
+
+import io
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from htpflow.errors import InputError, ToolError
+from htpflow.profiles.profile import Profile
+from htpflow.profiles.read import read_profile
+from htpflow.toolchains.sdk import commands
+from htpflow.toolchains.sdk.commands import PROFILING_LOG, SCHEMATIC, TRACE
+from htpflow.toolchains.sdk.host import Host
+
+QHAS_HTML = "chrometrace_qnn_htp_analysis_summary.html"
+QHAS_JSON = "chrometrace_qnn_htp_analysis_summary.json"
+GRAPH = "chrometrace_htp.json"
+GRAPH_BEFORE = "chrometrace_htp_graph_before.json"
+TIMINGS = "timings.txt"
+
+
+def write_reports(host: Host, log: Path, schematic: Path, scratch: Path, folder: Path) -> None:
+    """The trace, the QHAS page, and those of the other reports that are there and are whole JSON."""
+    outcome = host.run(commands.view_trace(), scratch, {PROFILING_LOG: log, SCHEMATIC: schematic})
+    optional = [scratch / name for name in (GRAPH, GRAPH_BEFORE, QHAS_JSON) if _is_json(scratch / name)]
+    for path in (outcome.output(TRACE), outcome.output(QHAS_HTML), *optional):
+        shutil.move(path, folder / path.name)
+
+
+def write_timings(host: Host, log: Path, scratch: Path, folder: Path) -> None:
+    outcome = host.run(commands.view_timings(), scratch, {PROFILING_LOG: log})
+    outcome.require_success()
+    (folder / TIMINGS).write_text(outcome.log, encoding="utf-8")
+
+
+def publish(source: Path, folder: Path) -> dict[str, Path]:
+    """Move the reports into `folder`, where none from an earlier run may stay."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = (TRACE, QHAS_HTML, QHAS_JSON, GRAPH, GRAPH_BEFORE)
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    return {
+        name: Path(shutil.move(source / name, folder / name)) for name in names if (source / name).exists()
+    }
+
+
+def estimated_profile(folder: Path, soc: str) -> Profile:
+    return replace(_read(folder / TRACE), route="hextimate", soc=soc, measured=False)
+
+
+def measured_profile(folder: Path, soc: str) -> Profile:
+    """Rows are the trace's, so of the cold inference. Whether it was a device at all is the timings' word."""
+    trace, timings = _read(folder / TRACE), _read(folder / TIMINGS)
+    total = _read(folder / QHAS_JSON).total if (folder / QHAS_JSON).exists() else trace.total
+    total = replace(total, usec=total.usec or timings.total.usec)
+    return replace(
+        trace, soc=soc, measured=timings.measured, total=total, runs=timings.runs, notes=timings.notes
+    )
+
+
+def with_nodes(profile: Profile, node_of: Callable[[str], str]) -> Profile:
+    """The viewer names QNN's ops. One that serves no node of the user's, such as Input, keeps its name."""
+    return replace(
+        profile, ops=tuple(replace(op, node=node_of(op.node or "") or op.node) for op in profile.ops)
+    )
+
+
+def _read(path: Path) -> Profile:
+    try:
+        return read_profile(io.BytesIO(path.read_bytes()), name=path.name)
+    except InputError as error:
+        raise ToolError(f"qnn-profile-viewer wrote an unusable {error}") from error
+
+
+def _is_json(path: Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True

@@ -1,0 +1,59 @@
+"""qairt-converter. Its encoded DLC is an archive of the QDQ model."""
+
+import contextlib
+import json
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from tests.standins.program import python_log
+
+LAYOUT = {"nargs": 2, "action": "append", "default": []}
+FLAGS = {
+    "--input_network -i": {"required": True},
+    "--output_path -o": {"required": True},
+    "--quantization_overrides": {"required": True},
+    "--target_backend": {"choices": ["HTP"]},
+    "--float_bitwidth": {"choices": ["16", "32"]},
+    "--source_model_input_layout": LAYOUT,
+    "--desired_input_layout": LAYOUT,
+    "--source_model_output_layout": LAYOUT,
+    "--desired_output_layout": LAYOUT,
+    "--preserve_io_datatype": {"nargs": "*"},
+}
+
+
+def run(args):
+    python_log("INFO", "INFO_INITIALIZATION_SUCCESS: ")
+    python_log("INFO", "Processing user provided quantization encodings: ")
+    model, overrides, output = (
+        Path(p).absolute() for p in (args.input_network, args.quantization_overrides, args.output_path)
+    )
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for path in model.parent.glob(f"{model.name}*"):
+            Path(path.name).symlink_to(path)
+        Path("quantization_overrides.json").symlink_to(overrides)
+        facts = _convert(args, json.loads(overrides.read_text()))
+        with zipfile.ZipFile(output, "w") as archive:
+            archive.writestr(zipfile.ZipInfo("facts.json"), json.dumps({**facts, "graph": output.stem}))
+            for path in sorted(Path().glob("model_encoded.onnx*")):
+                archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes())
+    python_log("INFO", f"Processed {facts['applied'] + len(facts['nodes'])} quantization encodings")
+    python_log("INFO", "INFO_INITIALIZATION_SUCCESS: ")
+    fallen = [*facts["float_nodes"], *facts["unencoded"]]
+    print("[ WARNING ] Following OPs fallback to float" + (f":\n{', '.join(fallen)}." if fallen else "."))
+    python_log("INFO", "INFO_CONVERSION_SUCCESS: Conversion completed successfully")
+    python_log("INFO", "INFO_WRITE_SUCCESS: ")
+
+
+def _convert(args, overrides):
+    from htpflow.encodings.conversion import convert
+
+    if overrides["version"] != "1.0.0":
+        python_log("ERROR", f"Encountered Error: unsupported encodings version {overrides['version']}")
+        sys.exit(1)
+    turned = any(layout == "NHWC" for _, layout in (*args.desired_input_layout, *args.desired_output_layout))
+    quantized = {entry["name"] for entry in overrides["activation_encodings"] if entry["dtype"] == "INT"}
+    float_edges = quantized.intersection(args.preserve_io_datatype or ())
+    return convert("channel_last" if turned else "onnx", "float" if float_edges else "native", to_grid=True)
