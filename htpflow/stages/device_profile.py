@@ -17,7 +17,7 @@ from htpflow.toolchains.evidence import Io, Tensor
 from htpflow.toolchains.names import graph_name, qnn_name
 from htpflow.toolchains.sdk import commands
 from htpflow.toolchains.sdk.actions import DeviceChoice, SdkJob
-from htpflow.toolchains.sdk.installation import EMBEDDED_RELEASE
+from htpflow.toolchains.sdk.dlc_version import dlc_version
 from htpflow.toolchains.sdk.on_device import DeviceRun
 from htpflow.toolchains.sdk.raw_files import bound
 
@@ -93,11 +93,12 @@ class DeviceProfile(ProfileStage):
 
     def _online(self, job: Job) -> Made:
         quantized = job.made(self._quantize)
-        compiler = EMBEDDED_RELEASE if self.pipeline.toolchain == "embedded" else ""
+        dlc = quantized.files[commands.DLC]
+        compiler = job.remember(["DLC version", dlc.digest], lambda: dlc_version(job.path(dlc)))
         sdk = runtime_for(job, self.pipeline, commands.DLC, compiler)
         io: Io = quantized.evidence["io"] or quantized.evidence["source"]["io"]
         inputs: list[Tensor] = [{**tensor, "name": qnn_name(tensor["name"])} for tensor in io["inputs"]]
-        traced = self._trace(sdk, named(commands.DLC, quantized.files), inputs, (0, 1))
+        traced = self._trace(sdk, {commands.DLC: dlc}, inputs, (0, 1))
         return self._view(sdk, traced, traced.files[commands.SCHEMATIC])
 
     def _trace(

@@ -6,7 +6,7 @@ from htpflow.spec.load import load_specs
 from htpflow.stages.dry_run import dry_run
 from tests.support.adb import FOLDER
 
-OP = "ggml-hex: HTP0 profile-op MUL_MAT|w x x -> y|64:64 x 64:1 -> 64:1|q4_0 x f32 -> f32|1:1|----|usec 7 cycles 90"
+OP = "ggml-hex: HTP0 profile-op MUL_MAT|w x x -> y|8:8 x 8:1 -> 8:1|f16 x f32 -> f32|1:1|----|usec 7 cycles 9"
 
 
 def devices(*phones):

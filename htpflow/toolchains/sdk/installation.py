@@ -13,8 +13,6 @@ from htpflow.spec.pipeline import Pipeline
 HOST = "x86_64-linux-clang"
 ROOT_VARIABLES = ("QAIRT_SDK_ROOT", "QNN_SDK_ROOT")
 PYTHON_VARIABLE = "HTPFLOW_SDK_PYTHON"
-# The QNN release inside the pinned onnxruntime-qnn wheel.
-EMBEDDED_RELEASE = "2.51"
 
 Feature = Literal["Encodings format 1.0.0", "Hextimate", "An FCB"]
 _FIRST_RELEASE: dict[Feature, str] = {

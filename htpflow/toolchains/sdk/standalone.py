@@ -14,6 +14,7 @@ from htpflow.toolchains.sdk.arrays import Inputs, write_raw
 from htpflow.toolchains.sdk.commands import CONTEXT, DLC, OUT, PROFILING_LOG, SCHEMATIC
 from htpflow.toolchains.sdk.context_info import read_context
 from htpflow.toolchains.sdk.device_running import Runner
+from htpflow.toolchains.sdk.dlc_version import dlc_version
 from htpflow.toolchains.sdk.host import Host
 from htpflow.toolchains.sdk.on_device import DeviceRun
 
@@ -28,7 +29,7 @@ class Binary(NamedTuple):
 
 def check_binary(host: Host, path: Path, soc: Soc, work: Path, artifact_dir: Path) -> Binary:
     if path.suffix.lower() == ".dlc":
-        _require_plain_dlc(path)
+        _require_plain_dlc(host, path)
         return Binary(path)
     _require_file(path)
     context = read_context(host, path, work / "utility")
@@ -64,7 +65,7 @@ def trace(
 
 
 def estimate(host: Host, dlc: Path, target: Target, work: Path) -> None:
-    _require_plain_dlc(dlc)
+    _require_plain_dlc(host, dlc)
     outcome = host.run(commands.estimate((), target), work / "generator", {DLC: dlc})
     log, schematic = outcome.output(f"{OUT}/{PROFILING_LOG}"), outcome.output("*_schematic.bin")
     reports.write_reports(host, log, schematic, work / "viewer", work)
@@ -75,7 +76,7 @@ def _require_file(path: Path) -> None:
         raise InputError(f"{path} does not exist.")
 
 
-def _require_plain_dlc(path: Path) -> None:
+def _require_plain_dlc(host: Host, path: Path) -> None:
     _require_file(path)
     if not is_container(path):
         raise InputError(f"{path} is not a DLC.")
@@ -83,3 +84,4 @@ def _require_plain_dlc(path: Path) -> None:
         raise InputError(
             f"{path} is an FCB, whose contexts are compiled already. Give a context or model.dlc."
         )
+    host.sdk.require_able_to_load(str(path), dlc_version(path))
