@@ -1,13 +1,15 @@
-"""Brings a model to the opset that has 16-bit and 4-bit QuantizeLinear."""
+"""Brings a model to an opset that has 16-bit and 4-bit QuantizeLinear, and that ONNX Runtime loads."""
 
 import onnx
 import onnx.version_converter
 
 from htpflow.errors import InputError
 from htpflow.graph.proto import pb
-from htpflow.graph.topology import all_graphs, fresh_name, replace_all, tensor_names
+from htpflow.graph.topology import all_graphs, fresh_name, rename_tensors, replace_all, tensor_names
 
 MIN_OPSET = 21
+# The newest that ONNX Runtime loads. onnx.helper stamps models with a later one by default.
+MAX_OPSET = 28
 # From 21 to here, operators gained only types and optional attributes, so the number alone can change.
 _RMS_NORM_OPSET = 23
 CONTRIB = "com.microsoft"
@@ -32,25 +34,31 @@ def claim_contrib_ops(model: pb.ModelProto) -> None:
             node.domain = CONTRIB
 
 
+def limit_opset(model: pb.ModelProto, label: str) -> None:
+    if opset_of(model) > MAX_OPSET:
+        model.CopyFrom(_convert(model, MAX_OPSET, label))
+        declare_opsets(model, MAX_OPSET)
+
+
 def upgrade(model: pb.ModelProto, label: str) -> bool:
     """Returns whether the model changed. Contrib operators that ONNX has adopted by then move to ONNX."""
     old = opset_of(model) < MIN_OPSET
     if old:
-        model.CopyFrom(_convert(model, label))
+        model.CopyFrom(_convert(model, MIN_OPSET, label))
     adopted = [node for node in model.graph.node if node.domain == CONTRIB and node.op_type in _ADOPTED]
     for node in adopted:
         node.domain = ""
     return old or bool(adopted)
 
 
-def _convert(model: pb.ModelProto, label: str) -> pb.ModelProto:
+def _convert(model: pb.ModelProto, version: int, label: str) -> pb.ModelProto:
     try:
-        converted = onnx.version_converter.convert_version(model, MIN_OPSET)
+        converted = onnx.version_converter.convert_version(model, version)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         reason = str(error).rpartition("failed: ")[2].strip().rstrip(".")
         raise InputError(
-            f"{label} cannot be converted from opset {opset_of(model)} to {MIN_OPSET}: {reason}. "
-            f"Export it at opset {MIN_OPSET} or later."
+            f"{label} cannot be converted from opset {opset_of(model)} to {version}: {reason}. "
+            f"Export it at opset {version}."
         ) from error
     _rename_new_tensors(converted.graph, set(tensor_names(model.graph)))
     return converted
@@ -61,15 +69,11 @@ def _rename_new_tensors(graph: pb.GraphProto, old: set[str]) -> None:
     names: dict[str, str] = {}
     taken = set(old)
     for node in reversed(graph.node):
-        node.output[:] = [names.get(name, name) for name in node.output]
+        output = names.get(node.output[0], node.output[0])
         for index, name in enumerate(node.input):
             if name and name not in old and name not in names:
-                names[name] = fresh_name(f"{node.output[0]}/input_{index}", taken)
-        node.input[:] = [names.get(name, name) for name in node.input]
-    for tensor in graph.initializer:
-        tensor.name = names.get(tensor.name, tensor.name)
-    for value in graph.value_info:
-        value.name = names.get(value.name, value.name)
+                names[name] = fresh_name(f"{output}/input_{index}", taken)
+    rename_tensors(graph, names)
 
 
 def declare_opsets(model: pb.ModelProto, version: int) -> None:

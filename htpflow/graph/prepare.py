@@ -11,7 +11,15 @@ from htpflow.graph.dims import bind_dims
 from htpflow.graph.equivalence import compare
 from htpflow.graph.float32 import make_float32
 from htpflow.graph.normalize import lift_constants, load, name_nodes
-from htpflow.graph.opset import QDQ_OPS, claim_contrib_ops, declare_opsets, is_standard, opset_of, upgrade
+from htpflow.graph.opset import (
+    QDQ_OPS,
+    claim_contrib_ops,
+    declare_opsets,
+    is_standard,
+    limit_opset,
+    opset_of,
+    upgrade,
+)
 from htpflow.graph.proto import pb
 from htpflow.graph.ranks import rank_findings
 from htpflow.graph.rewrites.apply import rewrite
@@ -30,6 +38,8 @@ def prepare(
     spill = Spill(Path("scratch/weights"))
     source = load(Path("source/model.onnx"), label, spill)
     bind_dims(source.graph, dims, label, dims_key)
+    exported_opset = opset_of(source)
+    limit_opset(source, label)
 
     model = pb.ModelProto()
     model.CopyFrom(source)
@@ -49,6 +59,7 @@ def prepare(
     evidence = {
         **_describe(model),
         **_changes(source, model, outcome, folded),
+        "opsets": [exported_opset, opset_of(model)],
         "float_types": float_types,
         "invalid": findings.invalid,
         "dynamic": findings.dynamic,
@@ -107,7 +118,6 @@ def _port(value: pb.ValueInfoProto) -> dict[str, Any]:
 def _changes(source: pb.ModelProto, model: pb.ModelProto, outcome: Outcome, folded: int) -> dict[str, Any]:
     before, after = set(tensor_names(source.graph)), set(tensor_names(model.graph))
     return {
-        "opsets": [opset_of(source), opset_of(model)],
         "rewrites": dict(outcome.counts),
         "declined": outcome.declined,
         "constant_nodes": folded,

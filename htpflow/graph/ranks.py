@@ -8,7 +8,13 @@ from htpflow.graph.proto import pb
 from htpflow.graph.topology import Shape, shapes
 
 MAX_RANK = 5
+# The compiler refuses these at rank 5, MatMul only with a weight.
+_LOWER_LIMITS = {"Gelu": 4, "LayerNormalization": 4, "MatMul": 4}
 _MATMULS = ("MatMul", "Gemm")
+
+
+def rank_limit(op_type: str) -> int:
+    return _LOWER_LIMITS.get(op_type, MAX_RANK)
 
 
 def rank_findings(graph: pb.GraphProto) -> dict[str, Any]:
@@ -16,7 +22,7 @@ def rank_findings(graph: pb.GraphProto) -> dict[str, Any]:
     known = shapes(graph)
     before_reshape: dict[str, Shape] = {}
     too_high = {name: list(shape) for name, shape in known.items() if len(shape) > MAX_RANK}
-    findings: dict[str, Any] = {"too_high": too_high, "near_matmul": {}, "rms_norm": {}}
+    findings: dict[str, Any] = {"too_high": too_high, "near_matmul": {}, "rms_norm": {}, "operator": {}}
     for node in graph.node:
         widest = widest_shape(node, known)
         if node.op_type in ("Reshape", "Flatten"):
@@ -29,6 +35,8 @@ def rank_findings(graph: pb.GraphProto) -> dict[str, Any]:
                 findings["near_matmul"][node.name] = list(nearby)
         elif node.op_type == "RMSNormalization" and len(widest) > 3:
             findings["rms_norm"][node.name] = list(widest)
+        elif rank_limit(node.op_type) < len(widest) <= MAX_RANK:
+            findings["operator"][node.name] = list(widest)
     return findings
 
 

@@ -18,7 +18,17 @@ from htpflow.graph.proto import external_location, pb
 from htpflow.graph.runtime import open_session
 from htpflow.graph.spill import Spill
 from htpflow.graph.tensors import Array, from_array, to_array
-from htpflow.graph.topology import int_attribute, prune, reads, replace_all, shape_of, value_info
+from htpflow.graph.topology import (
+    fresh_name,
+    int_attribute,
+    prune,
+    reads,
+    rename_tensors,
+    replace_all,
+    shape_of,
+    tensor_names,
+    value_info,
+)
 
 _NEVER_FOLDED = (*QDQ_OPS, "DynamicQuantizeLinear", "Random", "Bernoulli", "Multinomial")
 
@@ -50,6 +60,7 @@ class _Pass:
         self.outputs = {value.name for value in graph.output}
         self.values = {value.name: value for value in graph.input}
         self.constants: dict[str, pb.TensorProto] = {}
+        self.names = set(tensor_names(graph))
         self.findings = Findings()
         for tensor in graph.initializer:
             self._add_constant(tensor)
@@ -88,6 +99,8 @@ class _Pass:
     def _taken_branch(self, node: pb.NodeProto) -> list[pb.NodeProto]:
         wanted = "then_branch" if to_array(self.constants[node.input[0]]).item() else "else_branch"
         branch = next(attribute.g for attribute in node.attribute if attribute.name == wanted)
+        # Names are local to a branch, so another branch may have used them.
+        rename_tensors(branch, {name: fresh_name(name, self.names) for name in tensor_names(branch)})
         lift_constants(branch, self.spill)
         for tensor in branch.initializer:
             self._add_constant(tensor)

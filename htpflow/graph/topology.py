@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from htpflow.checks import listing
@@ -83,6 +83,17 @@ def fresh_name(wanted: str, taken: set[str]) -> str:
         name = f"{wanted}_{number}"
     taken.add(name)
     return name
+
+
+def rename_tensors(graph: pb.GraphProto, names: Mapping[str, str]) -> None:
+    for each in all_graphs(graph):
+        for node in each.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+        for tensor in each.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
+        for value in (*each.input, *each.value_info, *each.output):
+            value.name = names.get(value.name, value.name)
 
 
 def prune(graph: pb.GraphProto) -> None:

@@ -48,7 +48,7 @@ class Model(Stage):
         yield _standard_ops(evidence, self._rewrites())
         yield _rewritten(evidence)
         yield _equal_to_source(evidence)
-        yield from _ranks(evidence["ranks"])
+        yield from _ranks(evidence["ranks"], evidence["quantized"])
 
     def causes(self, job: Job) -> Causes:
         on = self._rewrites()
@@ -148,17 +148,24 @@ def _equal_to_source(evidence: Evidence) -> Check:
     return passed("equal-to-source", message, sqnr_db=lowest)
 
 
-def _ranks(ranks: Evidence) -> Iterator[Check]:
+def _ranks(ranks: Evidence, quantized: bool) -> Iterator[Check]:
     def shown(shapes: Mapping[str, list[int]]) -> str:
         return listing((f"{name} {shape}" for name, shape in shapes.items()), 3)
 
     if tensors := ranks["too_high"]:
         advice = _merge_advice(next(iter(tensors.values())), 5)
-        yield failed(
-            "rank-limit", f"HTP takes ranks up to 5, which rules out {shown(tensors)}. {advice}", tensors
-        )
+        message = f"HTP takes ranks up to 5, which rules out {shown(tensors)}"
+        if quantized:
+            yield warned("rank-limit", f"{message}, unless the compiler fuses them away. {advice}", tensors)
+        else:
+            yield failed("rank-limit", f"{message}. {advice}", tensors)
     else:
         yield passed("rank-limit", "No tensor has a rank above 5.")
+    if nodes := ranks["operator"]:
+        advice = _merge_advice(next(iter(nodes.values())), 4)
+        yield warned(
+            "operator-rank", f"HTP has kernels only up to rank 4 for {shown(nodes)}. {advice}", nodes
+        )
     if nodes := ranks["near_matmul"]:
         shape = next(iter(nodes.values()))
         message = f"Rank 5 at a matrix product may be slow on HTP: {shown(nodes)}. {_merge_advice(shape, 4)}"

@@ -46,12 +46,14 @@ def test_shape_arithmetic_folds_and_every_tensor_gets_a_shape():
     assert result.checks["equal-to-source"].status == "pass"
 
 
-def test_a_branch_on_a_shape_is_taken():
+def test_branches_on_a_shape_are_taken_though_they_share_names():
     text = """(float[n] x) => (float[n] y) { size = Size(x)  small = Less(size, four)
-        y = If(small) <then_branch = a () => (float[n] p) { p = Relu(x) },
-                       else_branch = b () => (float[n] q) { q = Neg(x) }> }"""
+        t = If(small) <then_branch = a () => (float[n] p) { p = Relu(x) },
+                       else_branch = b () => (float[n] q) { q = Neg(x) }>
+        y = If(small) <then_branch = a () => (float[n] p) { p = Relu(t) },
+                       else_branch = b () => (float[n] q) { q = Abs(t) }> }"""
     result = prepared(model_of(text, four=np.array(4)), {"n": 6})
-    assert result.ops[0] == "Neg"
+    assert result.ops[::2] == ["Neg", "Abs"]
     result.assert_equal_to_source()
 
 
@@ -149,3 +151,8 @@ def test_the_bytes_do_not_depend_on_how_the_weights_were_stored(tmp_path, monkey
         written.append({path.name: path.read_bytes() for path in Path().glob("model.onnx*")})
     assert written[0] == written[1]
     assert ("model.onnx.data" in written[0]) == (inline_limit == 0)
+
+
+def test_a_model_at_onnxs_newest_opset_comes_out_runnable():
+    graph = model_of("(float[2,4] x) => (float[2,4] y) { t = MatMul(x, w)  y = Relu(t) }", w=(4, 4)).graph
+    assert prepared(onnx.helper.make_model(graph)).run()[0].shape == (2, 4)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from htpflow.graph.opset import CONTRIB
 from htpflow.graph.proto import pb
-from htpflow.graph.ranks import MAX_RANK, widest_shape
+from htpflow.graph.ranks import rank_limit, widest_shape
 from htpflow.graph.rewrites.outcome import Outcome
 from htpflow.graph.rewrites.table import REWRITES
 from htpflow.graph.spill import Spill
@@ -25,7 +25,7 @@ def rewrite(model: pb.ModelProto, names: Collection[str], spill: Spill) -> Outco
 
 def _could_fire(graph: pb.GraphProto, names: Collection[str]) -> bool:
     known = shapes(graph)
-    if "high_rank" in names and any(len(widest_shape(node, known)) > MAX_RANK for node in graph.node):
+    if "high_rank" in names and any(len(widest_shape(n, known)) > rank_limit(n.op_type) for n in graph.node):
         return True
     ops = {op for each in REWRITES if each.name in names for op in each.ops}
     makers = {name: node.op_type for node in graph.node for name in node.output}

@@ -1,4 +1,4 @@
-"""Computes at a lower rank what HTP refuses above rank 5, by merging axes that an operator treats alike.
+"""Computes at a lower rank what HTP refuses at a high one, by merging axes that an operator treats alike.
 
 Each operator is put between two Reshapes. Where those meet, the tensor of high rank between them drops out.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from htpflow.graph.ranks import MAX_RANK
+from htpflow.graph.ranks import MAX_RANK, rank_limit
 from htpflow.graph.rewrites.builder import Builder
 from htpflow.graph.rewrites.rule import (
     Pattern,
@@ -20,6 +20,7 @@ from htpflow.graph.rewrites.rule import (
     attribute,
     constant,
     inputs,
+    is_used,
     require,
     shape,
 )
@@ -41,13 +42,20 @@ class HighRank(Rule):
 
     def rewrite(self, op: Builder, node: ir.Node) -> Replacement:
         values = filter(None, (*node.inputs, *node.outputs))
-        require(any(value.shape is not None and len(value.shape) > MAX_RANK for value in values))
+        require(any(len(value.shape or ()) > rank_limit(node.op_type) for value in values))
+        require(not _is_quantized(node))
         dims = shape(node.outputs[0])
         if node.op_type not in _RESHAPES:
             return [op.reshape(_LOWERINGS[node.op_type](op, node), dims)]
         [x] = inputs(node, 1)
         require(_before_reshapes(x) is not x)
         return [_view(op, x, dims)]
+
+
+def _is_quantized(node: ir.Node) -> bool:
+    """Its Q and DQ nodes would keep their rank, and the compiler fuses some such groups as they are."""
+    makers = (value.producer() for value in node.inputs if value)
+    return any(maker and maker.op_type == "DequantizeLinear" for maker in makers)
 
 
 def _before_reshapes(x: ir.Value) -> ir.Value:
@@ -80,6 +88,8 @@ def _broadcast(dims: Shape, operands: list[Shape], limit: int = MAX_RANK) -> lis
     padded = [(1,) * (len(dims) - len(each)) + each for each in operands]
     runs = _runs(dims, [[each[axis] == 1 for each in padded] for axis in range(len(dims))])
     require(len(runs) <= limit)
+    if len(runs) == 1 < len(runs[0]) and limit == MAX_RANK:
+        runs = [runs[0][:-1], runs[0][-1:]]  # HTP vectorises over the last axis, and tiles over the others.
     return [_merged(each, runs) for each in (dims, *padded)]
 
 
@@ -100,11 +110,20 @@ def _matmul(op: Builder, node: ir.Node) -> ir.Value:
     a, b = inputs(node, 2)
     require(min(len(shape(a)), len(shape(b))) >= 2)
     _, *batches = _broadcast(shape(node.outputs[0])[:-2], [shape(a)[:-2], shape(b)[:-2]], MAX_RANK - 2)
+    require(len(batches[0]) + 2 < len(shape(node.outputs[0])))
     views = [
         x if len(shape(x)) == 2 else _view(op, x, (*batch, *shape(x)[-2:]))
         for x, batch in zip((a, b), batches, strict=True)
     ]
     return _again(op, node, *views)
+
+
+def _layer_norm(op: Builder, node: ir.Node) -> ir.Value:
+    x, *weights = inputs(node, len(node.inputs))
+    dims = shape(x)
+    require(attribute(node, "axis", -1) in (-1, len(dims) - 1) and not any(map(is_used, node.outputs[1:])))
+    require(all(len(weight.shape or ()) <= 1 for weight in weights if weight))
+    return _again(op, node, _view(op, x, (dims[0], math.prod(dims[1:-1]), dims[-1])), *weights, axis=-1)
 
 
 def _around(op: Builder, x: ir.Value, axis: int) -> ir.Value:
@@ -160,6 +179,7 @@ _LOWERINGS = {
     **dict.fromkeys(_REDUCTIONS, _reduce),
     "Expand": _expand,
     "Gather": _gather,
+    "LayerNormalization": _layer_norm,
     "MatMul": _matmul,
     "Transpose": _transpose,
 }

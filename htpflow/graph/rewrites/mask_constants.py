@@ -34,6 +34,7 @@ class MaskConstants(Rule):
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(outcome)
         self._seen: set[ir.Node] = set()
+        self._clamped: dict[ir.Value, ir.Value] = {}
 
     def patterns(self) -> list[Pattern]:
         return any_node("Softmax")
@@ -42,9 +43,11 @@ class MaskConstants(Rule):
         sentinels = list(self._sentinels(node))
         require(sentinels)
         for reader, index, value in sentinels:
-            array = constant(value)
-            clamped = np.where(np.abs(array) >= _SENTINEL, np.sign(array) * -MASKED, array)
-            reader.replace_input_with(index, op.changed(value, clamped))
+            if value not in self._clamped:
+                array = constant(value)
+                clamped = np.where(np.abs(array) >= _SENTINEL, np.sign(array) * -MASKED, array)
+                self._clamped[value] = op.changed(value, clamped)
+            reader.replace_input_with(index, self._clamped[value])
             self.outcome.clamped.add(str(value.name))
         return []
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies
 
-from tests.support.onnx_text import prepared_text
+from tests.support.onnx_text import model_of, prepared, prepared_text
 
 
 def at_rank_6(step, shape=(2, 3, 2, 2, 3, 2), **weights):
@@ -58,3 +58,22 @@ def test_what_cannot_be_lowered_is_named_with_advice():
 def test_rank_5_next_to_a_matrix_product_warns(shape, warns):
     text = f"(float{shape} x) => (float[32,16] y) {{ r = Reshape(x, s)  [fc] y = Gemm(r, w) }}"
     assert ("matmul-rank" in prepared_text(text, s=np.array([32, 32]), w=(32, 16)).checks) == warns
+
+
+@pytest.mark.parametrize("step", ["Gelu(a)", "LayerNormalization(a, g)", "MatMul(a, m)"])
+def test_operators_that_stop_at_rank_4_are_lowered_from_rank_5(step):
+    result = at_rank_6(step, (2, 3, 2, 2, 3), g=(3,), m=(3, 5))
+    assert_lowered(result)
+    assert "operator-rank" not in result.checks
+
+
+def test_an_operator_over_its_own_limit_warns_when_the_rule_is_off():
+    model = model_of("(float[2,2,2,2,2] x) => (float[2,2,2,2,2] y) { [act] y = Gelu(x) }")
+    assert prepared(model, high_rank=False).checks["operator-rank"].subjects == ("act",)
+
+
+def test_a_quantized_transpose_is_left_for_the_compiler_to_fuse():
+    step = "Relu(t)  q = QuantizeLinear(a, s)  d = DequantizeLinear(q, s)  t = Transpose(d)"
+    result = at_rank_6(step, s=0.1)
+    assert result.checks["rank-limit"].status == "warn"
+    assert next(node for node in result.model.graph.node if node.op_type == "Transpose").input == ["d"]
