@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from htpflow.checks import Check, counted, skipped
 from htpflow.engine.action import File
 from htpflow.engine.task import Cause, Causes, Job, Made
-from htpflow.errors import ToolError
+from htpflow.errors import SpecError, ToolError
 from htpflow.spec.pipeline import Gates, Graph, Pipeline, Target
 from htpflow.stages.context_checks import compiles, context_size, io_as_declared, target_read_back
 from htpflow.stages.gate_names import known_nodes, unknown_nodes
@@ -16,6 +16,7 @@ from htpflow.stages.quantize import Quantize
 from htpflow.stages.stage import Stage
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import ContextInfo
+from htpflow.toolchains.names import graph_name
 
 Evidence = Mapping[str, Any]
 
@@ -81,6 +82,13 @@ def runnable_context(job: Job, pipeline: Pipeline, target: Target, graph: Graph,
 
 
 def quantize_stages(pipeline: Pipeline, part: str) -> list[Quantize]:
+    names: dict[str, str] = {}
+    for graph in pipeline.graphs:
+        if (other := names.setdefault(graph_name(graph), graph.name)) != graph.name:
+            raise SpecError(
+                f"{pipeline.where(f'graphs.{graph.name}')}: {other!r} and {graph.name!r} would both be "
+                f"{graph_name(graph)!r} in a context. Rename one."
+            )
     return [Quantize(pipeline, graph=graph, part=part) for graph in pipeline.graphs]
 
 

@@ -143,9 +143,9 @@ def _packed_w4(graphs: Sequence[Lowered], target: Target) -> Check:
             "packed-w4", f"{message}: {soc.name} is v{soc.arch}, and packing needs v73. Use 8 bits.", names
         )
     if packed or not loose & packable:
-        cause = "HTP packs only dense layers of more than 32 output channels"
+        cause = "HTP does not pack every layer, such as depthwise, dilated or narrow ones"
         return warned(
-            "packed-w4", f"{message}: {cause}. Give them 8 bits at no cost.", names, packed=len(packed)
+            "packed-w4", f"{message}: {cause}. 8 bits would take no more.", names, packed=len(packed)
         )
     return failed("packed-w4", f"{message}, as 8-bit ones would. Give them symmetric 4-bit encodings.", names)
 

@@ -8,7 +8,7 @@ from htpflow.errors import ToolError
 from htpflow.spec.socs import Soc
 from htpflow.toolchains.evidence import Refusal
 
-_REFUSED_OP = re.compile(r"Failed to validate op (.+) with error")
+_REFUSED_OP = re.compile(r'Failed to validate op (.+) with error|<E> "(.+)" generated:')
 _NEEDS_ARCH = re.compile(r"has incorrect Value (\d\d), expected >= (\d\d)\.")
 _NEEDS_VTCM = re.compile(r"(?:named|op) \"?(q::[^\s\"]+).*?[Rr]equires (0x[0-9a-f]+|\d+) bytes")
 _NO_KERNEL = re.compile(r"(?:could not create op|no properties registered for):? (q::\S+)")
@@ -23,7 +23,7 @@ def compiler_refusal(log: str, soc: Soc, vtcm_mb: int, node_of: Callable[[str], 
     if shortage := _OUT_OF_MEMORY.search(log):
         raise ToolError(f"The compiler ran out of memory or disk ({shortage[0]}). Free some, or set `split`.")
     blamed = _REFUSED_OP.search(log)
-    node = node_of(blamed[1]) if blamed else None
+    node = node_of(blamed[1] or blamed[2]) if blamed else None
     return {"node": node or None, "reason": _reason(log, soc, vtcm_mb)}
 
 
@@ -37,8 +37,9 @@ def _reason(log: str, soc: Soc, vtcm_mb: int) -> str:
         return f"it runs in fp16, which {soc.name} lacks. Quantize its tensors, or drop this target"
     if vtcm := _NEEDS_VTCM.search(log):
         more = f"Raise vtcm_mb (up to {soc.vtcm_mb}), or make" if vtcm_mb < soc.vtcm_mb else "Make"
+        what = "reading its input" if "InputSlice" in vtcm[1] else vtcm[1]
         return (
-            f"{vtcm[1]} needs {byte_size(int(vtcm[2], 0))} of VTCM at once, and {byte_size(vtcm_mb << 20)} "
+            f"{what} needs {byte_size(int(vtcm[2], 0))} of VTCM at once, and {byte_size(vtcm_mb << 20)} "
             f"is available. {more} its tensors smaller or 8-bit"
         )
     if kernel := _NO_KERNEL.search(log):

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from htpflow.errors import SpecError
 from htpflow.spec.pipeline import Gates, Graph, Split
 from htpflow.stages.context import Context, runnable_context
 from tests.support.bench import Bench, assert_valid, bench_fixture, pipeline, target
@@ -177,6 +178,12 @@ def layer_norm_16():
     return qdq.output(normed, "y", (1, 16, 64))
 
 
+def float_grid_sample():
+    qdq, shape = Qdq(), (1, 3, 512, 512)
+    operands = qdq.input("x", shape, "float32"), qdq.input("grid", (1, 512, 512, 2), "float32")
+    return qdq.output(qdq.node("GridSample", "warp", *operands), "y", shape, "float32")
+
+
 def long_softmax():
     qdq, shape = Qdq("uint16"), (1, 4, 3_000_000)
     return qdq.output(qdq.node("Softmax", "softmax", qdq.input("x", shape)), "y", shape)
@@ -187,6 +194,7 @@ def long_softmax():
     [
         (layer_norm_16, "SA8295", "norm does not compile for SA8295: at this precision it needs v73"),
         (float_conv, "SM8635", "conv does not compile for SM8635: it runs in fp16, which SM8635 lacks"),
+        (float_grid_sample, "SM8350", "warp does not compile for SM8350: q::GridSample.tcm has no kernel"),
         (long_softmax, "QCS6490", "needs 24.0 MB of VTCM at once, and 2.1 MB is available"),
     ],
 )
@@ -206,6 +214,11 @@ def test_graphs_share_their_weights_and_each_has_a_runnable_twin(bench):
     assert (checks["loads-on-x86"].status, checks["expected-kernels"].status) == ("skip", "pass")
     twins = [runnable_context(bench.job, task.pipeline, task.target, graph) for graph in graphs]
     assert bench.make(task).files["context.bin"].size < sum(twin.size for twin in twins) - 512 * 512 * 0.9
+
+
+def test_graphs_that_would_share_a_name_are_refused():
+    with pytest.raises(SpecError, match="would both be 'a_b'"):
+        context(fields={"graphs": (Graph("a-b"), Graph("a.b"))}).needs()
 
 
 def test_the_only_graph_runs_in_the_context_itself(bench):
