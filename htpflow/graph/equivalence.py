@@ -15,6 +15,8 @@ _MAX_DB = 200.0
 
 def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> dict[str, Any]:
     """One of `sqnr_db` by output, `source_error` or `error`. One model is in memory at a time."""
+    if odd := [value.name for value in source.graph.input if value.type.tensor_type.elem_type not in DTYPES]:
+        return {"source_error": f"numpy has no type for input {odd[0]}"}
     try:
         sample = seeded_inputs(prepared, padded=padded)
         types = {value.name: DTYPES[value.type.tensor_type.elem_type] for value in source.graph.input}

@@ -5,7 +5,7 @@ import onnx.version_converter
 
 from htpflow.errors import InputError
 from htpflow.graph.proto import pb
-from htpflow.graph.topology import all_graphs, fresh_name, rename_tensors, replace_all, tensor_names
+from htpflow.graph.topology import all_graphs, fresh_name, reads, rename_tensors, replace_all, tensor_names
 
 MIN_OPSET = 21
 # The newest that ONNX Runtime loads. onnx.helper stamps models with a later one by default.
@@ -52,6 +52,7 @@ def upgrade(model: pb.ModelProto, label: str) -> bool:
 
 
 def _convert(model: pb.ModelProto, version: int, label: str) -> pb.ModelProto:
+    _drop_dropout_masks(model.graph)
     try:
         converted = onnx.version_converter.convert_version(model, version)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -62,6 +63,14 @@ def _convert(model: pb.ModelProto, version: int, label: str) -> pb.ModelProto:
         ) from error
     _rename_new_tensors(converted.graph, set(tensor_names(model.graph)))
     return converted
+
+
+def _drop_dropout_masks(graph: pb.GraphProto) -> None:
+    """Old exports name this output without using it, and the converter fails on its change of type."""
+    used = {name for node in graph.node for name in reads(node)} | {value.name for value in graph.output}
+    for node in graph.node:
+        if node.op_type == "Dropout" and used.isdisjoint(node.output[1:]):
+            del node.output[1:]
 
 
 def _rename_new_tensors(graph: pb.GraphProto, old: set[str]) -> None:

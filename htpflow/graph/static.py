@@ -26,6 +26,7 @@ from htpflow.graph.topology import (
     rename_tensors,
     replace_all,
     shape_of,
+    subgraphs,
     tensor_names,
     value_info,
 )
@@ -119,7 +120,7 @@ class _Pass:
                 continue
             if name in self.declared and shape_of(self.declared[name]) is not None:
                 self.values[name] = self.declared[name]
-            elif inputs_static and node.name not in self.findings.invalid:
+            elif inputs_static and is_standard(node, self.opset) and node.name not in self.findings.invalid:
                 self.findings.dynamic[name] = node.op_type
 
     def _infer_contrib(self, node: pb.NodeProto) -> list[pb.ValueInfoProto]:
@@ -135,7 +136,8 @@ class _Pass:
     def _infer_standard(self, node: pb.NodeProto) -> list[pb.ValueInfoProto]:
         alone = self._alone(node)
         try:
-            if not any(attribute.HasField("g") for attribute in node.attribute):
+            # The checker cannot see a subgraph's outer names, and it rejects what the upgrade will replace.
+            if not (subgraphs(node) or onnx.defs.get_schema(node.op_type, self.opset).deprecated):
                 onnx.checker.check_node(node, self._checker_context())
             inferred = onnx.shape_inference.infer_shapes(alone, check_type=True, strict_mode=True)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:

@@ -85,8 +85,8 @@ def _static(evidence: Evidence) -> Check:
             "Export the model without that step, and do it on the host."
         )
         return failed("static-shapes", message, dynamic)
-    if evidence["invalid"]:
-        return skipped("static-shapes", "Shapes cannot be inferred past an invalid node.")
+    if evidence["invalid"] or evidence["nonstandard"]:
+        return skipped("static-shapes", "Shapes cannot be inferred past an invalid or unknown node.")
     return passed("static-shapes", "Every tensor has a static shape.")
 
 

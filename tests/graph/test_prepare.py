@@ -156,3 +156,9 @@ def test_the_bytes_do_not_depend_on_how_the_weights_were_stored(tmp_path, monkey
 def test_a_model_at_onnxs_newest_opset_comes_out_runnable():
     graph = model_of("(float[2,4] x) => (float[2,4] y) { t = MatMul(x, w)  y = Relu(t) }", w=(4, 4)).graph
     assert prepared(onnx.helper.make_model(graph)).run()[0].shape == (2, 4)
+
+
+def test_an_opset_7_classifier_upgrades():
+    text = """(float[1,4,3,3] x) => (float[1,4,3,3] y) {
+        a = Clip<min=0.0, max=6.0>(x)  b, unused = Dropout<ratio=0.5>(a)  y = Softmax(b) }"""
+    assert prepared_text(text, 7).checks["equal-to-source"].status == "pass"

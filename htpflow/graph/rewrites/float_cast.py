@@ -19,8 +19,8 @@ class FloatCast(Rule):
 
     def rewrite(self, op: Builder, node: ir.Node) -> Replacement:
         [x], output = inputs(node, 1), node.outputs[0]
-        require(x.dtype == output.dtype == ir.DataType.FLOAT and not output.is_graph_output())
-        return [x]
+        require(x.dtype == output.dtype == ir.DataType.FLOAT)
+        return [op.Identity(x) if output.is_graph_output() else x]
 
 
 RULE = FloatCast
