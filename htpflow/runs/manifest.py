@@ -1,46 +1,61 @@
 """manifest.json: every deliverable of a pipeline, with its SHA-256, its inputs and the tools that made it."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from htpflow import __version__
 from htpflow.engine.action import File, Json
 from htpflow.engine.identity import code_digest
 from htpflow.engine.result import Result
+from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.spec.pipeline import Pipeline
+from htpflow.stages.hub import DOWNLOAD
 
 
-def manifest(pipeline: Pipeline, results: Iterable[Result], store: Store) -> Json:
+def manifest(pipeline: Pipeline, results: list[Result], session: Session) -> Json:
     """The same on every machine: it holds no absolute path and no time."""
-    deliverables: list[Json] = []
-    sources: dict[str, File] = {}
-    tools: dict[str, str] = {}
-    for result in results:
-        given = [entry for action in result.actions for entry in action.inputs.items()]
-        sources |= {_name(pipeline, file.source): file for _, file in given if file.source}
-        tools |= result.tools
-        inputs = {name: _sha256(file, store) for name, file in given}
-        deliverables += [
-            {
-                "path": path,
-                **_entry(file, store),
-                "task": result.task.name,
-                "inputs": inputs,
-                "tools": result.tools,
-            }
-            for path, file in sorted(result.contents.items())
-            if isinstance(file, File) and not path.endswith(".log")
-        ]
+    actions = [action for result in results for action in result.actions]
+    sources = {_name(pipeline, f.source): f for action in actions for f in action.inputs.values() if f.source}
+    downloads = {action.key: action for action in actions if action.function == DOWNLOAD}
+    tools = {name: version for result in results for name, version in result.tools.items()}
     return {
         "schema": 1,
         "pipeline": pipeline.name,
         "htpflow": {"version": __version__, "source": code_digest()},
         "tools": dict(sorted(tools.items())),
-        "inputs": [{"path": name, **_entry(file, store)} for name, file in sorted(sources.items())],
-        "deliverables": deliverables,
+        "inputs": [{"path": name, **_entry(file, session.store)} for name, file in sorted(sources.items())],
+        "hub": [
+            {**action.params, **record.evidence, **_entry(record.files["file"], session.store)}
+            for action in downloads.values()
+            if (record := session.job().run(action))
+        ],
+        "deliverables": list(_deliverables(results, session.store)),
     }
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def content_sha256(file: File, store: Store) -> str:
+    return file.sha256 or str(store.remember(["sha256", file.digest], lambda: sha256_of(store.path(file))))
+
+
+def _deliverables(results: Iterable[Result], store: Store) -> Iterator[Json]:
+    for result in results:
+        origin = {
+            "task": result.task.name,
+            "inputs": [need.name for need in result.task.needs()],
+            "tools": result.tools,
+            "measured": any(need.startswith("device:") for action in result.actions for need in action.needs),
+        }
+        for path, file in sorted(result.contents.items()):
+            # Logs and schematics hold times and addresses, and nobody ships them.
+            if isinstance(file, File) and not path.endswith((".log", "_schematic.bin")):
+                yield {"path": path, **_entry(file, store), **origin}
 
 
 def _name(pipeline: Pipeline, path: Path) -> str:
@@ -50,12 +65,4 @@ def _name(pipeline: Pipeline, path: Path) -> str:
 
 
 def _entry(file: File, store: Store) -> Json:
-    return {"sha256": _sha256(file, store), "size": file.size}
-
-
-def _sha256(file: File, store: Store) -> str:
-    def compute() -> str:
-        with store.path(file).open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-
-    return file.sha256 or str(store.remember(["sha256", file.digest], compute))
+    return {"sha256": content_sha256(file, store), "size": file.size}

@@ -27,7 +27,7 @@ def settle(pipeline: Pipeline, session: Session, broken: Iterable[Result] = ()) 
         bookkeeping = {name: result.contents[name] for result in in_place for name in result.outdated}
         strays = shelf.strays(ARTIFACTS, wanted)
         if whole:
-            listed = {MANIFEST: json_bytes(manifest(pipeline, results, session.store))}
+            listed = {MANIFEST: json_bytes(manifest(pipeline, results, session))}
             bookkeeping |= {name: listed[name] for name in shelf.outdated(listed)}
         elif (shelf.folder / MANIFEST).exists():
             strays.insert(0, MANIFEST)

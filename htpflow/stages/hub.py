@@ -4,11 +4,13 @@ from htpflow.engine.action import Action, File
 from htpflow.engine.task import Job
 from htpflow.spec.pipeline import HubFile
 
+DOWNLOAD = "htpflow.stages.fetching:download"
+
 
 def hub_action(file: HubFile) -> Action:
     """Its evidence holds the `commit` that the revision resolved to."""
     params = {"repo": file.repo, "file": file.file, "revision": file.revision}
-    return Action("htpflow.stages.fetching:download", params=params)
+    return Action(DOWNLOAD, params=params)
 
 
 def hub_file(job: Job, file: HubFile) -> File:

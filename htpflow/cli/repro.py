@@ -1,0 +1,104 @@
+"""Build twice from nothing, in different surroundings, and name the first artifact that differs.
+
+The builds differ in folder, user name, umask, time zone, locale, hash seed and job count. They use neither
+the store nor a shared cache. Measurements from a device are not compared.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import htpflow
+from htpflow.checks import counted
+from htpflow.engine.admission import usable_cores
+from htpflow.engine.shelf import MANIFEST
+from htpflow.profiles.tables import printable
+from htpflow.runs.difference import first_difference
+from htpflow.runs.signals import exit_on_signals
+from htpflow.spec.load import load_specs
+
+
+class _Surroundings(NamedTuple):
+    folder: str
+    user: str
+    umask: int
+    zone: str
+    locale: str
+    hash_seed: int
+    jobs: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", type=Path, metavar="SPEC")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="build in a new folder in DIR, and keep it")
+
+
+def run(args: argparse.Namespace) -> int:
+    exit_on_signals()
+    names = [pipeline.name for pipeline in load_specs([args.spec])]
+    if args.keep:
+        args.keep.mkdir(parents=True, exist_ok=True)
+        return _compare_builds(args.spec, names, Path(tempfile.mkdtemp(prefix="repro-", dir=args.keep)))
+    with tempfile.TemporaryDirectory(prefix="htpflow-repro-") as root:
+        return _compare_builds(args.spec, names, Path(root))
+
+
+def _compare_builds(spec: Path, names: list[str], root: Path) -> int:
+    both = (
+        _Surroundings("first", "first", 0o022, "UTC", "C.UTF-8", 1, max(usable_cores(), 2)),
+        _Surroundings("second/and deeper", "second", 0o077, "Pacific/Kiritimati", "POSIX", 2, 1),
+    )
+    for surroundings in both:
+        print(f"Building in {root / surroundings.folder}", flush=True)
+        if status := _build(spec, root.absolute() / surroundings.folder, surroundings):
+            return status
+    count = 0
+    for name in names:
+        one, other = (root / surroundings.folder / "build" / name for surroundings in both)
+        ours, theirs = _deliverables(one), _deliverables(other)
+        for path in {**ours, **theirs}:
+            if ours.get(path) != theirs.get(path):
+                where = (
+                    first_difference(one / path, other / path)
+                    if path in ours.keys() & theirs
+                    else "in one only"
+                )
+                print(printable(f"Not reproducible: {name}/{path} is the first that differs, {where}."))
+                return 1
+        count += len(ours)
+    print(f"Reproducible: {counted(count, 'file')} have the same bytes in both builds.")
+    return 0
+
+
+def _build(spec: Path, folder: Path, surroundings: _Surroundings) -> int:
+    folder.mkdir(parents=True)
+    (folder / "project").symlink_to(spec.absolute().parent, target_is_directory=True)
+    search = [str(Path(htpflow.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {
+        "HTPFLOW_CACHE": str(folder / "store"),
+        "HTPFLOW_REMOTE": "none",
+        "LC_ALL": surroundings.locale,
+        "LOGNAME": surroundings.user,
+        "PYTHONHASHSEED": str(surroundings.hash_seed),
+        "PYTHONPATH": os.pathsep.join(search),
+        "TZ": surroundings.zone,
+        "USER": surroundings.user,
+    }
+    command = [sys.executable, "-m", "htpflow", "run", f"project/{spec.name}", f"--jobs={surroundings.jobs}"]
+    done = subprocess.run(command, cwd=folder, env=environment, umask=surroundings.umask, capture_output=True)
+    if done.returncode:
+        sys.stderr.write((done.stdout + done.stderr).decode(errors="replace"))
+    return done.returncode if done.returncode >= 0 else 3
+
+
+def _deliverables(folder: Path) -> dict[str, str]:
+    """In the order of the stages, and then the manifest, unless it lists a measurement."""
+    text = (folder / MANIFEST).read_text(encoding="utf-8")
+    listed = json.loads(text)["deliverables"]
+    exact = {each["path"]: each["sha256"] for each in listed if not each["measured"]}
+    return exact | {MANIFEST: text} if len(exact) == len(listed) else exact
