@@ -2,21 +2,25 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from htpflow.engine.admission import usable_cores
-from htpflow.engine.store import Store, default_root
-from htpflow.report.progress import Progress
+from htpflow.engine.result import Result
+from htpflow.report.progress import print_error
 from htpflow.runs.closing import print_closing
-from htpflow.runs.executors import executor_for
+from htpflow.runs.opening import open_run
 from htpflow.runs.run import Options, Run
-from htpflow.runs.signals import exit_on_signals
-from htpflow.spec.load import load_specs
+
+
+def add_specs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a spec, or a folder of specs")
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a spec, or a folder of specs")
+    add_specs(parser)
     parser.add_argument(
         "--stage", help="only this stage, such as profile or context:SM8650, and what it needs"
     )
@@ -24,37 +28,67 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
-    parser.add_argument(
-        "--json", action="store_true", help="print the result as JSON, and the rest on stderr"
-    )
-    parser.add_argument("-j", "-n", "--jobs", type=_count, default=usable_cores(), help="default: all cores")
-    parser.add_argument("-a", "--force", action="store_true", help="run the tools despite the store")
-    parser.add_argument(
-        "-k", "--keep-going", action="store_true", help="after a failure, build all that can be"
-    )
-    parser.add_argument("--strict", action="store_true", help="fail on warnings")
-    parser.add_argument(
-        "--scheduler", metavar="ADDRESS", help="run the tools on this Dask scheduler's workers"
+    add = parser.add_argument
+    add("--json", action="store_true", help="print the result as JSON, and the rest on stderr")
+    add("-j", "-n", "--jobs", type=_count, help="how many tasks run at once (default: one for each core)")
+    add("-a", "--force", action="store_true", help="run the tools despite the store")
+    add("--dry-run", action="store_true", help="print the SDK's commands, and run nothing")
+    add("--scheduler", metavar="ADDRESS", help="run the tools on this Dask scheduler's workers")
+    add = parser.add_argument_group("for CI").add_argument
+    add("-k", "--keep-going", action="store_true", help="after a failure, build all that does not need it")
+    add("--strict", action="store_true", help="fail on warnings")
+    add("--locked", action="store_true", help="fail on any drift from what `htpflow lock` recorded")
+    add("--junit", type=Path, metavar="FILE", help="write JUnit XML, with a case for each check")
+    add("--summary", type=Path, metavar="FILE", help="write a Markdown summary, with what moved")
+    add(
+        "--annotations",
+        action=argparse.BooleanOptionalAction,
+        default=os.environ.get("GITHUB_ACTIONS") == "true",
+        help="print annotations that point at the spec's lines (default: on GitHub Actions)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    exit_on_signals()
     stream = sys.stderr if args.json else sys.stdout
-    store = Store(default_root())
-    options = Options(args.jobs, args.force, args.keep_going, args.strict)
-    pipelines = load_specs(args.specs, store.remember)
-    executor = executor_for(store, pipelines, args.scheduler)
-    try:
-        build = Run(pipelines, store, executor, options, Progress(stream))
-        results = build.execute(build.select(args.stage))
-    finally:
-        executor.close()
-    print_closing(build, results, stream)
-    status = max(result.exit_code for result in results)
+    options = Options(args.jobs or usable_cores(), args.force, args.keep_going, args.strict, args.scheduler)
+    with open_run(args.specs, options, stream) as build:
+        tasks = build.select(args.stage)
+        if args.dry_run:
+            from htpflow.runs.dry_run import print_dry_run
+
+            return print_dry_run(build, tasks)
+        results, drift = [], []
+        if args.locked:
+            from htpflow.runs.lock import drift_after, drift_before
+
+            drift = drift_before(build)
+        if not drift:
+            results = build.execute(tasks)
+            print_closing(build, results, stream)
+            drift = drift_after(build, results, whole=args.stage is None) if args.locked else []
+        if args.junit or args.summary or args.annotations:
+            _write_ci_output(build, results, drift, args, stream)
+    for line in drift:
+        print_error(line)
+    status = max([int(bool(drift)), *(result.exit_code for result in results)])
     if args.json:
-        print(json.dumps({"ok": status == 0, "tasks": [result.to_json() for result in results]}))
+        outcome = {"ok": status == 0, "tasks": [result.to_json() for result in results]}
+        print(json.dumps(outcome | ({"drift": drift} if drift else {})))
     return status
+
+
+def _write_ci_output(
+    build: Run, results: list[Result], drift: list[str], args: argparse.Namespace, stream: TextIO
+) -> None:
+    from htpflow.runs.ci import CiOutput
+
+    output = CiOutput(build, results, drift)
+    if args.junit:
+        output.write_junit(args.junit)
+    if args.summary:
+        output.write_summary(args.summary)
+    for line in output.annotations() if args.annotations else ():
+        print(line, file=stream)
 
 
 def _count(text: str) -> int:

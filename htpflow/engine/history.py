@@ -1,7 +1,9 @@
 """Why a task runs: its causes now, against its causes when it was last built."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 from htpflow.engine.action import Json
 from htpflow.engine.digests import digest_json
@@ -10,6 +12,8 @@ from htpflow.engine.task import Cause, Causes
 
 # The causes of a task and of all that it needs, by task name, nearest first.
 Lineage = Mapping[str, Causes]
+
+_UNTOLD = "(unknown)"
 
 
 class History:
@@ -52,12 +56,17 @@ class History:
         self._notes.put(self._name, json.dumps(saved).encode())
 
 
+def note_name(kind: str, folder: Path, store: Path) -> str:
+    """Tells apart the projects that share a store, and survives the move of a project with its own."""
+    try:
+        return f"{kind} {os.path.relpath(folder, store)}"
+    except ValueError:  # On Windows, another drive
+        return f"{kind} {folder.absolute()}"
+
+
 def tool_causes(tools: Mapping[str, str]) -> Causes:
     """Tools that a task did not reach are unknown, not removed, so their coming and going is not told."""
     return {f"{name} version": Cause(version, default=_UNTOLD) for name, version in tools.items()}
-
-
-_UNTOLD = "(unknown)"
 
 
 def _differences(before: Causes, after: Mapping[str, Json]) -> Iterator[str]:

@@ -1,10 +1,7 @@
 """Words for why a task is not fresh."""
 
-import os
-from contextlib import suppress
-
 from htpflow.checks import listing
-from htpflow.engine.history import History, Lineage, tool_causes
+from htpflow.engine.history import History, Lineage, note_name, tool_causes
 from htpflow.engine.identity import code_digest
 from htpflow.engine.job import Stale
 from htpflow.engine.result import Result
@@ -51,15 +48,9 @@ class Reasons:
 
     def _history(self, group: str) -> History:
         if group not in self._histories:
-            self._histories[group] = History(self._session.store.notes, self.note_name("history", group))
+            store, folder = self._session.store, self._session.shelves[group].folder
+            self._histories[group] = History(store.notes, note_name("history", folder, store.root))
         return self._histories[group]
-
-    def note_name(self, kind: str, group: str) -> str:
-        """Tells apart the projects that share a store, and survives a move of a project with its own."""
-        folder = self._session.shelves[group].folder.absolute()
-        with suppress(ValueError):  # On Windows, another drive
-            return f"{kind} {os.path.relpath(folder, self._session.store.root)}"
-        return f"{kind} {folder}"
 
     def _lineage(self, task: Task) -> Lineage:
         lineage = {}

@@ -1,6 +1,6 @@
 """The table and the findings that close a run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from htpflow.checks import byte_size, worst
@@ -15,6 +15,18 @@ def stage_table(pipeline: str, results: Iterable[Result]) -> str:
     layout = "{:<{}}  {:<{}}  {:>{}}  {:>{}}  {:<{}}"
     cells = ([item for pair in zip(row, widths, strict=True) for item in pair] for row in rows)
     return "\n".join(printable(layout.format(*row)).rstrip() for row in cells)
+
+
+def status_lines(results: Sequence[Result]) -> str:
+    """What a run would do. Whether a task behind a stale one runs depends on the bytes that come out."""
+    words = {"stale": "would run", "restored": "would restore", "failed": "would fail"}
+    width = max(len(result.task.name) for result in results)
+    lines = []
+    for result in results:
+        behind = result.status == "stale" and result.waits_for
+        word = "may run" if behind else words.get(result.status, result.status)
+        lines.append(printable(f"{word:15}{result.task.name:{width}}  {result.why}").rstrip())
+    return "\n".join(lines)
 
 
 def findings(results: Iterable[Result]) -> str:

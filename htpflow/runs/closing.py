@@ -1,21 +1,52 @@
 """What a run prints when it ends."""
 
+from collections.abc import Iterator
 from typing import TextIO
 
+from htpflow.engine.action import File
+from htpflow.engine.digests import digest_bytes
 from htpflow.engine.result import Result
 from htpflow.report.progress import print_error
 from htpflow.report.summary import errors, findings, stage_table
 from htpflow.runs.run import Run
 
 
-def print_closing(run: Run, results: list[Result], stream: TextIO) -> None:
-    groups: dict[str, list[Result]] = {}
-    for result in results:
-        groups.setdefault(result.task.group, []).append(result)
-    for group, own in groups.items():
-        print(f"\n{stage_table(group, own)}", file=stream)
-    if found := findings(results):
-        print(f"\n{found}", file=stream)
+def print_closing(run: Run, results: list[Result], stream: TextIO, *, tables: bool = True) -> None:
+    moved = (f"{group}, since its previous build:\n{text}" for group, text in run.moved.items() if text)
+    for block in filter(None, (*(_tables(run, results) if tables else ()), *moved, findings(results))):
+        print(f"\n{block}", file=stream)
     stream.flush()
     for error in errors(results, run.options.build):
         print_error(error)
+
+
+def _tables(run: Run, results: list[Result]) -> Iterator[str]:
+    """A table of stages for each pipeline, and one of variants for each matrix."""
+    by_spec: dict[str, list[Result]] = {}
+    for result in results:
+        by_spec.setdefault(run.pipelines[result.task.group].spec.stem, []).append(result)
+    for stem, own in by_spec.items():
+        is_plain = len({result.task.group for result in own}) == 1
+        yield stage_table(own[0].task.group, own) if is_plain else f"{stem}\n{_sweep(run, own)}"
+
+
+def _sweep(run: Run, results: list[Result]) -> str:
+    def read() -> str:
+        from htpflow.report.snapshot import Snapshot
+        from htpflow.report.sweep import sweep_text
+
+        groups = dict.fromkeys(result.task.group for result in results)
+        return sweep_text(Snapshot.read(run.options.build / group) for group in groups)
+
+    groups = {result.task.group for result in results}
+    shown = [
+        [
+            result.task.name,
+            result.status == "blocked",
+            result.artifacts_in_place or result.task.name in run.built,
+        ]
+        + [each.digest if isinstance(each, File) else digest_bytes(each) for each in result.contents.values()]
+        for result in run.session.results.values()
+        if result.task.group in groups
+    ]
+    return str(run.session.store.remember(["sweep", sorted(shown)], read))

@@ -15,7 +15,7 @@ from htpflow.engine.store import Store
 from htpflow.engine.task import Task, with_needs
 from htpflow.errors import InputError, did_you_mean
 from htpflow.report.progress import Progress
-from htpflow.runs.settle import remove_dropped_variants, settle
+from htpflow.runs.settle import REPORT, remove_dropped_variants, settle
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.plan import final_stages
 
@@ -28,6 +28,7 @@ class Options:
     force: bool = False
     keep_going: bool = False
     strict: bool = False
+    scheduler: str | None = None
     build: Path = BUILD
 
 
@@ -48,7 +49,8 @@ class Run:
         self.reasons = Reasons(self.session)
         self._executor, self._progress = executor, progress
         self._asked: dict[str, Task] = {}
-        self._built: dict[str, Result] = {}
+        self.built: dict[str, Result] = {}
+        self.moved: dict[str, str] = {}
         self._building = 0
         self._idle = threading.Condition()
         self._stopping = False
@@ -100,7 +102,7 @@ class Run:
                 self._progress.started(task.name)
             result = self.session.build(task, self._executor, force=self.options.force)
             if result.usable or not self._stopping:
-                self._built[task.name] = result = replace(result, why=self._why_after(result))
+                self.built[task.name] = result = replace(result, why=self._why_after(result))
                 self._progress.finished(result)
             return result
         finally:
@@ -121,18 +123,30 @@ class Run:
         taking_part = with_needs([*selected, *self._asked.values()])
         results = [self._result(task) for name, task in self.tasks.items() if name in taking_part]
         # Files may have changed while tools ran, so after any work the folders are judged afresh.
-        judge = self._session(self.session.store, self.tasks.values()) if self._built else self.session
+        judge = self._session(self.session.store, self.tasks.values()) if self.built else self.session
+        groups: dict[str, list[Result]] = {}
+        for result in results:
+            groups.setdefault(result.task.group, []).append(result)
         try:
-            for group in dict.fromkeys(result.task.group for result in results):
-                broken = [result for result in results if result.error and result.task.group == group]
-                settle(self.pipelines[group], judge, broken)
-                if any(name in self._built for name in (task.name for task in judge.groups[group])):
-                    self.reasons.save(group)
-            for stem in {self.pipelines[result.task.group].spec.stem for result in results}:
+            for group, own in groups.items():
+                self._settle(self.pipelines[group], own, judge)
+            for stem in {self.pipelines[group].spec.stem for group in groups}:
                 remove_dropped_variants(self.options.build, stem, self.pipelines)
         finally:
             self.session.store.close()
         return results
+
+    def _settle(self, pipeline: Pipeline, results: list[Result], judge: Session) -> None:
+        folder = self.options.build / pipeline.name
+        tidied = settle(pipeline, judge, [result for result in results if result.error])
+        worked = any(result.status != "fresh" or result.outdated for result in results)
+        if worked:
+            self.reasons.save(pipeline.name)
+        if folder.is_dir() and (worked or tidied or not (folder / REPORT).exists()):
+            from htpflow.runs.reporting import report_on
+
+            planned = [task.name for task in judge.groups[pipeline.name]]
+            self.moved[pipeline.name] = report_on(folder, judge.store, planned, results)
 
     def _session(self, store: Store, tasks: Iterable[Task]) -> Session:
         return Session(tasks, store, self.options.build, strict=self.options.strict)
@@ -141,7 +155,7 @@ class Run:
         return "forced" if self.options.force else self.reasons.why(result)
 
     def _result(self, task: Task) -> Result:
-        if built := self._built.get(task.name):
+        if built := self.built.get(task.name):
             return built
         result = self.session.probe(task)
         if result.status == "fresh":

@@ -42,13 +42,17 @@ def load_specs(paths: Iterable[Path], remember: Remember = lambda _, compute: co
         remember: A cache for validated specs, which spares an idle run the YAML and schema libraries.
     """
     by_stem: dict[str, Path] = {}
-    for path in (spec for given in paths for spec in _specs_at(given)):
+    for path in spec_files(paths):
         first = by_stem.setdefault(path.stem.casefold(), path)
         if not first.samefile(path):
             raise SpecError(
                 f"{path}:1: {first} is called {path.stem} too, and each needs its own folder. Rename one."
             )
     return [pipeline for path in by_stem.values() for pipeline in _load(path, remember)]
+
+
+def spec_files(paths: Iterable[Path]) -> list[Path]:
+    return [spec for path in paths for spec in _specs_at(path)]
 
 
 def _specs_at(path: Path) -> list[Path]:

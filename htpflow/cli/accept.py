@@ -1,0 +1,56 @@
+"""Make the present profiles the baselines that the spec names."""
+
+import argparse
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from htpflow.cli.run import add_specs
+from htpflow.engine.task import with_needs
+from htpflow.errors import InputError
+from htpflow.runs.closing import print_closing
+from htpflow.runs.opening import open_run
+from htpflow.runs.run import Run
+from htpflow.spec.pipeline import Pipeline
+from htpflow.stages.profile_stage import ProfileStage
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_specs(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with open_run(args.specs) as build:
+        baselines = _baselines(build)
+    with open_run(args.specs, adapt=_without_baselines) as build:
+        results = build.execute(with_needs(build.tasks[name] for name in baselines))
+        print_closing(build, results, sys.stdout, tables=False)
+        if status := max(result.exit_code for result in results):
+            print("No baseline was changed, because the build failed.", file=sys.stderr)
+            return status
+        job = build.session.job()
+        for name, path in baselines.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(job.path(job.made(build.tasks[name]).files["profile.json"]), path)
+            print(f"Wrote {path}. Commit it.")
+    with open_run(args.specs) as build:  # The gate reports now compare with the new baselines.
+        return max(
+            result.exit_code for result in build.execute(with_needs(build.tasks[n] for n in baselines))
+        )
+
+
+def _baselines(build: Run) -> dict[str, Path]:
+    profiles = (task for task in build.tasks.values() if isinstance(task, ProfileStage))
+    if baselines := {task.name: task.baseline_path for task in profiles if task.baseline_path}:
+        return baselines
+    where = next(iter(build.pipelines.values())).where("profile")
+    raise InputError(f"{where}: no profile names a baseline. Add `baseline: baseline.json` to an entry.")
+
+
+def _without_baselines(pipeline: Pipeline) -> Pipeline:
+    return replace(
+        pipeline,
+        profiles=tuple(replace(entry, baseline=None) for entry in pipeline.profiles),
+        gates=replace(pipeline.gates, max_regression_percent=None),
+    )

@@ -1,0 +1,34 @@
+"""A pipeline's report.html, and what moved since its previous build. An idle run never imports this."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from htpflow.engine.action import Json
+from htpflow.engine.history import note_name
+from htpflow.engine.result import Result
+from htpflow.engine.store import Store
+from htpflow.report.diff import diff_snapshots
+from htpflow.report.html import write_report
+from htpflow.report.snapshot import Snapshot
+from htpflow.runs.builds import BuildLog, Builds
+
+
+def report_on(folder: Path, store: Store, planned: list[str], results: Iterable[Result]) -> str:
+    """Record a rebuild and write its report. Returns what moved, for the terminal."""
+    builds = _log(folder, store).add(Snapshot.read(folder), planned)
+    write_report(folder, builds.latest, builds.previous, task_rows(results))
+    diff = diff_snapshots(builds.previous, builds.latest) if builds.previous else None
+    return diff.brief() if diff and diff.changed else ""
+
+
+def builds_of(folder: Path, store: Store) -> Builds:
+    """The folder as it is, and the build before its last rebuild."""
+    return _log(folder, store).read(Snapshot.read(folder))
+
+
+def task_rows(results: Iterable[Result]) -> list[Json]:
+    return [result.to_json() | {"needs": [need.name for need in result.task.needs()]} for result in results]
+
+
+def _log(folder: Path, store: Store) -> BuildLog:
+    return BuildLog(store.notes, note_name("builds", folder, store.root))
