@@ -2,10 +2,19 @@
 
 import onnx
 import onnx.version_converter
+from onnx.helper import make_node
 
 from htpflow.errors import InputError
 from htpflow.graph.proto import pb
-from htpflow.graph.topology import all_graphs, fresh_name, reads, rename_tensors, replace_all, tensor_names
+from htpflow.graph.topology import (
+    all_graphs,
+    fresh_name,
+    int_attribute,
+    reads,
+    rename_tensors,
+    replace_all,
+    tensor_names,
+)
 
 MIN_OPSET = 21
 # The newest that ONNX Runtime loads. onnx.helper stamps models with a later one by default.
@@ -16,6 +25,7 @@ CONTRIB = "com.microsoft"
 QDQ_OPS = ("QuantizeLinear", "DequantizeLinear")
 # ONNX Runtime registers these in ONNX's own domain, in opsets where ONNX has no such operator.
 _SQUATTERS = ("SimplifiedLayerNormalization", "LayerNormalization")
+_GROUP_NORM_TENSORS = ("dims", "grouped", "normed", "shape")
 _ADOPTED = (*QDQ_OPS, "LayerNormalization")
 
 
@@ -38,6 +48,29 @@ def limit_opset(model: pb.ModelProto, label: str) -> None:
     if opset_of(model) > MAX_OPSET:
         model.CopyFrom(_convert(model, MAX_OPSET, label))
         declare_opsets(model, MAX_OPSET)
+
+
+def replace_old_group_norms(model: pb.ModelProto) -> None:
+    """Before opset 21 its weights are per group, which ONNX now rejects. InstanceNormalization has those."""
+    if opset_of(model) >= MIN_OPSET:
+        return
+    taken, nodes = set(tensor_names(model.graph)), []
+    for node in model.graph.node:
+        if node.domain or node.op_type != "GroupNormalization":
+            nodes.append(node)
+            continue
+        (x, *weights), y = node.input, node.output[0]
+        dims, grouped, normed, shape = (fresh_name(f"{y}/{each}", taken) for each in _GROUP_NORM_TENSORS)
+        norm = make_node("InstanceNormalization", [grouped, *weights], [normed], node.name)
+        norm.attribute.extend(each for each in node.attribute if each.name == "epsilon")
+        nodes += [
+            make_node("Constant", [], [dims], value_ints=[0, int_attribute(node, "num_groups"), -1]),
+            make_node("Reshape", [x, dims], [grouped]),
+            norm,
+            make_node("Shape", [x], [shape]),
+            make_node("Reshape", [normed, shape], [y]),
+        ]
+    replace_all(model.graph.node, nodes)
 
 
 def upgrade(model: pb.ModelProto, label: str) -> bool:

@@ -18,6 +18,7 @@ from htpflow.graph.opset import (
     is_standard,
     limit_opset,
     opset_of,
+    replace_old_group_norms,
     upgrade,
 )
 from htpflow.graph.proto import pb
@@ -45,6 +46,7 @@ def prepare(
     model.CopyFrom(source)
     float_types = make_float32(model.graph, spill)
     claim_contrib_ops(model)
+    replace_old_group_norms(model)
     passes = [_settle(model, spill)]
     # The converter needs the shapes, or it wraps each old Softmax in Reshapes.
     if not passes[-1].invalid and upgrade(model, label):

@@ -162,3 +162,10 @@ def test_an_opset_7_classifier_upgrades():
     text = """(float[1,4,3,3] x) => (float[1,4,3,3] y) {
         a = Clip<min=0.0, max=6.0>(x)  b, unused = Dropout<ratio=0.5>(a)  y = Softmax(b) }"""
     assert prepared_text(text, 7).checks["equal-to-source"].status == "pass"
+
+
+def test_group_norm_with_weights_per_group_upgrades():
+    text = "(float[1,4,3,3] x) => (float[1,4,3,3] y) { y = GroupNormalization<num_groups=2>(x, g, b) }"
+    result = prepared_text(text, 18, g=np.float32([2, 3]), b=np.float32([0, 1]))
+    groups = result.run()[0].reshape(2, -1)
+    np.testing.assert_allclose([groups.std(axis=1), groups.mean(axis=1)], [[2, 3], [0, 1]], atol=1e-3)
