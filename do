@@ -24,6 +24,7 @@ install() {
   echo "Installing htpflow[$1] into .venv" >&2
   [ -x .venv/bin/python ] || { python=$(find_python) && "$python" -m venv .venv; }
   .venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$1]"
+  .venv/bin/python -m compileall -q htpflow # as pip does for a wheel
   echo "$wanted" >".venv/installed-$1"
 }
 
@@ -42,6 +43,7 @@ lint)
   ;;
 *)
   install examples
+  case "$*" in *smollm2*) install smollm2 ;; esac
   exec .venv/bin/python -m doit "$@"
   ;;
 esac

@@ -8,11 +8,27 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from htpflow.api import (
+        HtpProfileArtifacts,
+        estimate_htp_profile_result,
+        generate_htp_profile_result,
+        view_reports,
+    )
     from htpflow.errors import HtpflowError, InputError, SpecError, ToolError
     from htpflow.runs.dodo import Pipelines
 
 __version__ = "0.1.0"
-__all__ = ["HtpflowError", "InputError", "Pipelines", "SpecError", "ToolError"]
+__all__ = [
+    "HtpProfileArtifacts",
+    "HtpflowError",
+    "InputError",
+    "Pipelines",
+    "SpecError",
+    "ToolError",
+    "estimate_htp_profile_result",
+    "generate_htp_profile_result",
+    "view_reports",
+]
 
 # Read by these libraries when they are first imported, here and in every worker.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

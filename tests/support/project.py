@@ -11,6 +11,8 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT.parent / "shared" / "samples"
+# Without bytecode, each of the suite's many processes would compile the package again.
+_NOT_INHERITED = ("HTPFLOW_", "GITHUB_", "QAIRT_", "QNN_", "PYTHONDONTWRITEBYTECODE")
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Project:
         return self
 
     def start(self, *arguments, module="htpflow", **options):
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith("HTPFLOW_")}
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(_NOT_INHERITED)}
         return subprocess.Popen(
             [sys.executable, "-m", module, *map(str, arguments)],
             cwd=self.folder,
