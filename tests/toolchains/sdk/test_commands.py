@@ -1,0 +1,67 @@
+import json
+import subprocess
+
+import pytest
+
+from htpflow.errors import InputError, ToolError
+from htpflow.spec.pipeline import Target
+from htpflow.spec.socs import find_soc
+from htpflow.toolchains.sdk import commands
+from htpflow.toolchains.sdk.commands import Edge
+from htpflow.toolchains.sdk.raw_files import locate_outputs
+
+SM8650 = Target(find_soc("SM8650"), 4, optimization=3)
+
+
+def outputs(*names):
+    return [{"name": name, "dtype": "uint16", "shape": [2]} for name in names]
+
+
+def test_an_fcb_has_one_settings_file_for_each_soc_behind_its_wrapper():
+    call = commands.bundle(
+        ["prefill", "decode"], [SM8650, Target(find_soc("SM8750"), 8)], weight_sharing=True
+    )
+    files = {name: json.loads(text) for name, text in call.files.items()}
+    first, second = map(files.get, files["htp_config.json"]["backend_extensions"]["per_soc_config_file_path"])
+    assert first == {
+        "graphs": [{"graph_names": ["prefill", "decode"], "vtcm_mb": 4, "O": 3}],
+        "devices": [{"soc_id": 57, "dsp_arch": "v75"}],
+        "context": {"weight_sharing_enabled": True, "reference_weight_sharing_enabled": True},
+    }
+    assert second["devices"] == [{"soc_id": 69, "dsp_arch": "v79"}]
+    assert "prefill.dlc,decode.dlc" in call.args
+
+
+def test_the_converter_is_told_each_edges_layout_and_type():
+    line = " ".join(commands.convert("g", [Edge("x", channel_last=True)], [Edge("y", quantized=False)]).args)
+    assert "--source_model_input_layout x NCHW --desired_input_layout x NHWC" in line
+    assert line.endswith("--desired_output_layout y NONTRIVIAL --preserve_io_datatype y")
+    with pytest.raises(InputError, match="for a flag"):
+        commands.convert("g", [Edge("-o")], [])
+
+
+def test_inputs_go_by_name_unless_the_list_cannot_hold_one():
+    def listed(inputs):
+        return commands.run(commands.CONTEXT, inputs, 2).files["input_list.txt"].splitlines()
+
+    assert listed({"b": 1, "a": 0}) == ["b:=in/0/1.raw a:=in/0/0.raw", "b:=in/1/1.raw a:=in/1/0.raw"]
+    assert listed({"b b": 1, "a": 0})[0] == "in/0/1.raw in/0/0.raw"
+    assert "__,input_list.txt" in commands.run(commands.CONTEXT, {"a": 0}, 1, place=(1, 2)).args
+
+
+def test_the_printed_lines_write_the_same_files(tmp_path):
+    call = commands.traced(commands.run(commands.DLC, {"a": 0}, 2), ["it's %s"], SM8650, 3)
+    subprocess.run(["sh", "-c", "\n".join(call.file_lines())], cwd=tmp_path, check=True)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == call.files
+
+
+@pytest.mark.parametrize(
+    "file", ["out/Result_0/a/b.raw", "out/Result_0/a_b_native.raw", "out/g/Result_0/_a_b.raw"]
+)
+def test_an_output_is_found_however_its_file_is_spelt(file):
+    assert locate_outputs({file: 4}, outputs("a/b"), 1, "here") == {"0/0.raw": file}
+
+
+def test_one_file_never_passes_for_two_outputs():
+    with pytest.raises(ToolError, match="no output a/b"):
+        locate_outputs({"out/Result_0/a_b.raw": 4}, outputs("a_b", "a/b"), 1, "here")

@@ -1,0 +1,84 @@
+"""Whole builds with `toolchain: sdk`, on the stand-ins."""
+
+import json
+import shlex
+import shutil
+import sys
+
+from htpflow.spec.load import load_specs
+from htpflow.stages.dry_run import dry_run
+from tests.support.sdk_project import TARGETS
+
+KERNELS = {"kernels": {"/block/conv": ["Conv2d_w_scale", "q::ConvLayer_s1.opt"]}, "max_lsb": 2}
+
+
+def test_a_build_matches_the_embedded_one_and_the_dry_run_and_is_keyed_by_the_sdk(
+    project, sdk, built, tmp_path
+):
+    profile = {"route": "hextimate", "soc": "SA8255"}
+    project.spec(toolchain="sdk", targets=TARGETS, profile=profile, gates=KERNELS)
+    planned = [line for _, lines in dry_run(*load_specs([project / "net.yaml"])) for line in lines]
+    assert not sdk.take_calls()
+    project.run().ok()
+    assert sorted(map(shlex.join, sdk.take_calls())) == sorted(
+        line for line in planned if not line.startswith("printf")
+    )
+
+    assert (project.build / "convert/model_encoded.dlc").is_file()
+    assert (project.build / "context/SM8650/model_schematic.bin").is_file()
+    outputs = "verify/SM8550/outputs.npz"
+    assert (project.build / outputs).read_bytes() == (built.build / outputs).read_bytes()
+    assert project.checks("bundle")["one-per-target"]["subjects"] == TARGETS
+    estimate = project.json("profile/SA8255/profile.json")
+    assert (estimate["route"], estimate["measured"]) == ("hextimate", False)
+    assert sum(op["cycles"] for op in estimate["ops"] if op["node"] == "/block/conv") > 0
+
+    def stale():
+        tasks = json.loads(project.status().out)["tasks"]
+        return {task["name"].partition(":")[2] for task in tasks if task["status"] != "fresh"}
+
+    project.env["QAIRT_SDK_ROOT"] = str(shutil.copytree(sdk.root, tmp_path / "moved"))
+    assert stale() == set()
+    (tmp_path / "moved/lib/x86_64-linux-clang/libQnnHtpOptraceProfilingReader.so").write_text("patched")
+    assert stale() == {"profile:SA8255"}
+    del project.env["QAIRT_SDK_ROOT"]
+    sdk.become("2.52.0")
+    assert "convert" in stale()
+
+
+def test_a_tool_that_misbehaves_gives_a_clear_error_and_caches_nothing(project, sdk):
+    """Each fault can show only if the one before it left no result in the store."""
+    generator = "qnn-context-binary-generator"
+    faults = [
+        ("qairt-converter", "lose:*.dlc", "convert", "status 0, but wrote no model.dlc"),
+        ("qairt-converter", "fail:Encountered Error: No module named 'onnx'", "convert", "No module named"),
+        ("qairt-quantizer", "old:--enable_float_fallback", "quantize", "lists no --enable_float_fallback"),
+        (generator, "lose:out/*.bin", "context:SM8650", "status 0, but wrote no out/context.bin"),
+        (generator, "say:Unknown Key: vtcm_mb", "context:SM8650", "does not know the setting vtcm_mb"),
+    ]
+    project.spec(toolchain="sdk", sdk={"python": sys.executable})
+    for tool, fault, task, message in faults:
+        with sdk.broken(tool, fault):
+            outcome = project.run()
+        assert message in outcome.tasks[task].get("error", "")
+        assert outcome.code == 3
+    assert project.run("--stage", "context").ok().ran == {"context:SM8650"}
+
+
+def test_what_the_converter_only_logs_fails_its_gate(project, sdk):
+    said = (
+        "[ WARNING ] Invalid override provided. Tensor b is not Quantizable, ignoring override"
+        "[ WARNING ] Following OPs fallback to float:\nadd."
+    )
+    with sdk.broken("qairt-converter", f"say:{said}"):
+        assert project.spec(toolchain="sdk").run().code == 1
+    failed = {
+        id: check["subjects"] for id, check in project.checks("convert").items() if check["status"] == "fail"
+    }
+    assert failed == {"encodings-applied": ["b"], "converter-fallback": ["add"]}
+
+
+def test_a_model_that_the_converter_refuses_fails_a_gate(project, sdk):
+    with sdk.broken("qairt-converter", "fail:ERROR - Encountered Error: No translation for Add"):
+        assert project.spec(toolchain="sdk").run().code == 1
+    assert "No translation for Add" in project.checks("quantize")["runs-on-htp"]["message"]
