@@ -20,7 +20,7 @@ from htpflow.stages.profile import Profile
 from htpflow.stages.quantize import Quantize
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify import Verify
-from htpflow.toolchains.names import graph_name
+from htpflow.toolchains.names import graph_name, qnn_name
 from htpflow.toolchains.sdk import commands
 from htpflow.toolchains.sdk.commands import Edge
 from htpflow.toolchains.sdk.installation import Installation, sdk_for
@@ -91,7 +91,10 @@ class _Script:
         return self.pipeline.graphs.index(stage.graph), len(self.pipeline.graphs)
 
     def _inputs(self, stage: Stage) -> dict[str, int]:
-        return {edge.name: index for index, edge in enumerate(self._edges(stage)[0])}
+        """Only the embedded toolchain's contexts keep names as the model spells them."""
+        online = isinstance(stage, DeviceProfile) and stage.entry.prepare == "online"
+        spelt = qnn_name if online or self.pipeline.toolchain == "sdk" else str
+        return {spelt(edge.name): index for index, edge in enumerate(self._edges(stage)[0])}
 
     def _edges(self, stage: Stage) -> tuple[list[Edge], list[Edge]]:
         """From the user's file, or else from the model stage's result if that is built."""

@@ -56,4 +56,4 @@ def _convert(args, overrides):
     turned = any(layout == "NHWC" for _, layout in (*args.desired_input_layout, *args.desired_output_layout))
     quantized = {entry["name"] for entry in overrides["activation_encodings"] if entry["dtype"] == "INT"}
     float_edges = quantized.intersection(args.preserve_io_datatype or ())
-    return convert("channel_last" if turned else "onnx", "float" if float_edges else "native", to_grid=True)
+    return convert("channel_last" if turned else "onnx", "float" if float_edges else "native", True)

@@ -53,7 +53,7 @@ def _write_fcb(compiler, dlcs, settings_per_soc, path):
             context, _ = compiler.compile(dlcs, settings)
             compiler.htp.add_to_dlc(context, fcb)
             compiler.htp.free(context)
-        compiler.system.save_dlc(fcb, path)
+        path.write_bytes(compiler.system.dlc_binary(fcb))
 
 
 def _write_log(events, graph, out):

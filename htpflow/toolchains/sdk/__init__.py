@@ -18,9 +18,7 @@ from htpflow.toolchains.sdk.raw_files import bound, count_samples, expected_outp
 class SdkToolchain:
     pipeline: Pipeline
 
-    def convert(
-        self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str = "model"
-    ) -> Made:
+    def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str) -> Made:
         """The quantizer cannot rename a graph, so it gets its name here."""
         call = commands.convert(graph, [*map(_edge, io["inputs"])], [*map(_edge, io["outputs"])])
         inputs = {**named(commands.MODEL, model), commands.OVERRIDES: overrides}
@@ -51,8 +49,7 @@ class SdkToolchain:
     ) -> Made:
         """No program of the SDK extends an FCB, so any change of the targets compiles for all again."""
         call = commands.bundle(_names(graphs), targets, weight_sharing)
-        params = _params(graphs, min(targets, key=lambda target: target.soc.arch))
-        record = self._with(job, "An FCB").run("compiling:write_bundle", _dlcs(graphs), params, call)
+        record = self._with(job, "An FCB").run("compiling:write_bundle", _dlcs(graphs), {}, call)
         return Made({**record.files, "bundle.log": record.log}, record.evidence)
 
     def estimate(self, job: Job, graph: Made, target: Target) -> Made:

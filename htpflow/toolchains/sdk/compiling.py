@@ -41,11 +41,9 @@ def write_context(call: Call, sdk: Location, graphs: Sequence[str], soc: str, vt
     return {"refusals": [], "context": context, "lowerings": _summaries(lowered, outcome)}
 
 
-def write_bundle(call: Call, sdk: Location, graphs: Sequence[str], soc: str, vtcm_mb: int) -> Bundled:
-    """One call compiles for every SoC and does not say which it failed on, so a refusal goes to `soc`."""
+def write_bundle(call: Call, sdk: Location) -> Bundled:
+    """Every target has compiled by itself already, so a failure here is the tool's and not the model's."""
     outcome = run_here(call, sdk)
-    if refusals := _refusals(outcome, graphs, soc, vtcm_mb):
-        return {"refusals": {soc: refusals}, "contexts": [], "lowerings": {}, "load_errors": {}}
     bundle = outcome.output(f"**/{BUNDLE}").rename(BUNDLE)
     try:
         contexts = list(context_records(bundle).values())

@@ -57,8 +57,7 @@ class Runner:
         self.host.log(f"$ {self.run.command(*invocation.args)}")
         outcome = self._call(*invocation.args)
         self.host.log(outcome.log)
-        if outcome.status or not logs.executed(outcome.log):
-            self.device.require_headroom(self.run.work, "the run")
+        self.device.require_headroom(self.run.work, "the run")
         outcome.require_executed()
         return self.device.sizes(self.run.work)
 

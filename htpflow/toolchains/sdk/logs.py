@@ -14,6 +14,8 @@ _MACHINE_FAULTS = re.compile(
 _COMPILER_REFUSALS = re.compile(
     r"Graph Finalize failure|Failed to finalize graph|validateOpConfig failed|no properties registered"
 )
+# Every compile logs this as an error.
+_HARMLESS = "unexpected GraphHtpSettings option"
 
 
 class Conversion(NamedTuple):
@@ -69,8 +71,8 @@ def executed(log: str) -> bool:
     return "Finished Executing Graphs" in log
 
 
-def ending(log: str, lines: int = 3) -> str:
-    """For a message: the first errors, or else the last lines."""
-    every = [line.strip() for line in log.splitlines() if line.strip()]
+def ending(log: str) -> str:
+    """For a message: the first errors, which hold the cause, and the last line."""
+    every = [line.strip() for line in log.splitlines() if line.strip() and _HARMLESS not in line]
     errors = [line for line in every if re.search(r"\[ *ERROR *\]|<E>|failure|Error:", line)]
-    return " | ".join(errors[:lines] or every[-lines:])[:600] or "nothing"
+    return " | ".join(line[:200] for line in dict.fromkeys(errors[:2] + every[-1:])) or "nothing"

@@ -4,12 +4,17 @@ import subprocess
 import pytest
 
 from htpflow.errors import InputError, ToolError
+from htpflow.spec.load import load_specs
 from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import find_soc
+from htpflow.stages.dry_run import dry_run
 from htpflow.toolchains.sdk import commands
 from htpflow.toolchains.sdk.commands import Edge
+from htpflow.toolchains.sdk.installation import ROOT_VARIABLES
 from htpflow.toolchains.sdk.raw_files import locate_outputs
+from tests.support.project import ROOT
 
+EXAMPLES = sorted([*ROOT.glob("pipelines/device_*.yaml"), *ROOT.glob("pipelines/sdk_*.yaml")])
 SM8650 = Target(find_soc("SM8650"), 4, optimization=3)
 
 
@@ -65,3 +70,14 @@ def test_an_output_is_found_however_its_file_is_spelt(file):
 def test_one_file_never_passes_for_two_outputs():
     with pytest.raises(ToolError, match="no output a/b"):
         locate_outputs({"out/Result_0/a_b.raw": 4}, outputs("a_b", "a/b"), 1, "here")
+
+
+@pytest.mark.parametrize("spec", EXAMPLES, ids=lambda path: path.stem)
+def test_each_example_shows_its_commands_with_no_sdk_and_is_left_out_of_a_bare_doit(spec, monkeypatch):
+    for variable in ROOT_VARIABLES:
+        monkeypatch.delenv(variable, raising=False)
+    (pipeline,) = load_specs([spec])
+    assert not pipeline.by_default
+    task, lines = dry_run(pipeline)[-1]
+    assert task.split(":")[1] in ("verify", "profile")
+    assert any(line.startswith(("adb shell", "QAIRT_SDK_ROOT/bin")) for line in lines)

@@ -82,3 +82,25 @@ def test_a_model_that_the_converter_refuses_fails_a_gate(project, sdk):
     with sdk.broken("qairt-converter", "fail:ERROR - Encountered Error: No translation for Add"):
         assert project.spec(toolchain="sdk").run().code == 1
     assert "No translation for Add" in project.checks("quantize")["runs-on-htp"]["message"]
+
+
+def test_a_node_that_the_compiler_refuses_is_named(project, sdk):
+    encodings = {"calibration": "calib.npz", "precision": "w8a16"}
+    log = (
+        "<E> has incorrect Value 68, expected >= 73.\n<E> Failed to validate op _block_conv with error 0xc26"
+    )
+    with sdk.broken("qnn-context-binary-generator", f"fail:{log}\nGraph Finalize failure"):
+        assert (
+            project.spec(toolchain="sdk", encodings=encodings, targets=["SA8295"], profile=None).run().code
+            == 1
+        )
+    refusal = project.checks("context:SA8295")["compiles"]
+    assert refusal["subjects"] == ["/block/conv"]
+    assert "needs v73" in refusal["message"]
+
+
+def test_several_graphs_keep_their_names_in_one_context(project, sdk):
+    graphs = {"one": {"dims": {"N": 1}}, "two": {"dims": {"N": 2}}}
+    project.spec(toolchain="sdk", model="model.onnx", graphs=graphs, io={"layout": "channel_last"})
+    project.run("--stage", "context").ok()
+    assert list(project.json("context/SM8650/op_mapping.json")["graphs"]) == ["one", "two"]
