@@ -26,7 +26,7 @@ class Policy:
     Attributes:
         activation_bits: None for float.
         derives_weights: Whether a weight that a file lacks is encoded from its values, or is a gap.
-        derives_operands: The same for other constants. A QDQ model's float constants stay float.
+        left_float: Constants that a QDQ model's author left in float. They get no encoding unasked.
         stale: Weights that were rewritten after a file encoded them. Only their bits and blocks are kept.
     """
 
@@ -35,7 +35,7 @@ class Policy:
     granularity: str = "per_channel"
     block_size: int | None = None
     derives_weights: bool = True
-    derives_operands: bool = True
+    left_float: frozenset[str] = frozenset()
     stale: frozenset[str] = frozenset()
     ranges: Mapping[str, Range] = field(default_factory=dict)
     kv: Mapping[str, str] = field(default_factory=dict)
@@ -130,12 +130,11 @@ class _Assigner:
         use, rule, known = self.network.parameters[name], self.rules.get(name, {}), self.known.get(name)
         widths = [width(node, self.result) for node, _ in self.network.uses[name]]
         bits = max(filter(None, widths), default=None)
-        if bits and not (rule or known):
-            derives = (
-                self.policy.derives_operands if use.role is Role.OPERAND else self.policy.derives_weights
-            )
-            if not derives:
-                return None
+        derives = (
+            name not in self.policy.left_float if use.role is Role.OPERAND else self.policy.derives_weights
+        )
+        if bits and not (rule or known or derives):
+            return None
         if use.role is Role.WEIGHT:
             return FLOAT if _stays_float(rule, known, bits) else self._weight(name)
         if use.role is Role.GAIN and bits and use.node.op_type not in RMS_NORMS:

@@ -15,7 +15,7 @@ import xxhash
 
 from htpflow.encodings.lifting import load
 from htpflow.encodings.network import Network, read_network
-from htpflow.encodings.ranges import Ranges, sketch_weights, write_ranges
+from htpflow.encodings.ranges import MASK_MAGNITUDE, Ranges, is_masked, sketch_weights, write_ranges
 from htpflow.encodings.samples import Sample, read_samples
 from htpflow.encodings.statistics import Statistics, measure
 from htpflow.engine.memo import Memo
@@ -26,9 +26,6 @@ from htpflow.graph.tensors import DTYPES
 _MODEL = Path("model.onnx")
 # Samples run side by side while their activations fit in this.
 _ACTIVATION_BUDGET_BYTES = 320_000_000
-# Exporters mask attention with -1e4, -65504, -1e9 or the lowest float.
-_SENTINEL = -9_000
-_SENTINEL_RATIO = 50
 
 
 def calibrate(
@@ -119,14 +116,14 @@ def _sentinels(network: Network, extremes: Mapping[str, list[float]]) -> dict[st
     cause: dict[str, str] = {}
     found: dict[str, dict[str, Any]] = {}
     for name, (low, high) in extremes.items():
-        if not (low <= _SENTINEL and -low > _SENTINEL_RATIO * high):
+        if not is_masked(low, high):
             continue
         sources = network.producers[name].input if name in network.producers else ()
         inherited = [cause[source] for source in sources if source in cause]
         constants = [
             source
             for source in sources
-            if source in network.parameters and np.abs(network.value(source)).max(initial=0) >= -_SENTINEL
+            if source in network.parameters and np.abs(network.value(source)).max(initial=0) >= MASK_MAGNITUDE
         ]
         if origins := inherited or constants or ([name] if name in network.inputs else []):
             cause[name] = origins[0]

@@ -7,7 +7,7 @@ from typing import Any
 
 from htpflow.encodings.assignment import Policy, assign
 from htpflow.encodings.encoding import Encoding
-from htpflow.encodings.findings import coverage, demands, names_in_file, pinned_fit
+from htpflow.encodings.findings import coverage, demands, names_in_file, pinned_fit, stretched
 from htpflow.encodings.fitting import fitted
 from htpflow.encodings.formats import EncodingsFile, read_encodings
 from htpflow.encodings.lifting import load
@@ -54,7 +54,7 @@ def encode(
         granularity,
         block_size if granularity in ("per_block", "lpbq") else None,
         derives_weights=bool(ranges) or not (file or is_qdq),
-        derives_operands=bool(ranges or file) or not is_qdq,
+        left_float=frozenset() if ranges or file else _left_float(loaded),
         stale=frozenset(changed_weights) & listed.encodings.keys(),
         ranges=_merged([*(found.tensors for found in measured), *_constant_ranges(networks)]),
         kv=kv,
@@ -73,6 +73,7 @@ def encode(
     write_overrides(Path("quantization_overrides.json"), ordered, constants)
     return {
         **coverage(networks, encodings, {name for known in given for name in known}, kv),
+        "stretched": stretched(given[0].keys() & networks[0].activations.keys(), encodings),
         **demands(networks, encodings),
         "file": names_in_file(networks, listed, folded, policy.stale) if file else None,
         "pinned": pinned_fit(networks, measured[0]) if pinned else None,
@@ -87,6 +88,16 @@ def _usual_widths(network: Network, given: Mapping[str, Encoding]) -> tuple[int,
         return widths.most_common(1)[0][0] if widths else 8
 
     return usual(filter(network.is_weight, network.parameters)), usual(network.activations)
+
+
+def _left_float(loaded: Sequence[tuple[Network, Mapping[str, Encoding]]]) -> frozenset[str]:
+    """Float constants of a node that reads dequantized tensors. A bias fused to its MatMul is not one."""
+    return frozenset(
+        name
+        for network, own in loaded
+        for name, use in network.parameters.items()
+        if name not in own and any(other in own for other in use.node.input)
+    )
 
 
 def _constant_ranges(networks: Sequence[Network]) -> list[dict[str, Range]]:

@@ -11,7 +11,7 @@ from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.formats import ACTIVATIONS, PARAMETERS, EncodingsFile
 from htpflow.encodings.network import Network
 from htpflow.encodings.ops import LINEAR, NORMS, RMS_NORMS, Role
-from htpflow.encodings.ranges import Ranges, drift, sketch_weights
+from htpflow.encodings.ranges import Ranges, drift, is_masked, sketch_weights
 from htpflow.encodings.steps import Step, bias_steps, plan_step
 from htpflow.errors import nearest
 
@@ -47,6 +47,11 @@ def coverage(
     }
 
 
+def stretched(names: Collection[str], encodings: Encodings) -> list[str]:
+    """Those of `names` whose encoding was made for a mask's minus infinity."""
+    return sorted(name for name in names if not encodings[name].is_float and is_masked(*encodings[name].span))
+
+
 def names_in_file(
     networks: Sequence[Network], listed: EncodingsFile, folded: Collection[str], stale: Collection[str]
 ) -> dict[str, Any]:
@@ -61,12 +66,17 @@ def names_in_file(
         "entries": len(listed.encodings),
         "unknown": unknown,
         "nearest": {
-            name: nearest(name, unlisted) or nearest(name, sorted(names))
+            name: _nearest(name, unlisted) or _nearest(name, sorted(names))
             for name in unknown[:_MAX_SUGGESTIONS]
         },
         "misfiled": {name: section for name, section in listed.sections.items() if name in wrong[section]},
         "stale": sorted(stale),
     }
+
+
+def _nearest(name: str, known: Sequence[str]) -> str | None:
+    """Exporters add suffixes, which can outweigh a short name."""
+    return nearest(name, known) or max(filter(name.startswith, known), key=len, default=None)
 
 
 def pinned_fit(networks: Sequence[Network], pinned: Ranges) -> dict[str, Any]:

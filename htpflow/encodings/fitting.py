@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from htpflow.encodings.encoding import Encoding
+from htpflow.encodings.encoding import Encoding, sqnr_db
 from htpflow.encodings.network import Network
 from htpflow.encodings.ops import channel_axis, takes_blocks
 from htpflow.errors import InputError
@@ -30,28 +30,49 @@ def _fit(network: Network, name: str, encoding: Encoding) -> Encoding:
             raise ValueError(f"an activation has one scale on the HTP, not {encoding.scale.size}.")
     if encoding.per_tensor and not encoding.block_size:
         return encoding
-    shape, node = network.types[name].shape, network.parameters[name].node
-    axis = channel_axis(node, len(shape)) if network.is_weight(name) else None
-    stated = None if encoding.axis is None else encoding.axis % max(len(shape), 1)
+    shape, axis = network.types[name].shape, _axis(network, name, encoding.axis)
+    channels = shape[axis] if shape else 1
+    blocks, rest = divmod(encoding.scale.size, channels)
+    if encoding.block_size:
+        return _shaped(encoding, shape, axis, (channels, _blocks(network, name, encoding.block_size)))
+    if network.is_weight(name) and len(shape) > 1 and blocks > 1 and not (rest or shape[1 - axis] % blocks):
+        return _undeclared_blocks(network, name, replace(encoding, block_size=shape[1 - axis] // blocks))
+    return _shaped(encoding, shape, axis, (channels,))
+
+
+def _axis(network: Network, name: str, stated: int | None) -> int:
+    rank, node = len(network.types[name].shape), network.parameters[name].node
+    axis = channel_axis(node, rank) if network.is_weight(name) else None
+    stated = None if stated is None else stated % max(rank, 1)
     if axis is None:
-        axis = stated or 0
-    elif stated not in (None, axis):
+        return stated or 0
+    if stated not in (None, axis):
         raise ValueError(
             f"its scales lie along axis {stated}, but the output channels of {node.op_type} {node.name} lie "
             f"along axis {axis}. Export it again with that axis."
         )
-    channels = shape[axis] if shape else 1
-    layout = (
-        (channels,) if not encoding.block_size else (channels, _blocks(network, name, encoding.block_size))
-    )
-    if encoding.scale.size != (needed := math.prod(layout)):
+    return axis
+
+
+def _shaped(encoding: Encoding, shape: tuple[int, ...], axis: int, layout: tuple[int, ...]) -> Encoding:
+    if encoding.scale.size != math.prod(layout):
         raise ValueError(
-            f"it has {encoding.scale.size} scales, but its shape {list(shape)} needs {needed} along axis "
-            f"{axis}. Export the encodings again from this model."
+            f"it has {encoding.scale.size} scales, but its shape {list(shape)} needs {math.prod(layout)} "
+            f"along axis {axis}. Export the encodings again from this model."
         )
     return replace(
         encoding, scale=encoding.scale.reshape(layout), offset=encoding.offset.reshape(layout), axis=axis
     )
+
+
+def _undeclared_blocks(network: Network, name: str, flat: Encoding) -> Encoding:
+    """Format 0.6.1 lists block scales with no block size, and in no stated order. The weight shows which."""
+    by_channel = _fit(network, name, flat)
+    if by_channel.axis == 0:
+        return by_channel
+    layout, values = by_channel.scale.shape[::-1], network.value(name)
+    by_block = replace(by_channel, scale=flat.scale.reshape(layout).T, offset=flat.offset.reshape(layout).T)
+    return max(by_channel, by_block, key=lambda each: sqnr_db(values, each.rounded(values)))
 
 
 def _blocks(network: Network, name: str, block_size: int) -> int:

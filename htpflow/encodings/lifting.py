@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from htpflow.encodings.encoding import Encoding
+from htpflow.encodings.encoding import Encoding, affine
 from htpflow.encodings.formats import from_onnx_parameters
 from htpflow.encodings.network import Network, TensorType, read_network, renamed
 from htpflow.encodings.ops import attribute, make_node
@@ -15,6 +15,8 @@ from htpflow.graph.proto import pb
 from htpflow.graph.tensors import Array
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+# Marks a bias. It has no scale to keep, since that follows from its node.
+_INT32 = affine(32, 1, 0)
 _QUANTIZERS_SUFFIX = re.compile(r"(_quantized|_q)$")
 
 
@@ -58,12 +60,23 @@ class _Lifter:
     def _keep(self, node: pb.NodeProto) -> None:
         """A node that moves quantized integers, such as a Transpose between Q and DQ, moves floats now."""
         first = node.input[0] if node.input else ""
+        if node.op_type == "Transpose" and (weight := self.stands_for.get(first, "")) in self.constants:
+            self._transpose(node, weight)
+            return
         if first in self.stands_for and not self.source.is_float(first):
             for name in node.output:
                 if name and self.source.types[name].code == self.source.types[first].code:
                     self._declare(name, name, self.encodings[self.stands_for[first]])
                     self.stands_for[name] = name
         self.nodes.append(renamed(node, self.stands_for))
+
+    def _transpose(self, node: pb.NodeProto, weight: str) -> None:
+        """PyTorch transposes a weight after its DQ. Folded, it keeps a scale for each channel."""
+        values, encoding, name = self._value(weight), self.encodings[weight], node.output[0]
+        order = next((list(each.ints) for each in node.attribute), list(range(values.ndim))[::-1])
+        self.constants[name] = np.ascontiguousarray(values.transpose(order))
+        axis = None if encoding.axis is None else order.index(encoding.axis)
+        self.stands_for[name] = self._declare(name, name, replace(encoding, axis=axis))
 
     def _quantize(self, node: pb.NodeProto) -> None:
         name, output = self.stands_for.get(node.input[0], node.input[0]), node.output[0]
@@ -89,14 +102,13 @@ class _Lifter:
     def _constant(self, node: pb.NodeProto) -> str:
         stored = node.input[0]
         steps = self.source.value(stored)
-        # A bias has no encoding to keep: its scale follows from its node.
-        encoding = None if steps.dtype == np.int32 else self._encoding(node, stored)
+        encoding = _INT32 if steps.dtype == np.int32 else self._encoding(node, stored)
         name = _QUANTIZERS_SUFFIX.sub("", stored)
-        if encoding and self.encodings.get(name) == encoding and name not in self.source.types:
+        if encoding is not _INT32 and self.encodings.get(name) == encoding and name not in self.source.types:
             return name
         if not name or (name in self.types and name != stored) or name in self.encodings:
             name = node.output[0]
-        if encoding:
+        if encoding is not _INT32:
             self.constants[name] = replace(encoding, signed=steps.dtype.kind == "i").dequantize(steps)
         else:
             self.constants[name] = self._bias(node, steps)
@@ -136,6 +148,9 @@ class _Lifter:
                 f"node {node.name} computes its scale or zero point at run time, which the HTP cannot. "
                 "Quantize the model statically, or give the float model."
             )
+        return self._value(name)
+
+    def _value(self, name: str) -> Array:
         return replace(self.source, constants=self.constants).value(name)
 
     def _output_names(self) -> dict[str, str]:

@@ -48,7 +48,12 @@ class QdqWriter:
             for name, encoding in encodings.items()
             if encoding.block_size and to_grid
         }
-        self._names = {*network.types, *(node.name for node in network.nodes)}
+        self._names = {
+            *network.inputs,
+            *network.uses,
+            *network.producers,
+            *(node.name for node in network.nodes),
+        }
         self._stored: dict[tuple[str, Encoding | None], list[str]] = {}
         self._converted: dict[tuple[str, Encoding], str] = {}
         self._repeats: Counter[str] = Counter()

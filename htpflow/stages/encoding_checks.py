@@ -18,6 +18,8 @@ def encoding_checks(evidence: Evidence, options: EncodingOptions) -> Iterator[Ch
     if evidence["file"]:
         yield _names(evidence["file"], options.file)
         yield _rewritten_weights(evidence["file"]["stale"], options.file)
+    if evidence["given"]:
+        yield _mask_ranges(evidence["stretched"])
     if evidence["given"] and options.precision:
         yield _precision(evidence["widths"], options.precision)
     if evidence["pinned"]:
@@ -104,6 +106,17 @@ def _rewritten_weights(stale: list[str], label: str | None) -> Check:
         "To keep them, fold the model before its export, or switch that rule off under model.rewrites."
     )
     return warned("rewritten-weights", message, stale)
+
+
+def _mask_ranges(stretched: list[str]) -> Check:
+    if not stretched:
+        return passed("mask-encoding", "No given encoding is ruled by a mask's constant.")
+    message = (
+        f"The given encodings of {listing(stretched)} reach down to a mask's constant, which leaves few or "
+        "no steps for real values. Export with a mask of about -100, or override them with range: [-100, "
+        "max]."
+    )
+    return warned("mask-encoding", message, stretched)
 
 
 def _precision(widths: Mapping[str, int], precision: str) -> Check:
