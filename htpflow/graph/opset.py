@@ -1,4 +1,4 @@
-"""Brings a model to an opset that has 16-bit and 4-bit QuantizeLinear, and that ONNX Runtime loads."""
+"""Brings a model to an opset that has 16-bit and 4-bit QuantizeLinear, and that ONNX Runtime runs."""
 
 import onnx
 import onnx.version_converter
@@ -17,8 +17,8 @@ from htpflow.graph.topology import (
 )
 
 MIN_OPSET = 21
-# The newest that ONNX Runtime loads. onnx.helper stamps models with a later one by default.
-MAX_OPSET = 28
+# ONNX Runtime loads later ones but lacks their kernels, and onnx.helper uses the latest by default.
+MAX_OPSET = 26
 # From 21 to here, operators gained only types and optional attributes, so the number alone can change.
 _RMS_NORM_OPSET = 23
 CONTRIB = "com.microsoft"

@@ -154,7 +154,10 @@ def test_the_bytes_do_not_depend_on_how_the_weights_were_stored(tmp_path, monkey
 
 
 def test_a_model_at_onnxs_newest_opset_comes_out_runnable():
-    graph = model_of("(float[2,4] x) => (float[2,4] y) { t = MatMul(x, w)  y = Relu(t) }", w=(4, 4)).graph
+    text = """(float[2,4] x) => (float[2,4] y) {
+        i = Range(zero, four, one)  b = Cast<to=1>(i)  t = Gemm(x, w, b)
+        q = QuantizeLinear(t, s)  y = DequantizeLinear(q, s) }"""
+    graph = model_of(text, w=(4, 4), s=0.1, zero=np.array(0), four=np.array(4), one=np.array(1)).graph
     assert prepared(onnx.helper.make_model(graph)).run()[0].shape == (2, 4)
 
 
