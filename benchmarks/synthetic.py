@@ -1,0 +1,121 @@
+"""Chains of convolutions: runs with nothing to do, and growth with a model's size."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import onnx
+from measuring import HTPFLOW, Row, medians, peak_mb, run, seconds
+from onnx import TensorProto, helper, numpy_helper
+
+BUILD = [*HTPFLOW, "run", "net.yaml"]
+TASKS = 250
+
+
+def write_chain(folder, layers, channels, **sections):
+    folder.mkdir(exist_ok=True)
+    random, shape = np.random.default_rng(0), [1, channels, 4, 4]
+    nodes, weights = [], []
+    for layer in range(layers):
+        # Near the identity, so that the signal survives any depth.
+        weight = np.eye(channels) + random.normal(0, 0.01 / channels**0.5, (channels, channels))
+        weights.append(numpy_helper.from_array(np.float32(weight[..., None, None]), f"w{layer}"))
+        nodes.append(
+            helper.make_node("Conv", [f"t{layer}", f"w{layer}"], [f"t{layer + 1}"], name=f"c{layer}")
+        )
+    ends = [[helper.make_tensor_value_info(f"t{index}", TensorProto.FLOAT, shape)] for index in (0, layers)]
+    graph = helper.make_graph(nodes, "chain", *ends, weights)
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10),
+        folder / "m.onnx",
+    )
+    np.savez(folder / "data.npz", t0=np.float32(random.normal(size=(4, *shape))))
+    spec = {
+        "model": "m.onnx",
+        "encodings": {"calibration": "data.npz"},
+        "targets": ["SM8550", "SM8650"],
+        "profile": {"route": "hextimate", "soc": "SA8255"},
+    }
+    (folder / "net.yaml").write_text(json.dumps(spec | sections))
+    return folder
+
+
+def idle(folder, rounds):
+    one = write_chain(folder / "one", 2, 32)
+    many = write_chain(
+        folder / "many", 2, 32, matrix={"vtcm_mb": [1, 2, 3, 4, 5], "hvx_threads": [1, 2, 3, 4, 5]}
+    )
+    run(one, *BUILD)
+    assert len(json.loads(run(many, *BUILD, "--json"))["tasks"]) == TASKS
+    peers = {name: job for name, make in (("DVC", _dvc), ("Snakemake", _snakemake)) if (job := make(folder))}
+    took = medians(
+        3 * rounds,
+        doit=lambda _: seconds(folder, sys.executable, "-c", "import doit"),
+        one=lambda _: seconds(one, *BUILD),
+        many=lambda _: seconds(many, *BUILD),
+        **peers,
+    )
+    yield Row("Nothing to do", took["one"], "`import doit`", took["doit"], 2.5)
+    yield Row(f"Nothing to do, {TASKS} tasks", took["many"], "`import doit`", took["doit"], 4)
+    for name in peers:
+        yield Row("The same", took["many"], name, took[name], 1)
+
+
+def _copies(folder):
+    """As many tasks as htpflow has, in chains of ten, each of which copies a file."""
+    folder.mkdir()
+    (folder / "input").write_text("bytes")
+    return [("input" if number % 10 == 0 else f"out{number - 1}", f"out{number}") for number in range(TASKS)]
+
+
+def _peer(program):
+    if not (found := shutil.which(program)):
+        print(f"{program} is not on PATH, so it is left out.", file=sys.stderr)
+    return found
+
+
+def _dvc(folder):
+    if not (dvc := _peer("dvc")):
+        return None
+    folder = folder / "dvc"
+    stages = {new: {"cmd": f"cp {old} {new}", "deps": [old], "outs": [new]} for old, new in _copies(folder)}
+    (folder / "dvc.yaml").write_text(json.dumps({"stages": stages}))
+    run(folder, dvc, "init", "--no-scm")
+    run(folder, dvc, "config", "core.check_update", "false")
+    run(folder, dvc, "repro")
+    return lambda _: seconds(folder, dvc, "repro")
+
+
+def _snakemake(folder):
+    if not (snakemake := _peer("snakemake")):
+        return None
+    folder = folder / "snakemake"
+    copies = _copies(folder)
+    rules = (
+        f"rule {new}:\n input: {old!r}\n output: {new!r}\n shell: 'cp {old} {new}'\n" for old, new in copies
+    )
+    (folder / "Snakefile").write_text(f"rule all:\n input: {[new for _, new in copies]}\n" + "".join(rules))
+    command = [snakemake, "--cores", "all", "--max-checksum-file-size", "1GB"]
+    run(folder, *command)
+    return lambda _: seconds(folder, *command)
+
+
+def growth(folder, _):
+    for what, small, large in (("nodes", (200, 32), (2000, 32)), ("weights", (40, 512), (40, 1619))):
+        (time, memory), (more_time, more_memory) = (
+            _own_cost(folder / what, *size) for size in (small, large)
+        )
+        yield Row(f"Ten times the {what}: htpflow's own time", more_time, "the smaller model", time, 12)
+        yield Row("Its peak memory", more_memory, "the smaller model", memory, 12, "MB")
+
+
+def _own_cost(folder, layers, channels):
+    """The stages before the vendor's tools, and a run with nothing to do, which judges every gate."""
+    write_chain(folder, layers, channels, targets=["SM8650"], gates={"min_sqnr_db": -100})
+    memory = peak_mb(folder, *BUILD, "--stage", "convert")
+    time = seconds(folder, *BUILD, "--stage", "convert", "--force")
+    run(folder, *BUILD)
+    time += seconds(folder, *BUILD)
+    shutil.rmtree(folder)
+    return time, memory
