@@ -1,4 +1,4 @@
 from tests.support.adb import attach, phone
-from tests.support.sdk_project import built, project, sdk
+from tests.support.sdk_project import embedded_build, project, sdk
 
-__all__ = ["attach", "built", "phone", "project", "sdk"]
+__all__ = ["attach", "embedded_build", "phone", "project", "sdk"]

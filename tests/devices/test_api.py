@@ -15,8 +15,11 @@ from tests.support.sdk_project import SHAPE
 FLOATS = {"b": np.zeros(SHAPE), "in.a": np.ones(SHAPE, np.float32)}
 
 
-def test_a_context_and_a_dlc_each_give_a_frozen_record(built, phone, sdk, tmp_path, monkeypatch):
-    binaries = [built.build / "context/SM8650/context.bin", built.build / "quantize/model.dlc"]
+def test_a_context_and_a_dlc_each_give_a_frozen_record(embedded_build, phone, sdk, tmp_path, monkeypatch):
+    binaries = [
+        embedded_build.build / "context/SM8650/context.bin",
+        embedded_build.build / "quantize/model.dlc",
+    ]
     results = generate_htp_profile_result(
         tmp_path, "SM8650", binaries, FLOATS, phone.name, device_folder=FOLDER
     )
@@ -38,9 +41,13 @@ def test_a_context_and_a_dlc_each_give_a_frozen_record(built, phone, sdk, tmp_pa
     assert opened == [((), 2), ((str(binaries[1]),), 2)]
 
 
-def test_an_estimates_truncated_qhas_is_none_with_a_warning(built, sdk, tmp_path, capsys, monkeypatch):
+def test_an_estimates_truncated_qhas_is_none_with_a_warning(
+    embedded_build, sdk, tmp_path, capsys, monkeypatch
+):
     with pytest.warns(UserWarning, match="truncated"):
-        (result,) = estimate_htp_profile_result(tmp_path, "SA8255", built.build / "quantize/model.dlc")
+        (result,) = estimate_htp_profile_result(
+            tmp_path, "SA8255", embedded_build.build / "quantize/model.dlc"
+        )
     assert (result.profile_mode, result.prepare_mode, result.qhas_json) == ("hextimate", "online", None)
     monkeypatch.setitem(sys.modules, "qairt_visualizer", None)
     view_reports([result])
@@ -67,8 +74,11 @@ def test_an_estimate_checks_soc_mode_and_version_before_its_input(
     assert not sdk.take_calls()
 
 
-def test_a_trace_that_cannot_work_is_refused_before_anything_is_pushed(built, phone, sdk, tmp_path):
-    context, dlc = built.build / "context/SM8650/context.bin", built.build / "quantize/model.dlc"
+def test_a_trace_that_cannot_work_is_refused_before_anything_is_pushed(embedded_build, phone, sdk, tmp_path):
+    context, dlc = (
+        embedded_build.build / "context/SM8650/context.bin",
+        embedded_build.build / "quantize/model.dlc",
+    )
 
     def refused(message, soc, binary, inputs=None):
         with pytest.raises(InputError, match=message):
@@ -79,7 +89,7 @@ def test_a_trace_that_cannot_work_is_refused_before_anything_is_pushed(built, ph
     refused("compiled for SM8650, not SM8550", "SM8550", context)
     refused("is a SM8650, but this job is for a SM8550", "SM8550", dlc)
     refused("no model_schematic.bin beside it", "SM8650", shutil.copy(context, tmp_path))
-    refused("is an FCB", "SM8650", built.build / "bundle/bundle.dlc")
+    refused("is an FCB", "SM8650", embedded_build.build / "bundle/bundle.dlc")
     refused("arrays by input name", "SM8650", dlc, [1])
     refused("but inputs has b", "SM8650", context, {"b": FLOATS["b"]})
     refused("is int64 .*takes uint8", "SM8650", context, {name: np.zeros(SHAPE, np.int64) for name in FLOATS})

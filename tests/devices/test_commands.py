@@ -26,7 +26,7 @@ def test_devices_lists_each_with_its_soc(attach, capsys):
 
 
 def test_the_self_test_tries_every_route_and_names_those_that_fail(
-    phone, sdk, built, capsys, monkeypatch, tmp_path
+    phone, sdk, embedded_build, capsys, monkeypatch, tmp_path
 ):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     arguments = parsed(self_test, f"--server={phone.server}", f"--device-folder={FOLDER}")

@@ -43,8 +43,8 @@ def test_optrace_keeps_the_cold_inference_apart(project, attach, sdk, prepare):
     assert [shlex.join(call) for call in viewers] == [line for line in lines if "qnn-profile-viewer" in line]
 
 
-def test_a_llama_cpp_command_is_profiled_with_no_sdk(project, phone, monkeypatch):
-    monkeypatch.delenv("QAIRT_SDK_ROOT")
+def test_a_llama_cpp_command_is_profiled_with_no_sdk(project, phone):
+    project.env.clear()
     prompt = "it's $(touch /mnt/x); a prompt"
     logs = f'for n in 1 2; do echo "{OP}" >&2; done'
     phone.install(

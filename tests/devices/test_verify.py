@@ -18,12 +18,12 @@ def verifying(project, *phones, **sections):
     return project.spec(verify={"devices": devices}, devices={"folder": FOLDER}, **sections)
 
 
-def test_one_fcb_is_verified_on_two_devices_on_two_servers(project, attach, built):
+def test_one_fcb_is_verified_on_two_devices_on_two_servers(project, attach, embedded_build):
     phones = [attach(soc) for soc in TARGETS]
     verifying(project, *phones, targets=TARGETS, bundle={"weight_sharing": False})
     assert project.run().ok().ran == set(map(task_of, phones))
 
-    emulated = np.load(built.build / "verify/SM8550/outputs.npz")
+    emulated = np.load(embedded_build.build / "verify/SM8550/outputs.npz")
     for phone, soc, arch in zip(phones, TARGETS, (73, 75), strict=True):
         folder = task_of(phone).replace(":", "/")
         gate = project.json(f"{folder}/gate.json")

@@ -40,12 +40,12 @@ _warm = []
 
 
 @pytest.fixture
-def built(tmp_path_factory):
+def embedded_build(tmp_path_factory):
     """Built once, for TARGETS and with an unshared FCB. Leave it as it is."""
     if problem := compiler_problem():
         pytest.skip(problem)
     if not _warm:
-        project = SdkProject(tmp_path_factory.mktemp("built"))
+        project = SdkProject(tmp_path_factory.mktemp("embedded_build"))
         write_model(project.folder)
         project.spec(targets=TARGETS, bundle={"weight_sharing": False}).run().ok()
         _warm.append(project)
@@ -62,6 +62,6 @@ def sdk(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def project(built, sdk, tmp_path):
-    shutil.copytree(built.folder, tmp_path / "project", ignore=shutil.ignore_patterns("build"))
-    return SdkProject(tmp_path / "project")
+def project(embedded_build, sdk, tmp_path):
+    shutil.copytree(embedded_build.folder, tmp_path / "project", ignore=shutil.ignore_patterns("build"))
+    return SdkProject(tmp_path / "project", env={"QAIRT_SDK_ROOT": str(sdk.root)})

@@ -13,7 +13,7 @@ KERNELS = {"kernels": {"/block/conv": ["Conv2d_w_scale", "q::ConvLayer_s1.opt"]}
 
 
 def test_a_build_matches_the_embedded_one_and_the_dry_run_and_is_keyed_by_the_sdk(
-    project, sdk, built, tmp_path
+    project, sdk, embedded_build, tmp_path
 ):
     profile = {"route": "hextimate", "soc": "SA8255"}
     project.spec(toolchain="sdk", targets=TARGETS, profile=profile, gates=KERNELS)
@@ -27,7 +27,7 @@ def test_a_build_matches_the_embedded_one_and_the_dry_run_and_is_keyed_by_the_sd
     assert (project.build / "convert/model_encoded.dlc").is_file()
     assert (project.build / "context/SM8650/model_schematic.bin").is_file()
     outputs = "verify/SM8550/outputs.npz"
-    assert (project.build / outputs).read_bytes() == (built.build / outputs).read_bytes()
+    assert (project.build / outputs).read_bytes() == (embedded_build.build / outputs).read_bytes()
     assert project.checks("bundle")["one-per-target"]["subjects"] == TARGETS
     estimate = project.json("profile/SA8255/profile.json")
     assert (estimate["route"], estimate["measured"]) == ("hextimate", False)
@@ -41,7 +41,7 @@ def test_a_build_matches_the_embedded_one_and_the_dry_run_and_is_keyed_by_the_sd
     assert stale() == set()
     (tmp_path / "moved/lib/x86_64-linux-clang/libQnnHtpOptraceProfilingReader.so").write_text("patched")
     assert stale() == {"profile:SA8255"}
-    del project.env["QAIRT_SDK_ROOT"]
+    project.env["QAIRT_SDK_ROOT"] = str(sdk.root)
     sdk.become("2.52.0")
     assert "convert" in stale()
 
