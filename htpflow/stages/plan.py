@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.context import Context
-from htpflow.stages.device_verify import device_verify_stages
 from htpflow.stages.profile import profile_stages
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify import verify_stages
@@ -19,5 +18,9 @@ def final_stages(pipeline: Pipeline) -> Iterator[Stage]:
         yield from verify_stages(pipeline)
         if pipeline.bundle:
             yield from (Bundle(pipeline, part=part) for part in pipeline.parts)
+    if pipeline.verify.devices:
+        # Imported here, so that an idle run of any other spec does not pay for the SDK's modules.
+        from htpflow.stages.device_verify import device_verify_stages
+
         yield from device_verify_stages(pipeline)
     yield from profile_stages(pipeline)

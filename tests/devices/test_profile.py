@@ -64,3 +64,8 @@ def test_a_llama_cpp_command_is_profiled_with_no_sdk(project, phone):
     assert [(op["kernel"], op["count"], op["usec"]) for op in profile["ops"]] == [("MUL_MAT", 2, 14)]
     assert (phone.storage / "prompt").read_text() == prompt
     assert not (phone.storage / "x").exists()
+
+    (phone.storage / "prompt").unlink()
+    assert project.run().ok().ran == set()
+    assert project.run("--force").ok().ran == {"profile:SM8650"}
+    assert (phone.storage / "prompt").exists()

@@ -1,6 +1,5 @@
 import json
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
@@ -43,14 +42,6 @@ def test_one_fcb_is_verified_on_two_devices_on_two_servers(project, attach, embe
         phone.close()
     assert project.run().ok().ran == set()
     assert {task["status"] for task in json.loads(project.status().out)["tasks"]} == {"fresh"}
-
-
-def test_a_forced_run_uses_the_device_again_and_pushes_nothing(project, phone, sdk):
-    verifying(project, phone).run().ok()
-    sdk.take_calls()
-    project.run("--force", "--stage", task_of(phone)).ok()
-    assert [Path(call[0]).name for call in sdk.take_calls()] == ["qnn-net-run"]
-    assert ": nothing" in (project.build / task_of(phone).replace(":", "/") / "verify.log").read_text()
 
 
 def test_every_fault_gives_a_clear_error_caches_nothing_and_passes_next_time(project, phone, sdk):
@@ -99,6 +90,9 @@ def test_every_fault_gives_a_clear_error_caches_nothing_and_passes_next_time(pro
         assert outcome.code == code
         assert not list(project.build.glob("verify/on-*/outputs.npz"))
     assert project.run().ok().ran == {task_of(phone)}
+    assert (
+        f"pushed to {phone.name}: nothing" in next(project.build.glob("verify/on-*/verify.log")).read_text()
+    )
 
 
 def test_wrong_numbers_from_a_device_fail_the_numeric_gate(project, phone, sdk):

@@ -61,4 +61,5 @@ class DeviceRun:
             for place, file in self.sdk_files.items()
         )
         command = shlex.join(("adb", "shell", str(self.command(*self.invocation.args))))
-        return [*self.invocation.file_lines(), *pushes, command]
+        job = f"# The files above, the artifact and its inputs are pushed to {self.work!r}."
+        return [*self.invocation.file_lines(), job, *pushes, command]
