@@ -1,0 +1,86 @@
+"""The manual's examples run, its links lead somewhere, and its references are whole."""
+
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from htpflow.cli import COMMANDS, _parser
+from htpflow.spec.validation import read_document
+from tests.support.project import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [(language, text) for language, text in found if language in languages]
+
+
+def shape(text):
+    """Times and figures vary with the machine and the compiler, and column widths with them."""
+    return re.sub(r"\s+", " ", re.sub(r"(?<![\w.])[-+]?\d[\d,.]*", "#", text)).strip()
+
+
+def test_the_tutorial_runs_and_prints_what_it_shows(project):
+    for language, text in blocks(ROOT / "docs/tutorial.md", "python", "yaml", "console"):
+        if language != "console":
+            (project / text.partition("\n")[0].removeprefix("# ")).write_text(text)
+            continue
+        for step in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]:
+            command, *shown = step.splitlines()
+            program, *arguments = shlex.split(command)
+            if program == "python":
+                subprocess.run([sys.executable, *arguments], cwd=project.folder, check=True)
+            else:
+                printed = shape(project.htpflow(*arguments).ok().out)
+                assert [line for line in shown if line != "..." and shape(line) not in printed] == []
+
+
+@each_page
+def test_every_spec_example_fits_the_schema(page):
+    for _, text in blocks(page, "yaml"):
+        assert read_document(text.encode(), page.name)[0]
+
+
+@each_page
+def test_every_command_example_parses(page):
+    for _, text in blocks(page, "sh", "console"):
+        for line in re.findall(r"(?:^|\$ |\| )htpflow ([^\n|>&]+)", text, re.MULTILINE):
+            arguments = shlex.split(line, comments=True)
+            assert _parser(arguments).parse_args(arguments).run
+
+
+@each_page
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                link
+            )
+
+
+def test_the_spec_reference_is_what_the_schema_gives():
+    page = runpy.run_path(str(ROOT / "docs/spec_page.py"))["page"]
+    assert (ROOT / "docs/spec.md").read_text() == "\n".join(page()) + "\n"
+
+
+def test_the_page_of_checks_has_every_check_and_no_other():
+    source = "".join(path.read_text() for path in (ROOT / "htpflow").rglob("*.py"))
+    in_code = set(re.findall(r'\b(?:passed|failed|warned|skipped|Check)\(\s*"([a-z0-9-]+)"', source))
+    assert (
+        set(re.findall(r"^\| `([a-z0-9-]+)` \|", (ROOT / "docs/checks.md").read_text(), re.MULTILINE))
+        == in_code
+    )
+
+
+def test_the_page_of_commands_has_every_command():
+    assert set(COMMANDS) <= set(re.findall(r"`(\w+)", (ROOT / "docs/commands.md").read_text()))
