@@ -124,7 +124,10 @@ def _features(network: Network, encodings: Encodings, step: Step) -> Iterator[tu
             yield "16-bit weights", name
         if weight.block_size:
             runnable = (weight.bits, step.bits) == (4, 16) and weight.centred
-            yield "blocks" if runnable else "other blocks", name
+            if not runnable:
+                yield "other blocks", name
+            elif weight.block_size != 16 and weight.block_size % 32:
+                yield "odd block size", name
         elif not weight.per_tensor and not weight.centred:
             yield "asymmetric channels", name
 

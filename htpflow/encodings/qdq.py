@@ -148,7 +148,15 @@ class QdqWriter:
     def _convert(self, name: str, source: str, before: Encoding, after: Encoding, result: str = "") -> str:
         if replace(after, signed=False) != before:  # A change of sign alone changes no value.
             self.conversions.append([name, self._serving, before.bits, after.bits])
-        return self._quantize(name, self._dequantize(name, source, before), after, result)
+        values = self._dequantize(name, source, before)
+        if result in self.network.outputs and len(shape := self.network.types[result].shape) > 2:
+            # The provider pushes its layout Transposes through a conversion, and past an output's last Q it
+            # has no kernel for one. A Reshape to another rank and back stops them.
+            for each in ((shape[0] * shape[1], *shape[2:]), shape):
+                values = self._dequantize(name, self._quantize(name, values, after), after)
+                sizes = self._initializer(f"{name}/shape", np.array(each, np.int64))
+                values = self._add("Reshape", f"{name}/reshape", [values, sizes])
+        return self._quantize(name, values, after, result)
 
     def _quantize(self, name: str, source: str, encoding: Encoding, result: str = "") -> str:
         return self._add("QuantizeLinear", f"{name}/q", [source, *self._parameters(name, encoding)], result)

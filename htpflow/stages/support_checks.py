@@ -31,6 +31,11 @@ _LIMITS = {
         "block scales run only with symmetric 4-bit weights and 16-bit activations",
         "Use w4a16, or encode those weights per channel.",
     ),
+    "odd block size": Limit(
+        lambda soc: False,
+        "blocks compute correctly only with 16 input channels, or a multiple of 32",
+        "Use a block size such as 32.",
+    ),
     "asymmetric channels": Limit(
         lambda soc: False,
         "a weight with a scale for each channel must be symmetric",

@@ -311,6 +311,12 @@ def test_mixed_precision_odd_names_and_channel_last_io_compile(project):
     project.spec(encodings=encodings, io={"layout": "channel_last"}, gates={"min_sqnr_db": 25}).run().ok()
 
 
+def test_an_output_that_is_narrowed_after_a_convolution_compiles(project):
+    save(project, model(CONV, W=(4, 3, 1, 1)))
+    encodings = {"calibration": "calib.npz", "overrides": {"x": {"bits": 16}}}
+    project.spec(encodings=encodings, gates={"max_lsb": 1}).run("--stage", "verify").ok()
+
+
 def test_an_attention_block_compiles_to_integer_kernels(project):
     text = """(int64[1,16] ids, int64[1,16] mask) => (float[16,32] y) {
         e = Gather(table, ids)  n = LayerNormalization(e, gain, shift)

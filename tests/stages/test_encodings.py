@@ -215,7 +215,8 @@ def test_an_override_that_cannot_apply_is_an_error(project, overrides, message):
         ({"overrides": {"c": {"float": True}}}, ["SM8635"]),
         ({"precision": "w8a16", "overrides": {"W": {"bits": 16}}}, ["SA8295"]),
         ({"precision": "w4a8", "block_size": 4}, ["SM8550", "SM8635", "SA8295"]),
-        ({"precision": "w4a16", "block_size": 4}, []),
+        ({"precision": "w4a16", "block_size": 8}, ["SM8550", "SM8635", "SA8295"]),
+        ({"precision": "w4a16", "block_size": 16}, []),
     ],
 )
 def test_each_target_is_checked_by_soc(project, options, refused):
