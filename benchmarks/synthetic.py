@@ -43,9 +43,8 @@ def write_chain(folder, layers, channels, **sections):
 
 def idle(folder, rounds):
     one = write_chain(folder / "one", 2, 32)
-    many = write_chain(
-        folder / "many", 2, 32, matrix={"vtcm_mb": [1, 2, 3, 4, 5], "hvx_threads": [1, 2, 3, 4, 5]}
-    )
+    ranges = [{"t1": {"range": [-end, end]}} for end in range(5, 10)]
+    many = write_chain(folder / "many", 2, 32, matrix={"vtcm_mb": [1, 2, 3, 4, 5], "overrides": ranges})
     run(one, *BUILD)
     assert len(json.loads(run(many, *BUILD, "--json"))["tasks"]) == TASKS
     peers = {name: job for name, make in (("DVC", _dvc), ("Snakemake", _snakemake)) if (job := make(folder))}

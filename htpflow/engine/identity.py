@@ -19,7 +19,8 @@ def code_digest() -> str:
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         for name in sorted(names):
             if name.endswith((".py", ".csv")):
-                hasher.update(name.encode() + b"\0" + Path(folder, name).read_bytes().replace(b"\r\n", b"\n"))
+                with open(f"{folder}/{name}", "rb", buffering=0) as source:  # noqa: PTH123 (pathlib is slow)
+                    hasher.update(name.encode() + b"\0" + source.read().replace(b"\r\n", b"\n"))
     return hasher.hexdigest()
 
 

@@ -13,6 +13,8 @@ from htpflow.errors import HtpflowError
 # "stale" is only seen before a task has had its turn.
 Status = Literal["ran", "restored", "fresh", "failed", "blocked", "stale"]
 
+_ONE_LINE = json.JSONEncoder(ensure_ascii=False).encode
+
 
 @dataclass(frozen=True)
 class Result:
@@ -74,6 +76,20 @@ def gate_report(task: Task, made: Made, checks: tuple[Check, ...]) -> Json:
     }
 
 
-def json_bytes(value: Json) -> bytes:
-    """JSON for people to read."""
-    return json.dumps(value, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+def json_bytes(value: Json, levels: int = 2) -> bytes:
+    """JSON with a line for each member, down to `levels`: easy to diff, and far faster than `indent`."""
+    return f"{_laid_out(value, levels, '')}\n".encode(errors="backslashreplace")
+
+
+def _laid_out(value: Json, levels: int, margin: str) -> str:
+    if not (levels and value and isinstance(value, dict | list)):
+        return _ONE_LINE(value)
+    inner = f"{margin}  "
+    if isinstance(value, list):
+        ends, lines = "[]", [_laid_out(member, levels - 1, inner) for member in value]
+    else:
+        ends, lines = (
+            "{}",
+            [f"{_ONE_LINE(key)}: {_laid_out(it, levels - 1, inner)}" for key, it in value.items()],
+        )
+    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{margin}{ends[1]}"

@@ -28,7 +28,7 @@ def write_locks(run: Run, results: list[Result]) -> list[Path]:
     for pipeline in run.pipelines.values():
         specs.setdefault(lock_path(pipeline.spec), {})[pipeline.name] = _locked(pipeline, run, results)
     for path, pipelines in specs.items():
-        path.write_bytes(json_bytes({"schema": 1, "pipelines": pipelines}))
+        path.write_bytes(json_bytes({"schema": 1, "pipelines": pipelines}, levels=4))
     return list(specs)
 
 
