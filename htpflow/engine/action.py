@@ -64,14 +64,23 @@ class Action:
         inputs = {name: file.digest for name, file in self.inputs.items()}
         return digest_json([code_digest(), self.function, inputs, dict(self.params), dict(self.tools)])
 
+    @property
+    def devices(self) -> set[str]:
+        return {need for need in self.needs if need.startswith("device:")}
+
 
 @dataclass(frozen=True)
 class Record:
-    """What an Action left: its outputs, its evidence, and all that it printed."""
+    """What an Action left: its outputs, its evidence, and all that it printed.
+
+    Attributes:
+        borrowed: Another machine made it. Its outputs may be only in a shared cache.
+    """
 
     files: Files
     evidence: Mapping[str, Json]
     log: File
+    borrowed: bool = False
 
     @property
     def blobs(self) -> list[File]:
@@ -79,12 +88,17 @@ class Record:
 
     def to_json(self) -> Json:
         files = {name: file.to_json() for name, file in self.files.items()}
-        return {"files": files, "evidence": self.evidence, "log": self.log.to_json()}
+        return {
+            "files": files,
+            "evidence": self.evidence,
+            "log": self.log.to_json(),
+            "borrowed": self.borrowed,
+        }
 
     @classmethod
     def from_json(cls, data: Json) -> "Record":
         files = {name: File(**file) for name, file in data["files"].items()}
-        return cls(files, data["evidence"], File(**data["log"]))
+        return cls(files, data["evidence"], File(**data["log"]), data.get("borrowed", False))
 
 
 @dataclass(frozen=True)

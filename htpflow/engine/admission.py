@@ -55,6 +55,6 @@ class Admission:
                 self._changed.notify_all()
 
     def _fits(self, action: Action) -> bool:
-        busy = {need for other in self._running for need in other.needs if need.startswith("device:")}
+        busy = {need for other in self._running for need in other.devices}
         wanted = sum(WORKER_BYTES + each.memory_bytes for each in (*self._running, action))
         return wanted <= self._memory_bytes and busy.isdisjoint(action.needs)

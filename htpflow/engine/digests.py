@@ -1,5 +1,6 @@
-"""xxh3-128, the digest that keys everything."""
+"""xxh3-128, the digest that keys everything, and SHA-256 for bytes that leave the machine."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,28 @@ def digest_file(path: Path) -> str:
     for chunk in chunks(path):
         hasher.update(chunk)
     return hasher.hexdigest()
+
+
+class Fingerprint:
+    """The digest, size and SHA-256 of bytes that pass by."""
+
+    def __init__(self) -> None:
+        self._fast, self._strong, self._size = xxhash.xxh3_128(), hashlib.sha256(), 0
+
+    def update(self, chunk: bytes) -> None:
+        self._fast.update(chunk)
+        self._strong.update(chunk)
+        self._size += len(chunk)
+
+    def result(self) -> tuple[str, int, str]:
+        return self._fast.hexdigest(), self._size, self._strong.hexdigest()
+
+
+def fingerprint_file(path: Path) -> tuple[str, int, str]:
+    fingerprint = Fingerprint()
+    for chunk in chunks(path):
+        fingerprint.update(chunk)
+    return fingerprint.result()
 
 
 def chunks(path: Path) -> Iterator[bytes]:

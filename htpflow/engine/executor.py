@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -26,9 +26,13 @@ class Executed(NamedTuple):
 
 class Executor(Protocol):
     def execute(self, action: Action, *, force: bool, confirm_inputs: Callable[[], None]) -> Executed:
-        """`confirm_inputs` raises if a user's file has changed. It is called before anything is published."""
+        """`confirm_inputs` raises if a user's file has changed. It is called before anything is published.
 
-    def close(self) -> None: ...
+        Raises Lost for an input that is nowhere to be had.
+        """
+
+    def close(self) -> None:
+        """End the tools that are running, and wait for the uploads to shared caches."""
 
 
 class LocalExecutor:
@@ -39,11 +43,13 @@ class LocalExecutor:
         self._timeout_s = number_from_environment("HTPFLOW_TIMEOUT") or _DEFAULT_TIMEOUT_S
 
     def execute(self, action: Action, *, force: bool, confirm_inputs: Callable[[], None]) -> Executed:
+        # Fetching a blob takes that blob's lock, so it comes before the key's.
+        inputs = {name: self._store.path(file).absolute() for name, file in action.inputs.items()}
         with self._store.private_folder(action.key) as folder:
             # Another run may have made it while we waited for the key's lock.
             if not force and (record := self._store.find(action.key)):
                 return Executed(record, ran=False)
-            self._lay_out(action, folder, force)
+            self._lay_out(action, inputs, folder, force)
             outcome = self._call(action, folder)
             confirm_inputs()
             if isinstance(outcome, Record):
@@ -52,12 +58,13 @@ class LocalExecutor:
 
     def close(self) -> None:
         self.processes.close()
+        self._store.finish_sharing()
 
-    def _lay_out(self, action: Action, folder: Path, force: bool) -> None:
+    def _lay_out(self, action: Action, inputs: Mapping[str, Path], folder: Path, force: bool) -> None:
         (folder / "work" / "scratch").mkdir(parents=True)
         (folder / "log").touch()
-        for name, file in action.inputs.items():
-            _link(self._store.path(file).absolute(), _inside(folder / "work", name))
+        for name, path in inputs.items():
+            _link(path, _inside(folder / "work", name))
         memo = self._store.memo_folder(action)
         if memo and force:
             shutil.rmtree(memo, ignore_errors=True)

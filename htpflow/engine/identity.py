@@ -8,6 +8,7 @@ from pathlib import Path
 
 import xxhash
 
+NOT_INSTALLED = "not installed"
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -38,7 +39,7 @@ def installed() -> dict[str, str]:
 
 def versions(*distributions: str) -> dict[str, str]:
     """An Action's `tools`, for the libraries that it runs."""
-    return {name: installed().get(name, "not installed") for name in map(_canonical, distributions)}
+    return {name: installed().get(name, NOT_INSTALLED) for name in map(_canonical, distributions)}
 
 
 def _canonical(name: str) -> str:

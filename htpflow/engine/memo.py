@@ -27,6 +27,12 @@ def read_sealed(path: Path) -> bytes | None:
         return None
 
 
+def mark_used(path: Path) -> None:
+    """A prune takes first what has gone unused for longest. Many file systems keep no access time."""
+    with suppress(OSError):
+        os.utime(path)
+
+
 @dataclass(frozen=True)
 class Memo:
     """A cache by name, such as the statistics of each calibration sample."""
@@ -34,7 +40,8 @@ class Memo:
     folder: Path
 
     def get(self, name: str) -> bytes | None:
-        return read_sealed(self._path(name))
+        mark_used(path := self._path(name))
+        return read_sealed(path)
 
     def put(self, name: str, data: bytes) -> None:
         """Does nothing on a full or read-only disk, where all that needs no writing should still work."""

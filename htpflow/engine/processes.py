@@ -90,7 +90,7 @@ class Processes:
             with theirs:
                 process = subprocess.Popen(
                     _python(f"worker.serve({theirs.fileno()}, {self._preload!a})"),
-                    env=os.environ | _ENVIRONMENT,
+                    env=_environment(),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
@@ -124,8 +124,12 @@ def _exit_status(call: socket.socket, timeout_s: float) -> int:
 
 def _spawned(folder: Path, timeout_s: float) -> int:
     command = _python(f"worker.perform(worker.Path({str(folder)!a}))")
-    environment = os.environ | _ENVIRONMENT
-    return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, timeout=timeout_s).returncode
+    return subprocess.run(command, env=_environment(), stdin=subprocess.DEVNULL, timeout=timeout_s).returncode
+
+
+def _environment() -> dict[str, str]:
+    """Without the shared cache's URL, which may hold a password and which no tool needs."""
+    return {name: value for name, value in os.environ.items() if name != "HTPFLOW_REMOTE"} | _ENVIRONMENT
 
 
 def _python(statement: str) -> list[str]:

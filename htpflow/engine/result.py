@@ -25,6 +25,7 @@ class Result:
         outdated: Those of `contents` that were not in place.
         actions: Those that it asked for, up to the first without a record.
         waits_for: The task that it needs and that failed or is stale.
+        shared: Whether a record came from a shared cache in this run.
     """
 
     task: Task
@@ -38,6 +39,7 @@ class Result:
     waits_for: str | None = None
     seconds: float = 0
     why: str = ""
+    shared: bool = False
 
     @property
     def usable(self) -> bool:

@@ -3,20 +3,31 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from htpflow.checks import worst
 from htpflow.engine.action import Action, Failure, Record
 from htpflow.engine.executor import Executor
 from htpflow.engine.job import Stale, TaskJob
+from htpflow.engine.records import Records, Turn
 from htpflow.engine.result import Result, gate_report, json_bytes
 from htpflow.engine.shelf import GATE, Contents, Shelf
 from htpflow.engine.sources import Sources
-from htpflow.engine.store import Store
+from htpflow.engine.store import Lost, Store
 from htpflow.engine.task import Task, with_needs
-from htpflow.errors import HtpflowError, InputError, explain
+from htpflow.errors import HtpflowError, InputError, ToolError, explain
+
+_USAGE = {None: "local_hits", "other run": "local_hits", "shared": "shared_hits", "ran": "misses"}
+
+
+class _Suspect(Exception):
+    """A task tripped over evidence, which may be that of this Action's borrowed record."""
+
+    def __init__(self, action: Action) -> None:
+        self.action = action
 
 
 class Session:
@@ -35,57 +46,95 @@ class Session:
         self.shelves = {group: Shelf(build / group, store) for group in self.groups}
         self.results: dict[str, Result] = {}
         self._failing = {"fail", "warn"} if strict else {"fail"}
-        self._records: dict[str, Record] = {}
-        self._forced: dict[str, threading.Lock] = {}
+        self._records = Records(store, self.sources)
+        self._revision = 0
+        self._catching_up = threading.Lock()
+        self._wary = False
+
+    def ask_shared_caches(self) -> None:
+        """For a session that builds nothing: `probe` counts on their records too, and sends them none."""
+        self._records.ask_shared = True
+        for cache in self.store.shared.values():
+            cache.stop_writing()
 
     def probe(self, task: Task) -> Result:
         """Where the task stands, with nothing run and nothing put in the build folder."""
         if task.name not in self.results:
-            self.results[task.name] = self._waiting(task) or self._evaluate(task, self._look_up)
+            try:
+                result = self._waiting(task) or self._evaluate(task, self.job(group=task.group))
+            except (Lost, _Suspect):
+                result = Result(task, "stale")
+            self.results[task.name] = result
         return self.results[task.name]
 
     def build(self, task: Task, executor: Executor, *, force: bool = False) -> Result:
         """Run what has no record, or everything with `force`, and put the files in place."""
-        started = time.perf_counter()
-        ran: list[Action] = []
+        started, turn = time.perf_counter(), Turn(executor, force)
+        try:
+            result = self._persist(task, turn)
+        except (HtpflowError, OSError) as error:
+            result = Result(task, "failed", error=explain(error))
+        origins = set(turn.origins.values())
+        if origins and result.usable:
+            result = replace(result, status="ran" if "ran" in origins else "restored")
+        if origins or result.status == "restored":
+            keys = (*(action.key for action in result.actions), *turn.origins)
+            self.store.usage.count({key: _USAGE[turn.origins.get(key)] for key in keys})
+        result = replace(result, seconds=time.perf_counter() - started, shared="shared" in origins)
+        self.results[task.name] = result
+        return result
 
-        def obtain(action: Action) -> Record | Failure:
-            # Tasks that share an Action force it once between them.
-            mine = threading.Lock()
-            with self._forced.setdefault(action.key, mine):
-                forcing = force and self._forced[action.key] is mine
-                if not forcing and (record := self._look_up(action)):
-                    return record
-                outcome, did_run = executor.execute(
-                    action, force=forcing, confirm_inputs=lambda: self.sources.confirm(action.inputs.values())
-                )
-                if isinstance(outcome, Record):
-                    self._records[action.key] = outcome
-            if did_run:
-                ran.append(action)
-            return outcome
+    def job(self, *, group: str = "", turn: Turn | None = None) -> TaskJob:
+        """Without a turn, it runs nothing."""
 
+        def obtain(action: Action) -> Record | Failure | None:
+            return self._records.obtain(action, group, turn) if turn else self._records.look_up(action, group)
+
+        return TaskJob(
+            self.store, self.sources, lambda task: self.probe(task).made, obtain, group, self._wary
+        )
+
+    def _persist(self, task: Task, turn: Turn) -> Result:
+        """Borrowed records can let a task down late. Each time, one of them is made here instead."""
+        while True:
+            revision = self._records.revision
+            try:
+                self._catch_up(turn)
+                result = self._attempt(task, turn)
+            except Lost as lost:
+                self._records.recover(lost.file, turn)
+            except _Suspect as suspect:
+                self._wary = True
+                self._records.remake(suspect.action, turn, "holds a record that makes no sense")
+            else:
+                if revision == self._records.revision:
+                    return result
+
+    def _catch_up(self, turn: Turn) -> None:
+        """If a record came out differently when it was made again, redo the tasks that built on the old."""
+        with self._catching_up:
+            if (revision := self._records.revision) == self._revision:
+                return
+            for name, task in self.tasks.items():
+                if name in self.results and self.results[name].usable:
+                    self.results[name] = result = self._attempt(task, replace(turn, force=False))
+                    if not result.usable:
+                        raise result.error or ToolError(
+                            f"{name} fails when built here. Run again to see why."
+                        )
+            self._revision = revision
+
+    def _attempt(self, task: Task, turn: Turn) -> Result:
         result = self.probe(task)
         if result.waits_for:
             result = replace(result, status="failed", error=InputError(f"build {result.waits_for} first."))
-        elif force or result.made is None:
-            result = self._evaluate(task, obtain)
-        if ran and result.usable:
-            result = replace(result, status="ran")
+        elif turn.force or result.made is None or self._records.revision:
+            result = self._evaluate(task, self.job(group=task.group, turn=turn))
         try:
             self.shelves[task.group].show(result.contents)
         except OSError as error:
-            result = Result(task, "failed", error=result.error or explain(error))
-        self.results[task.name] = result = replace(result, seconds=time.perf_counter() - started)
+            return Result(task, "failed", error=result.error or explain(error))
         return result
-
-    def job(self, obtain: Callable[[Action], Record | Failure | None] | None = None) -> TaskJob:
-        return TaskJob(self.store, self.sources, lambda task: self.probe(task).made, obtain or self._look_up)
-
-    def _look_up(self, action: Action) -> Record | None:
-        if action.key not in self._records and (record := self.store.find(action.key)):
-            self._records[action.key] = record
-        return self._records.get(action.key)
 
     def _waiting(self, task: Task) -> Result | None:
         unusable = [result for need in task.needs() if not (result := self.probe(need)).usable]
@@ -95,15 +144,18 @@ class Session:
         status = "stale" if first.status == "stale" else "blocked"
         return Result(task, status, waits_for=first.waits_for or first.task.name)  # type: ignore[arg-type]
 
-    def _evaluate(self, task: Task, obtain: Callable[[Action], Record | Failure | None]) -> Result:
-        job = self.job(obtain)
+    def _evaluate(self, task: Task, job: TaskJob) -> Result:
         try:
             made = task.make(job)
             checks = tuple(task.check(made))
             files: Contents = {**made.files, GATE: json_bytes(gate_report(task, made, checks))}
         except Stale:
             return Result(task, "stale", actions=tuple(job.actions))
+        except Lost:
+            raise
         except Exception as exception:
+            if not isinstance(exception, HtpflowError | OSError | MemoryError):
+                self._suspect_borrowed(task, job)
             if os.environ.get("HTPFLOW_TRACEBACK") and not isinstance(exception, HtpflowError):
                 raise
             log = job.failure.log if job.failure else None
@@ -117,3 +169,9 @@ class Session:
         if worst(checks) in self._failing:
             return replace(result, status="failed")
         return result if result.artifacts_in_place else replace(result, status="restored")
+
+    def _suspect_borrowed(self, task: Task, job: TaskJob) -> None:
+        earlier = (self.probe(need).actions for need in with_needs(task.needs()).values())
+        for action in reversed([*chain.from_iterable(earlier), *job.actions]):
+            if self._records.is_borrowed(action):
+                raise _Suspect(action)

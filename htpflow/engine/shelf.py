@@ -39,6 +39,9 @@ class Shelf:
 
     def show(self, contents: Contents) -> None:
         """Put a task's files in place. No manifest or gate report vouches for them until all are there."""
+        for name in self.outdated(contents):
+            if isinstance(content := contents[name], File):
+                self._store.path(content)  # A download is too long to hold the lock for.
         with self.lock():
             outdated = self.outdated(contents)
             if outdated:

@@ -4,6 +4,9 @@
     v1/records/<key>      what an Action left; written last, so it never names a blob that is not there yet
     v1/memos/<scope>/     caches that only save time
     v1/tmp/<name>.*       locks, and the private folders that they guard
+    v1/usage              hits and misses
+
+A borrowed record is the exception: its blobs are fetched from a shared cache when they are first read.
 
 Another format lives in another folder than v1, so no release misreads it.
 """
@@ -12,19 +15,27 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 
 from htpflow.engine.action import Action, File, Json, Record
-from htpflow.engine.digests import chunks, digest_json
+from htpflow.engine.digests import digest_json, fingerprint_file
 from htpflow.engine.hashes import Hashes
 from htpflow.engine.identity import code_digest
+from htpflow.engine.lease import Lease
 from htpflow.engine.locks import locked
-from htpflow.engine.memo import Memo, read_sealed, seal
+from htpflow.engine.memo import Memo, mark_used, read_sealed, seal
+from htpflow.engine.upkeep.usage import Usage
+from htpflow.errors import ToolError
+
+if TYPE_CHECKING:
+    from htpflow.engine.remote.cache import SharedCache
 
 FORMAT = "v1"
 
@@ -33,7 +44,28 @@ def default_root() -> Path:
     return Path(os.environ.get("HTPFLOW_CACHE") or ".htpflow").expanduser().absolute()
 
 
+def read_record(path: Path) -> Record | None:
+    data = read_sealed(path)
+    try:
+        return Record.from_json(json.loads(data)) if data else None
+    except (ValueError, LookupError, TypeError, AttributeError):  # Whole, but not of this format
+        return None
+
+
+class Lost(ToolError):
+    """A blob that a record names is neither in the store nor in a shared cache."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__("a file is missing from the store and the shared cache. Run again with --force.")
+        self.file = file
+
+
 class Store:
+    """
+    Attributes:
+        shared: The shared cache of each group of tasks that has one.
+    """
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.blobs, self.records, self.memos, self.tmp = (
@@ -41,31 +73,46 @@ class Store:
         )
         self.notes = Memo(self.memos / "notes")
         self.hashes = Hashes(self.notes.get("hashes"))
+        self.lease = Lease(self.tmp, self.private_folder)
+        self.usage = Usage(root / FORMAT / "usage", self.tmp / "usage.lock")
+        self.shared: dict[str, SharedCache] = {}
 
     def find(self, key: str) -> Record | None:
-        """The record, unless it or one of its blobs is missing or damaged."""
-        data = read_sealed(self.records / key)
-        record = Record.from_json(json.loads(data)) if data else None
-        return record if record and all(map(self.holds, record.blobs)) else None
+        """The record, unless it or a blob that should be here is missing or damaged."""
+        self.lease.keep(key)
+        record = read_record(self.records / key)
+        if record is None or not all(map(self._intact, [record.log] if record.borrowed else record.blobs)):
+            return None
+        mark_used(self.records / key)
+        return record
 
     def holds(self, file: File) -> bool:
+        self.lease.keep(file.digest)
+        return self._intact(file)
+
+    def _intact(self, file: File) -> bool:
         return self.hashes.holds(self.blobs / file.digest, file.digest)
 
     def path(self, file: File) -> Path:
-        return file.source or self.blobs / file.digest
+        """Where to read a file, once it has been fetched if need be. Raises Lost."""
+        if file.source:
+            return file.source
+        if not self.holds(file) and not any(cache.fetch(file) for cache in self._caches()):
+            raise Lost(file)
+        return self.blobs / file.digest
 
     def absorb(self, path: Path) -> File:
         """Move a file in from a private folder."""
-        fast, strong = xxhash.xxh3_128(), hashlib.sha256()
-        for chunk in chunks(path):
-            fast.update(chunk)
-            strong.update(chunk)
-        file = File(fast.hexdigest(), path.stat().st_size, strong.hexdigest())
+        file = File(*fingerprint_file(path))
+        self.admit(path, file)
+        return file
+
+    def admit(self, path: Path, file: File) -> None:
+        """`absorb`, for a file that the caller has hashed."""
         if not self.holds(file):
             self.blobs.mkdir(parents=True, exist_ok=True)
             path.chmod(0o444)
-            self.hashes.note(path.replace(self.path(file)), file.digest)
-        return file
+            self.hashes.note(path.replace(self.blobs / file.digest), file.digest)
 
     def put(self, data: bytes) -> File:
         file = File(xxhash.xxh3_128_hexdigest(data), len(data), hashlib.sha256(data).hexdigest())
@@ -77,6 +124,7 @@ class Store:
 
     def commit(self, key: str, record: Record, folder: Path) -> None:
         """Publish a record whose blobs are in. `folder` is the key's private folder."""
+        self.lease.keep(key)
         self.records.mkdir(parents=True, exist_ok=True)
         (folder / "record").write_bytes(seal(json.dumps(record.to_json()).encode()))
         (folder / "record").replace(self.records / key)
@@ -91,9 +139,9 @@ class Store:
             return None
         return self.memos / digest_json([code_digest(), action.function, action.memo, dict(action.tools)])
 
-    def remember(self, key: Json, compute: Callable[[], Json]) -> Json:
+    def remember(self, key: Json, compute: Callable[[], Json], *, again: bool = False) -> Json:
         name = digest_json([code_digest(), key])
-        if (data := self.notes.get(name)) is None:
+        if again or (data := self.notes.get(name)) is None:
             data = json.dumps(compute()).encode()
             self.notes.put(name, data)
         return json.loads(data)
@@ -111,10 +159,28 @@ class Store:
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def finish_sharing(self) -> None:
+        """Wait for the uploads, unless an exception such as Ctrl-C's is on its way up."""
+        for cache in self._caches():
+            if sys.exception():
+                cache.stop_writing()
+            else:
+                cache.finish()
+                self.close()
+
     def close(self) -> None:
-        """Keep what was learnt about files, and clear away what killed runs left."""
+        """Keep what was learnt, and let a prune have what the run used. The store can be used again."""
         if updated := self.hashes.updated():
             self.notes.put("hashes", updated)
+        self.usage.save()
+        self.lease.end()
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Clear away what killed runs left."""
         for entry in self.tmp.glob("*"):
             with suppress(OSError), locked(self.tmp / f"{entry.name.partition('.')[0]}.lock", wait=False):
                 shutil.rmtree(entry, ignore_errors=True)
+
+    def _caches(self) -> "list[SharedCache]":
+        return list(dict.fromkeys(self.shared.values()))

@@ -15,7 +15,7 @@ def test_each_action_has_its_own_process_and_folder(tmp_path, monkeypatch, fork)
     store = Store(tmp_path)
     executor = LocalExecutor(store)
     executor.processes = Processes(fork=fork)
-    actions = [Action("tests.support.toy:where_am_i", {name: store.put(b"x")}) for name in "ab"]
+    actions = [Action("tests.support.toy_tools:where_am_i", {name: store.put(b"x")}) for name in "ab"]
     try:
         first, second = (
             executor.execute(action, force=False, confirm_inputs=lambda: None).outcome.evidence

@@ -1,50 +1,22 @@
 """A pipeline of text files, which tests the engine in milliseconds and with no model."""
 
-import ctypes
-import os
-import subprocess
+import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from htpflow.checks import failed, passed
 from htpflow.engine.action import Action
+from htpflow.engine.cluster.executor import ClusterExecutor
 from htpflow.engine.executor import LocalExecutor
+from htpflow.engine.remote.address import Address
+from htpflow.engine.remote.cache import SharedCache
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.engine.task import Cause, Made, Task
-from htpflow.errors import InputError
 
-
-def shout(suffix=""):
-    print("shouting")
-    Path("out.txt").write_text(Path("in.txt").read_text().strip().upper() + suffix)
-    return {"length": Path("out.txt").stat().st_size}
-
-
-def misbehave(how, path=None):
-    print("before the end")
-    Path("out.txt").write_text("half")
-    if how == "segfault":
-        ctypes.string_at(0)
-    elif how == "hang":
-        child = subprocess.Popen(["sleep", "600"])
-        Path(path).write_text(f"{os.getpid()} {child.pid}")
-        time.sleep(600)
-    elif how == "exit":
-        os._exit(0)
-    elif how == "refuse":
-        raise InputError("no good")
-    elif how == "edit":
-        before = Path(path).read_bytes()
-        Path(path).write_text("meanwhile")
-        Path(path).write_bytes(before)
-        return {"length": 4}
-    raise KeyError("surprise")
-
-
-def where_am_i():
-    return {"pid": os.getpid(), "files": sorted(os.listdir()), "zone": os.environ["TZ"]}  # noqa: PTH208
+TOOLS = "tests.support.toy_tools"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +28,7 @@ class Step(Task):
     function: str = "shout"
     params: dict = field(default_factory=dict)
     max_length: int = 100
+    options: dict = field(default_factory=dict)
 
     @property
     def name(self):
@@ -66,7 +39,7 @@ class Step(Task):
 
     def make(self, job):
         text = job.made(self.source).files["out.txt"] if self.needs() else job.source(self.source)
-        record = job.run(Action(f"{__name__}:{self.function}", {"in.txt": text}, self.params))
+        record = job.run(Action(f"{TOOLS}:{self.function}", {"in.txt": text}, self.params, **self.options))
         return Made(record.files, record.evidence)
 
     def check(self, made):
@@ -76,17 +49,44 @@ class Step(Task):
         return {name: Cause(value) for name, value in self.params.items()}
 
 
-def build(folder, *tasks, force=False):
-    """Build the tasks and what they need, in order, as a new process would. Gives results by word."""
-    store = Store(folder / "store")
-    session, executor = Session(tasks, store, folder / "build"), LocalExecutor(store)
+@dataclass(frozen=True, eq=False)
+class Chain(Step):
+    """Shouts what its function made, and shows only that, so the first output is an intermediate."""
+
+    def make(self, job):
+        first = super().make(job).files["out.txt"]
+        words = job.remember(["words", first.digest], lambda: job.path(first).read_text().split())
+        record = job.run(Action(f"{TOOLS}:shout", {"in.txt": first}, {"suffix": self.params["suffix"] * 2}))
+        return Made(record.files, {**record.evidence, "first_word": words[0]}, {"first": first})
+
+
+@dataclass(frozen=True, eq=False)
+class Reader(Step):
+    """Shouts what a Chain kept."""
+
+    def make(self, job):
+        record = job.run(
+            Action(f"{TOOLS}:shout", {"in.txt": job.made(self.source).kept["first"]}, self.params)
+        )
+        return Made(record.files, record.evidence)
+
+
+def build(folder, *tasks, force=False, remote=None, scheduler=None):
+    """Build the tasks and what they need, in order, as a new process would. Gives results by word.
+
+    `remote` is a shared cache's URL or Address. Its warnings, and a cluster's, go to stderr.
+    """
+    store, warn = Store(folder / "store"), partial(print, file=sys.stderr)
+    if remote:
+        remote = remote if isinstance(remote, Address) else Address(str(remote))
+        store.shared = {"toy": SharedCache(remote, store, warn)}
+    session = Session(tasks, store, folder / "build")
+    executor = ClusterExecutor(store, scheduler, remote, warn) if scheduler else LocalExecutor(store)
     try:
-        return {
-            task.word: session.probe(task)
-            if session.probe(task).status == "blocked"
-            else session.build(task, executor, force=force)
-            for task in session.tasks.values()
-        }
+        for task in session.tasks.values():
+            if session.probe(task).status != "blocked":
+                session.build(task, executor, force=force)
+        return {task.word: session.probe(task) for task in session.tasks.values()}
     finally:
         executor.close()
         store.close()

@@ -1,0 +1,67 @@
+"""Run Actions for `htpflow run --scheduler`, as a Dask worker.
+
+It offers its memory, its toolchains, its tools' versions and the devices that you name. Its shared cache is
+$HTPFLOW_REMOTE, or else the one that each run names.
+"""
+
+import argparse
+import os
+import socket
+
+from htpflow.checks import byte_size, counted
+from htpflow.cli.cache import size
+from htpflow.engine.admission import usable_cores, usable_memory_bytes
+from htpflow.engine.cluster.executor import patience_s
+from htpflow.engine.cluster.resources import offered
+from htpflow.engine.cluster.service import Service
+from htpflow.engine.executor import LocalExecutor
+from htpflow.engine.store import Store, default_root
+from htpflow.errors import InputError
+from htpflow.profiles.tables import printable
+from htpflow.runs.equipment import Equipment
+from htpflow.runs.executors import PRELOAD
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("scheduler", metavar="ADDRESS", help="the scheduler's, such as tcp://builds:8786")
+    parser.add_argument("--name", help="what messages call it (default: its host and process id)")
+    parser.add_argument("-j", "--jobs", type=int, default=usable_cores(), help="default: all cores")
+    parser.add_argument("--memory", type=size, metavar="SIZE", help="such as 32GB (default: what is free)")
+    parser.add_argument(
+        "--device",
+        action="append",
+        default=[],
+        help="an attached device as specs name it, or its SoC for specs that name none; may be repeated",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from htpflow.engine.cluster.dask import work
+
+    if args.jobs < 1:
+        raise InputError("--jobs needs a whole number from 1 up.")
+    memory = usable_memory_bytes() if args.memory is None else args.memory
+    if memory == float("inf"):
+        raise InputError("this system does not tell how much memory is free. Give --memory.")
+    store = Store(default_root())
+    equipment, executor = Equipment.here(store.hashes), LocalExecutor(store, PRELOAD)
+
+    def announce(name: str) -> None:
+        offers = [counted(args.jobs, "job"), byte_size(memory), *equipment.toolchains, *args.device]
+        print(printable(f"worker {name} serves {args.scheduler}: {', '.join(offers)}"), flush=True)
+
+    try:
+        executor.processes.warm_up()
+        work(
+            args.scheduler,
+            Service(store, executor, equipment.localise),
+            timeout_s=patience_s(),
+            started=announce,
+            name=args.name or f"{socket.gethostname()}-{os.getpid()}",
+            nthreads=args.jobs,
+            resources=offered(memory, equipment.toolchains, args.device, equipment.tools),
+        )
+    finally:
+        executor.close()
+        store.close()
+    return 0

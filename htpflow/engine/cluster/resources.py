@@ -1,0 +1,73 @@
+"""What Actions ask for and workers offer, as Dask resources.
+
+Versions are resources too, such as "numpy==2.3.1" and htpflow's own source. So the scheduler itself never
+gives an Action to a worker whose result would not belong under the Action's key.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from htpflow.checks import byte_size
+from htpflow.engine.action import Action
+from htpflow.engine.admission import WORKER_BYTES
+from htpflow.engine.identity import NOT_INSTALLED, code_digest, installed
+
+Resources = Mapping[str, float]
+Offers = Mapping[str, Resources]
+
+MEMORY = "memory"
+_CODE = "htpflow-source"
+_PLENTY = 1_000_000
+
+
+def offered(
+    memory_bytes: float, toolchains: Iterable[str], devices: Iterable[str], tools: Mapping[str, str]
+) -> Resources:
+    """`tools` are those that are not Python distributions. A device serves one Action at a time."""
+    lasting = [*_versions({**installed(), **tools}), *(f"toolchain:{name}" for name in toolchains)]
+    attached = Counter(f"device:{name}" for name in devices)
+    return {MEMORY: int(memory_bytes), **dict.fromkeys(lasting, _PLENTY), **attached}
+
+
+def wanted(action: Action) -> Resources:
+    tools = {name: version for name, version in action.tools.items() if is_declared(name, version)}
+    return {
+        **dict.fromkeys([*_versions(tools), *action.needs], 1),
+        MEMORY: WORKER_BYTES + action.memory_bytes,
+    }
+
+
+def is_declared(tool: str, version: str) -> bool:
+    """Whether a worker can say so when it starts. It checks the others, such as an SDK's files, later."""
+    return "/" not in tool and version != NOT_INSTALLED
+
+
+def mismatch(want: Resources, offer: Resources) -> str | None:
+    """How a worker's software differs, to follow its name."""
+    theirs = dict(name.split("==", 1) for name in offer if "==" in name)
+    if _CODE not in theirs:
+        return "was not started with `htpflow worker`"
+    for tool, version in (name.split("==", 1) for name in want if "==" in name and name not in offer):
+        if tool == _CODE:
+            return "runs other htpflow code"
+        if tool in theirs:
+            return f"has {tool} {theirs[tool]}, not {version}"
+    return None
+
+
+def shortfall(want: Resources, offer: Resources) -> str | None:
+    """Why a worker can never take an Action, to follow its name."""
+    if different := mismatch(want, offer):
+        return different
+    for name, amount in want.items():
+        if offer.get(name, 0) < amount:
+            if name == MEMORY:
+                return f"has {byte_size(offer.get(name, 0))} of memory, not {byte_size(amount)} (--memory)"
+            if name.startswith("device:"):
+                return f"was not started with --device {name.removeprefix('device:')}"
+            return f"lacks {name}"
+    return None
+
+
+def _versions(tools: Mapping[str, str]) -> list[str]:
+    return [f"{name}=={version}" for name, version in {_CODE: code_digest(), **tools}.items()]

@@ -1,0 +1,107 @@
+"""A worker's side: fetch an Action's inputs, run it as a local build would, and publish what it made."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from htpflow.engine.action import Action, Failure, File, Record
+from htpflow.engine.cluster.messages import Reply, Request
+from htpflow.engine.executor import LocalExecutor
+from htpflow.engine.identity import NOT_INSTALLED, installed
+from htpflow.engine.remote.address import Address
+from htpflow.engine.remote.cache import is_shareable
+from htpflow.engine.remote.entries import Damaged, record_to_json
+from htpflow.engine.remote.link import Unavailable
+from htpflow.engine.remote.transfers import Transfers
+from htpflow.engine.store import Store
+from htpflow.errors import HtpflowError, InputError, ToolError, explain
+
+_LOG_BYTES = 1_000_000
+
+
+def perform(request: str) -> str:
+    """The function that Dask calls."""
+    from distributed import get_worker
+
+    worker: Any = get_worker()
+    service: Service = worker.service
+    return service.serve(Request.decode(request), str(worker.name)).encode()
+
+
+class Service:
+    """
+    Args:
+        localise: Points an Action at this machine's copy of its tools. Raises ToolError if they differ.
+    """
+
+    def __init__(self, store: Store, executor: LocalExecutor, localise: Callable[[Action], Action]) -> None:
+        self._store, self._executor, self._localise = store, executor, localise
+        self._mutex = threading.Lock()
+        self._serving = 0
+
+    def serve(self, request: Request, name: str) -> Reply:
+        try:
+            address = _cache_address(request)
+            try:
+                with self._busy():
+                    return self._serve(request, name, Transfers(address, self._store))
+            except Unavailable as error:
+                raise ToolError(f"the shared cache {address} {error}.") from None
+        except (HtpflowError, OSError) as error:
+            return Reply(name, error=str(explain(error)))
+
+    def _serve(self, request: Request, name: str, transfers: Transfers) -> Reply:
+        action = self._localise(request.action)
+        for tool, version in action.tools.items():
+            if version == NOT_INSTALLED and tool in installed():
+                raise ToolError(f"{tool} is installed here, but not where the run started. Install it there.")
+        if lost := [file.digest for file in action.inputs.values() if not self._fetch(file, transfers)]:
+            return Reply(name, lost=lost)
+        outcome, ran = self._executor.execute(action, force=request.force, confirm_inputs=lambda: None)
+        log = self._end_of(outcome.log)
+        if isinstance(outcome, Failure):
+            bad_input = isinstance(outcome.error, InputError)
+            return Reply(name, error=str(outcome.error), bad_input=bad_input, log=log)
+        _publish(action, outcome, transfers, again=request.force)
+        return Reply(name, record_to_json(outcome), ran=ran, log=log)
+
+    def _fetch(self, file: File, transfers: Transfers) -> bool:
+        with suppress(Damaged):
+            return self._store.holds(file) or transfers.download(file)
+        return False
+
+    def _end_of(self, log: File | None) -> str:
+        if log is None:
+            return ""
+        with self._store.path(log).open("rb") as stream:
+            stream.seek(-min(log.size, _LOG_BYTES), os.SEEK_END)
+            return stream.read().decode(errors="replace")
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        """Whenever the worker falls idle, its store is free to be pruned."""
+        with self._mutex:
+            self._serving += 1
+        try:
+            yield
+        finally:
+            with self._mutex:
+                self._serving -= 1
+                if not self._serving:
+                    self._store.close()
+
+
+def _cache_address(request: Request) -> Address:
+    address = Address.in_force(Address(request.cache) if request.cache else None)
+    if address is None or address.read_only:
+        raise ToolError("it has no shared cache that it may write to. Start it with HTPFLOW_REMOTE set.")
+    return address
+
+
+def _publish(action: Action, record: Record, transfers: Transfers, *, again: bool) -> None:
+    for file in record.files.values():
+        transfers.upload(file, again=again)
+    if is_shareable(action):
+        transfers.put("records", action.key, record_to_json(record))

@@ -1,0 +1,170 @@
+"""A shared cache as a run uses it: a saving that never fails the run. All its trouble is one warning."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from htpflow.engine.action import Action, File, Json, Record
+from htpflow.engine.digests import fingerprint_file
+from htpflow.engine.remote import entries
+from htpflow.engine.remote.address import Address
+from htpflow.engine.remote.entries import Damaged
+from htpflow.engine.remote.link import Unavailable
+from htpflow.engine.remote.outbox import Outbox
+from htpflow.engine.remote.transfers import Transfers
+from htpflow.engine.store import Store
+from htpflow.errors import HtpflowError
+
+_LOG = b"Restored from a shared cache. The log stays on the machine that ran the tool.\n"
+_BUILDING_HERE = "What it cannot give is built here."
+# A look-up that takes this share of the time limit is slow. The slow ones may use up the limit between them.
+_SLOW_SHARE = 0.1
+
+
+def is_shareable(action: Action) -> bool:
+    """A measurement belongs to one device, and a serial such as 10.0.0.7:5555 is another on each desk."""
+    return not action.devices
+
+
+class SharedCache:
+    def __init__(self, address: Address, store: Store, warn: Callable[[str], None]) -> None:
+        self.address = address
+        self._store, self._warn = store, warn
+        self._transfers = Transfers(address, store)
+        self._outbox = Outbox()
+        self._backlog: dict[str, Callable[[], None]] = {}
+        self._readable, self._writable = True, not address.read_only
+        self._considered: set[str] = set()
+        self._damaged: set[str] = set()
+        self._slow_s = 0.0
+        self._first_warning = threading.Lock()
+
+    def record(self, action: Action) -> Record | None:
+        """Its blobs stay in the cache until `fetch`."""
+        if not is_shareable(action):
+            return None
+        try:
+            record = entries.record_from_json(self._get("records", action.key), self._store.put(_LOG))
+            if not all(map(self._agrees_with_store, record.files.values())):
+                raise Damaged
+        except KeyError:
+            return None
+        except Damaged:
+            self.complain("holds a damaged record")
+            return None
+        self.mark_present(action.key)
+        return record
+
+    def note(self, name: str) -> Json:
+        """Raises KeyError when there is none to be had."""
+        value = self._get("notes", name)
+        self.mark_present(name)
+        return value
+
+    def fetch(self, file: File) -> bool:
+        try:
+            return self._readable and self._transfers.download(file)
+        except Damaged:
+            self._damaged.add(file.sha256)
+            self.complain("holds a damaged file")
+        except Unavailable as error:
+            self._give_up(str(error))
+        return False
+
+    def publish(self, action: Action, record: Record, *, again: bool) -> None:
+        """Send a new result while the run goes on. `again` replaces the blobs that are there."""
+        if self._writable and is_shareable(action):
+            self._considered.add(action.key)
+            self._outbox.add(
+                partial(self._attempt, action.key, partial(self._send, action.key, record, again))
+            )
+
+    def offer(self, action: Action, record: Record) -> None:
+        """An older result, which `finish` sends unless it is known to be there."""
+        if is_shareable(action):
+            self._offer("records", action.key, partial(self._send, action.key, record, False), record)
+
+    def offer_note(self, name: str, value: Json) -> None:
+        self._offer("notes", name, partial(self._transfers.put, "notes", name, value))
+
+    def mark_present(self, key: str) -> None:
+        """So that a run with nothing to do need not ask."""
+        self._store.notes.put(self._mark(key), b"")
+
+    def stop_writing(self) -> None:
+        """What this leaves unsent, the next run offers again."""
+        self._writable = False
+
+    def finish(self) -> None:
+        """Wait until all is sent."""
+        while self._backlog:
+            self._outbox.add(partial(self._attempt, *self._backlog.popitem()))
+        self._outbox.wait()
+
+    def complain(self, trouble: str, consequence: str = _BUILDING_HERE) -> None:
+        if self._first_warning.acquire(blocking=False):
+            self._warn(f"the shared cache {self.address} {trouble}. {consequence}")
+
+    def _get(self, kind: str, key: str) -> Json:
+        if self._readable:
+            try:
+                self._transfers.link.connect()
+                started = time.monotonic()
+                try:
+                    return self._transfers.get(kind, key)
+                finally:
+                    self._count_delay(time.monotonic() - started)
+            except Damaged:
+                self.complain("holds a damaged record")
+            except Unavailable as error:
+                self._give_up(str(error))
+        raise KeyError(key)
+
+    def _count_delay(self, seconds: float) -> None:
+        limit = self._transfers.link.timeout_s
+        if _SLOW_SHARE * limit < seconds < limit:
+            self._slow_s += seconds
+            if self._slow_s > limit:
+                self._give_up(f"is too slow: it has cost over {limit:g} s (HTPFLOW_REMOTE_TIMEOUT)")
+
+    def _give_up(self, trouble: str) -> None:
+        self._readable = self._writable = False
+        self.complain(trouble)
+
+    def _agrees_with_store(self, file: File) -> bool:
+        """A blob that is here already is never fetched, so this is the only check of its SHA-256."""
+        here = self._store.holds(file) and fingerprint_file(self._store.path(file))
+        return not here or here == (file.digest, file.size, file.sha256)
+
+    def _mark(self, key: str) -> str:
+        return f"shared {self.address} {key}"
+
+    def _offer(self, kind: str, key: str, send: Callable[[], None], record: Record | None = None) -> None:
+        def unless_there() -> None:
+            if not self._transfers.has(kind, key):
+                send()
+
+        if not self._writable or key in self._considered:
+            return
+        self._considered.add(key)
+        wanted = self._store.notes.get(self._mark(key)) is None
+        if wanted and (record is None or all(map(self._store.holds, record.blobs))):
+            self._backlog[key] = unless_there
+
+    def _send(self, key: str, record: Record, again: bool) -> None:
+        for file in record.files.values():
+            self._transfers.upload(file, again=again or file.sha256 in self._damaged)
+        self._transfers.put("records", key, entries.record_to_json(record))
+
+    def _attempt(self, key: str, send: Callable[[], None]) -> None:
+        try:
+            with suppress(HtpflowError, OSError):  # A blob has left the store. A later run rebuilds it.
+                if self._writable:
+                    send()
+                    self.mark_present(key)
+        except Unavailable as error:
+            self._writable = False
+            advice = "Results stay on this machine. If that is meant, set HTPFLOW_REMOTE_READ_ONLY=1."
+            self.complain(str(error), advice)

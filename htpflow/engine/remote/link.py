@@ -1,0 +1,193 @@
+"""Bytes to and from a URL. No call waits for ever, and no error repeats a library's words.
+
+Those words may quote a password, a key or a signed URL, so only the kind of an error is told.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from htpflow.engine.remote.address import Address
+from htpflow.engine.settings import number_from_environment
+from htpflow.errors import HtpflowError
+
+T = TypeVar("T")
+Tick = Callable[[], None]
+
+_BLOCK_BYTES = 8 << 20
+_DEFAULT_TIMEOUT_S = 20
+_TRANSFERS = 8
+
+
+class Unavailable(Exception):
+    """The message ends a sentence that starts with the cache's name."""
+
+
+class Link:
+    """A call is given up once it has made no progress for `timeout_s`."""
+
+    def __init__(self, address: Address) -> None:
+        self.timeout_s = number_from_environment("HTPFLOW_REMOTE_TIMEOUT") or _DEFAULT_TIMEOUT_S
+        self._address = address
+        self._connecting = threading.Lock()
+        self._transfers = threading.Semaphore(_TRANSFERS)
+        self._files: Any = None
+        self._root = ""
+
+    def size(self, name: str) -> int | None:
+        """None when there is no such file."""
+
+        def ask(_: Tick) -> int | None:
+            try:
+                return int(self._files.size(self._path(name)))
+            except FileNotFoundError as error:
+                _raise_unless_absent(error)
+                return None
+
+        return self._call(ask, "read")
+
+    def read(self, name: str, take: Callable[[bytes], object], limit: int) -> bool:
+        """Whether the file exists. Stops soon after `limit` bytes."""
+
+        def download(tick: Tick) -> bool:
+            # Many web servers serve no ranges, and a block size of 0 asks for none.
+            block = 0 if "http" in self._protocols else _BLOCK_BYTES
+            try:
+                with self._files.open(self._path(name), "rb", block_size=block, cache_type="none") as stream:
+                    left = limit
+                    while left >= 0 and (chunk := stream.read(min(_BLOCK_BYTES, left + 1))):
+                        tick()
+                        take(chunk)
+                        left -= len(chunk)
+            except FileNotFoundError as error:
+                _raise_unless_absent(error)
+                return False
+            return True
+
+        return self._call(download, "read")
+
+    def write(self, name: str, chunks: Iterable[bytes]) -> None:
+        def upload(tick: Tick) -> None:
+            path = self._path(name)
+            # An object store shows only whole files. A folder needs a rename for that.
+            partial = f"{path}.{os.urandom(8).hex()}.partial" if "file" in self._protocols else path
+            stream = self._create(partial)
+            try:
+                for chunk in chunks:
+                    stream.write(chunk)
+                    tick()
+                stream.close()
+                if partial != path:
+                    self._files.mv(partial, path)
+            except BaseException:
+                self._discard(stream, partial)
+                raise
+
+        self._call(upload, "written")
+
+    def connect(self) -> None:
+        with self._connecting:
+            if self._files is not None:
+                return
+            try:
+                import fsspec
+
+                fsspec.get_filesystem_class(fsspec.core.split_protocol(self._address.url)[0] or "file")
+            except ImportError:
+                raise Unavailable(_missing_library(self._address.url)) from None
+            except ValueError:
+                raise Unavailable("has a kind of URL that fsspec does not know") from None
+            self._files, self._root = self._watched(lambda _: self._open_root(fsspec), "reached")
+
+    def _open_root(self, fsspec: Any) -> tuple[Any, str]:
+        files, root = fsspec.core.url_to_fs(self._address.url)
+        if self._address.read_only and "file" in _protocols(files):
+            files.info(root)  # A folder that is not mounted would look like an empty cache.
+        return files, root
+
+    @property
+    def _protocols(self) -> tuple[str, ...]:
+        return _protocols(self._files)
+
+    def _path(self, name: str) -> str:
+        root, mark, query = self._root.partition("?") if "http" in self._protocols else (self._root, "", "")
+        return f"{root.rstrip('/')}/{name}{mark}{query}"
+
+    def _create(self, path: str) -> Any:
+        try:
+            return self._files.open(path, "wb", block_size=_BLOCK_BYTES)
+        except FileNotFoundError:  # Only where folders are real. On S3, makedirs would create a bucket.
+            self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            return self._files.open(path, "wb", block_size=_BLOCK_BYTES)
+
+    def _discard(self, stream: Any, path: str) -> None:
+        with suppress(Exception):
+            if "file" in self._protocols:
+                self._files.rm_file(path)
+                stream.close()
+            else:
+                stream.closed = True  # Or else its destructor would publish what it has.
+                stream.discard()
+
+    def _call(self, work: Callable[[Tick], T], verb: str) -> T:
+        self.connect()
+        with self._transfers:
+            return self._watched(work, verb)
+
+    def _watched(self, work: Callable[[Tick], T], verb: str) -> T:
+        """A daemon thread does the work, since a stuck mount or socket can be abandoned but not stopped."""
+        outcome: Future[T] = Future()
+        deadline = time.monotonic() + self.timeout_s
+        abandoned = False
+
+        def tick() -> None:
+            nonlocal deadline
+            if abandoned:
+                raise TimeoutError
+            deadline = time.monotonic() + self.timeout_s
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(work(tick))
+            except HtpflowError as error:  # Our own side failed, as on a full disk.
+                outcome.set_exception(error)
+            except Exception as error:
+                outcome.set_exception(Unavailable(f"cannot be {verb} ({_kind(error)})"))
+
+        threading.Thread(target=attempt, daemon=True).start()
+        while not wait([outcome], deadline - time.monotonic()).done:
+            if time.monotonic() >= deadline:
+                abandoned = True
+                raise Unavailable(f"did not answer within {self.timeout_s:g} s (HTPFLOW_REMOTE_TIMEOUT)")
+        return outcome.result()
+
+
+def _protocols(files: Any) -> tuple[str, ...]:
+    return (files.protocol,) if isinstance(files.protocol, str) else tuple(files.protocol)
+
+
+def _raise_unless_absent(error: FileNotFoundError) -> None:
+    """fsspec reports every failure of a web server as a missing file."""
+    cause = error.__cause__
+    refused = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
+    if cause and (refused or getattr(cause, "status", 404) != 404):
+        raise cause
+
+
+def _kind(error: Exception) -> str:
+    if isinstance(status := getattr(error, "status", None), int):
+        return f"HTTP {status}"
+    if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
+        return os.strerror(error.errno)
+    return type(error).__name__
+
+
+def _missing_library(url: str) -> str:
+    scheme = url.partition("://")[0] if "://" in url else "file"
+    if extra := {"file": "remote", "s3": "s3", "s3a": "s3"}.get(scheme):
+        return f"needs `pip install 'htpflow[{extra}]'`"
+    return f"needs `pip install 'htpflow[remote]'` and fsspec's package for {scheme}://"

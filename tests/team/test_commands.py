@@ -1,0 +1,110 @@
+"""Sharing and clusters through the commands, with the real compiler."""
+
+import json
+import re
+import shutil
+import time
+
+import pytest
+
+from tests.support.cluster import running_cluster
+from tests.support.project import ROOT, Project
+from tests.support.s3 import KEY, SECRET
+from tests.support.small import TWO_TARGETS, deliverables, small_project
+
+
+def checkout(project, folder, **env):
+    shutil.copytree(project.folder, folder, ignore=shutil.ignore_patterns("build", ".htpflow"))
+    return Project(folder, env=env)
+
+
+def without(folder, *modules):
+    """A PYTHONPATH on which the modules cannot be imported or found."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({modules}))")
+    return f"{ROOT}:{folder}"
+
+
+def warnings(outcome):
+    return [line for line in outcome.err.splitlines() if line.startswith("warning: ")]
+
+
+def test_a_checkout_with_no_compiler_builds_from_s3_and_then_imports_no_extra(tmp_path, built, s3):
+    built.env = s3.env
+    assert not built.run().ok().ran
+    second = checkout(
+        built, tmp_path / "second", **s3.env, PYTHONPATH=without(tmp_path / "path", "onnxruntime_qnn")
+    )
+    outcome = second.run().ok()
+    assert (outcome.having("restored"), warnings(outcome)) == (set(outcome.tasks), [])
+    assert second.json("manifest.json") == built.json("manifest.json")
+    fetched, shared = (len(list(folder.glob("v1/blobs/*"))) for folder in (second / ".htpflow", s3.folder))
+    assert fetched < shared
+
+    second.env |= {"PYTHONPROFILEIMPORTTIME": "1"}
+    idle = second.run().ok()
+    assert idle.having("fresh") == set(idle.tasks)
+    imported = set(re.findall(r"\| +(\w+)$", idle.err, re.MULTILINE))
+    assert imported & {"doit", "fsspec", "s3fs", "distributed", "dask"} == {"doit"}
+
+
+def test_wrong_s3_credentials_give_one_warning_and_are_told_nowhere(built, s3):
+    built.env = s3.env | {"AWS_SECRET_ACCESS_KEY": f"{SECRET}-wrong"}
+    outcome = built.run().ok()
+    (warning,) = warnings(outcome)
+    assert "s3://bucket/cache cannot be" in warning
+    written = [path.read_bytes() for path in built.folder.rglob("*") if path.is_file()]
+    for text in (outcome.out.encode(), outcome.err.encode(), *written):
+        assert KEY.encode() not in text
+        assert SECRET.encode() not in text
+
+
+def test_the_cache_is_the_specs_unless_the_environment_names_one(tmp_path, built):
+    built.spec(**TWO_TARGETS, remote="team")
+    elsewhere = Project(tmp_path, env={"HTPFLOW_CACHE": str(built / ".htpflow")})
+
+    def published(**env):
+        Project(tmp_path, env=elsewhere.env | env).htpflow("run", built / "net.yaml", "--stage", "model").ok()
+        return {path.parents[1] for path in tmp_path.rglob("v1/records")} - {built / ".htpflow"}
+
+    assert published(HTPFLOW_REMOTE="none") == published(HTPFLOW_REMOTE_READ_ONLY="1") == set()
+    assert published(HTPFLOW_REMOTE="mine") == {tmp_path / "mine"}
+    assert published() == {tmp_path / "mine", built / "team"}
+
+
+def test_a_missing_extra_is_one_line(tmp_path, built):
+    built.env = {"PYTHONPATH": without(tmp_path / "path", "fsspec", "distributed"), "HTPFLOW_REMOTE": "team"}
+    (warning,) = warnings(built.run().ok())
+    assert "pip install 'htpflow[remote]'" in warning
+    worker = built.htpflow("worker", "tcp://127.0.0.1:1")
+    assert (worker.code, worker.err) == (
+        2,
+        "error: Dask is not installed. Run `pip install 'htpflow[cluster]'`.\n",
+    )
+
+
+@pytest.mark.parametrize("env", [{}, {"HTPFLOW_REMOTE": "team", "HTPFLOW_REMOTE_READ_ONLY": "1"}])
+def test_a_cluster_needs_a_cache_to_write_to(built, env):
+    built.env = env
+    outcome = built.run("--scheduler", "tcp://127.0.0.1:1")
+    assert outcome.code == 2
+    assert "--scheduler needs one shared cache" in outcome.err
+
+
+def test_two_workers_give_the_bytes_of_a_local_build_though_one_is_killed(tmp_path, built, remote):
+    project = small_project(tmp_path / "spread", **TWO_TARGETS)
+    project.env = {"HTPFLOW_REMOTE": str(remote)}
+    with running_cluster(tmp_path / "cluster") as cluster:
+        for name in ("one", "two"):
+            cluster.start(name, "--jobs", "1")
+        cluster.wait_for("one", "two")
+        with project.start("run", "net.yaml", "--json", "--scheduler", cluster.address) as run:
+            while not (victim := cluster.worker_running("write_context")):
+                assert run.poll() is None, run.stderr.read()
+                time.sleep(0.01)
+            cluster.workers[victim].kill()
+            out, err = run.communicate()
+    assert run.returncode == 0, err
+    assert {task["status"] for task in json.loads(out)["tasks"]} == {"ran"}
+    assert deliverables(project) == deliverables(built)
+    assert project.json("manifest.json") == built.json("manifest.json")
