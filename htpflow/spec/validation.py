@@ -129,6 +129,12 @@ def _dotted(error: ValidationError) -> str:
     return ".".join(map(str, error.absolute_path))
 
 
+def _shown(value: object) -> str:
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    return "empty" if value is None else repr(value)
+
+
 def _describe(error: ValidationError) -> str:
     key = _dotted(error)
     value: Any = error.instance
@@ -136,7 +142,7 @@ def _describe(error: ValidationError) -> str:
     assert isinstance(error.schema, dict) and isinstance(error.validator, str)
     if error.validator == "required":
         return f"{key} needs {' and '.join(repr(name) for name in rule if name not in value)}."
-    shown = "empty" if value is None else {dict: "a mapping", list: "a list"}.get(type(value), repr(value))
+    shown = _shown(value)
     if error.validator == "enum":
         choices = [str(choice) for choice in error.schema["enum"]]
         return f"{key} is {shown}.{did_you_mean(str(value), choices)} It must be one of {', '.join(choices)}."

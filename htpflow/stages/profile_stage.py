@@ -82,11 +82,10 @@ class ProfileStage(Stage):
             return ""
         if summary["usec"] is not None:
             return f"{written(summary['usec'], 'usec')} ({summary['basis']})"
-        return (
-            ""
-            if summary["dram_bytes"] is None
-            else f"{written(summary['dram_bytes'], 'bytes')} of DRAM traffic"
-        )
+        if summary["cycles"] is not None:
+            return f"{summary['cycles']:,} cycles ({summary['basis']})"
+        traffic = summary["dram_bytes"]
+        return "" if traffic is None else f"{written(traffic, 'bytes')} of DRAM traffic"
 
     @property
     def _entry_qualifiers(self) -> tuple[str, ...]:
