@@ -57,6 +57,8 @@ def _decode(data: bytes) -> str:
 def _hint(line: str) -> str:
     if re.match(r" *\t", line):
         return " Indent with spaces, not tabs."
+    if line.startswith("```"):
+        return " Remove the lines of ``` that came with the paste."
     if re.search(r"(^|[\s{\[,])\*", line):
         return " Put a glob that starts with * in quotes."
     return " In a path, use / for \\." if "\\" in line else ""
