@@ -12,7 +12,7 @@ from htpflow.engine.result import Result
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
-from htpflow.engine.task import Task, with_needs
+from htpflow.engine.task import Job, Task, with_needs
 from htpflow.errors import InputError, did_you_mean
 from htpflow.report.progress import Progress
 from htpflow.runs.settle import REPORT, remove_dropped_variants, settle
@@ -82,6 +82,12 @@ class Run:
         finally:
             results = self.finish(tasks.values())
         return results
+
+    def job(self) -> Job:
+        """For work after the tasks. It sees what they made, and runs Actions of its own."""
+        return self.session.job(
+            lambda action: self._executor.execute(action, force=False, confirm_inputs=lambda: None).outcome
+        )
 
     def is_current(self, task: Task) -> bool:
         self._asked[task.name] = task

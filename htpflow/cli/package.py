@@ -1,0 +1,61 @@
+"""Build, and write what an app ships.
+
+That is the FCB or a context, io.json, wrappers for ONNX Runtime, the libraries and a manifest. With a `genai`
+section in the spec, it also has what ONNX Runtime GenAI reads.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from htpflow.checks import byte_size
+from htpflow.errors import InputError
+from htpflow.profiles.tables import printable
+from htpflow.runs.closing import print_closing
+from htpflow.runs.opening import open_run
+from htpflow.runs.run import BUILD
+from htpflow.runs.shipping.folder import require_replaceable
+from htpflow.runs.shipping.graphs import Choice, choose
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", type=Path, metavar="SPEC")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="the package's folder (default: dist/<pipeline>). Each variant of a matrix gets one inside it",
+    )
+    parser.add_argument("--soc", help="ship this target's own context, and not the FCB")
+
+
+def run(args: argparse.Namespace) -> int:
+    from htpflow.runs.shipping.package import write_package
+
+    with open_run([args.spec]) as build:
+        choices = [choose(pipeline, args.soc) for pipeline in build.pipelines.values()]
+        folders = [_folder(choice, args, several=len(choices) > 1) for choice in choices]
+        results = build.execute(build.tasks)
+        print_closing(build, results, sys.stdout, tables=False)
+        if status := max(result.exit_code for result in results):
+            print("Nothing was packaged, because the build failed.", file=sys.stderr)
+            return status
+        for choice, folder in zip(choices, folders, strict=True):
+            package = write_package(build, results, choice, folder)
+            print(printable(f"Wrote {folder} for {', '.join(each.soc.name for each in choice.targets)}:"))
+            for name, size in package.sizes.items():
+                print(f"{byte_size(size):>10}  {name}")
+            print(*map(printable, package.notes), sep="\n")
+    return 0
+
+
+def _folder(choice: Choice, args: argparse.Namespace, *, several: bool) -> Path:
+    """Checked now, so that a wrong one does not cost a build."""
+    name = f"{choice.pipeline.name}-{choice.targets[0].soc.name}" if args.soc else choice.pipeline.name
+    folder: Path = args.output if args.output and not several else (args.output or Path("dist")) / name
+    built = BUILD / choice.pipeline.name
+    if built.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(built.resolve()):
+        raise InputError(f"{folder} overlaps {built}, where the pipeline is built. Give -o another folder.")
+    require_replaceable(folder)
+    return folder

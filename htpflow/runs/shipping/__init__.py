@@ -1,0 +1,1 @@
+"""What an app ships, gathered from a whole build."""

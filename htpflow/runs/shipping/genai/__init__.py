@@ -1,0 +1,35 @@
+"""The files with which ONNX Runtime GenAI runs a package's prefill and decode graphs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from htpflow.engine.result import json_bytes
+from htpflow.engine.task import Job
+from htpflow.errors import InputError
+from htpflow.runs.shipping.genai.companions import CONFIG, TOKENIZER, companions, read_config
+from htpflow.runs.shipping.genai.config import genai_config
+from htpflow.runs.shipping.genai.decoder import find_decoder
+from htpflow.runs.shipping.genai.host_steps import host_steps
+from htpflow.runs.shipping.graphs import Choice, ShippedGraph
+
+
+def genai_files(
+    job: Job, choice: Choice, graphs: Sequence[ShippedGraph]
+) -> tuple[dict[str, bytes | Path], list[str]]:
+    """The files by name, and notes on what is left to the user."""
+    found = companions(job, choice.pipeline)
+    try:
+        own = read_config(found.pop(CONFIG)) if CONFIG in found else {}
+        decoder = find_decoder(graphs, choice.pipeline.genai or {}, own)
+        steps = host_steps(decoder)
+        config = genai_config(choice, graphs, decoder, steps, own)
+    except InputError as error:
+        raise InputError(f"{choice.pipeline.where('genai')}: {error}") from None
+    notes = [
+        "ONNX Runtime GenAI has not run this package, because x86 cannot load shared weights. On a device, "
+        f"compare its first tokens with the float model's. Prompt and answer share {decoder.slots} slots."
+    ]
+    if TOKENIZER not in found:
+        notes.append(f"No {TOKENIZER} came with the model. Your app needs one to turn text into tokens.")
+    models = {step.file: step.model for step in steps}
+    return {**found, **models, CONFIG: json_bytes(config)}, notes

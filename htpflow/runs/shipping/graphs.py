@@ -1,0 +1,109 @@
+"""The compiled graphs that a package holds, and what each one's files are called."""
+
+from dataclasses import dataclass
+
+from htpflow.engine.action import File, Json
+from htpflow.engine.task import Job
+from htpflow.errors import InputError
+from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.spec.socs import find_soc
+from htpflow.stages.bundle import Bundle
+from htpflow.stages.context import Context
+from htpflow.stages.convert import Convert
+from htpflow.toolchains.evidence import Io
+from htpflow.toolchains.names import graph_name, match_names
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The targets that a package serves: all of them through the FCB, or one through its context."""
+
+    pipeline: Pipeline
+    targets: tuple[Target, ...]
+    fcb: bool
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """The FCB or context of one part. `compiler` is the QNN release that made it."""
+
+    name: str
+    file: File
+    task: str
+    compiler: str
+
+
+@dataclass(frozen=True)
+class ShippedGraph:
+    """One part of one graph. `name` and the names in `io` are those that the artifact knows."""
+
+    name: str
+    part: str
+    io: Io
+    artifact: Artifact
+
+    @property
+    def stem(self) -> str:
+        return _dotted(self.name, self.part)
+
+    @property
+    def wrapper(self) -> str:
+        return f"{self.stem}_ctx.onnx"
+
+    @property
+    def io_file(self) -> str:
+        return _dotted("" if self.name == "model" else self.name, self.part, "io.json")
+
+
+def choose(pipeline: Pipeline, soc: str | None) -> Choice:
+    if pipeline.command:
+        raise InputError(f"{pipeline.where('command')}: a spec with `command` builds nothing to package.")
+    names = ", ".join(target.soc.name for target in pipeline.targets)
+    if soc is not None:
+        if chosen := tuple(target for target in pipeline.targets if target.soc == find_soc(soc)):
+            return Choice(pipeline, chosen, fcb=False)
+        raise InputError(
+            f"{pipeline.where('targets')}: {soc} is not a target. Add it, or use one of {names}."
+        )
+    if not pipeline.bundle and len(pipeline.targets) > 1:
+        raise InputError(
+            f"{pipeline.where('bundle')}: the spec builds no FCB. Give --soc with one of {names}."
+        )
+    return Choice(pipeline, pipeline.targets, fcb=bool(pipeline.bundle))
+
+
+def shipped_graphs(job: Job, choice: Choice) -> list[ShippedGraph]:
+    """Part by part, in the order in which they run."""
+    pipeline, shipped = choice.pipeline, []
+    for part in pipeline.parts:
+        context = Context(pipeline, target=choice.targets[0], part=part)
+        # The bundle's gate holds every context in the FCB to the same graphs, inputs and outputs.
+        info = job.made(context).evidence["context"]
+        stage = Bundle(pipeline, part=part) if choice.fcb else context
+        file = job.made(stage).files[stage.artifact]
+        artifact = Artifact(_dotted(part, stage.artifact), file, stage.name, info["build"])
+        compiled = {graph["name"]: graph for graph in info["graphs"]}
+        for graph in pipeline.graphs:
+            name = graph_name(graph)
+            declared = job.made(Convert(pipeline, graph=graph, part=part)).evidence["io"]
+            io = Io(
+                inputs=_as_compiled(declared["inputs"], compiled[name]["inputs"]),
+                outputs=_as_compiled(declared["outputs"], compiled[name]["outputs"]),
+            )
+            shipped.append(ShippedGraph(name, part, io, artifact))
+    return shipped
+
+
+def _as_compiled(declared: list[Json], compiled: list[Json]) -> list[Json]:
+    """A compiler drops an input that nothing reads, and the SDK's respells names and narrows int64."""
+    by_name = {tensor["name"]: tensor for tensor in compiled}
+    names = match_names((entry["name"] for entry in declared), by_name)
+    return [
+        entry | {key: by_name[names[entry["name"]]][key] for key in ("name", "dtype", "shape")}
+        for entry in declared
+        if entry["name"] in names
+    ]
+
+
+def _dotted(*words: str) -> str:
+    return ".".join(filter(None, words))

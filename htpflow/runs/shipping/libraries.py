@@ -1,0 +1,49 @@
+"""libraries.json, and the libraries themselves when an SDK can supply them."""
+
+from pathlib import Path
+
+from htpflow.engine.action import Json
+from htpflow.errors import InputError
+from htpflow.runs.shipping.graphs import Artifact, Choice
+from htpflow.toolchains.runtime_libraries import SHARED_LIBRARIES, arch_libraries
+from htpflow.toolchains.sdk.installation import release, sdk_for
+from htpflow.toolchains.sdk.on_device import ANDROID
+
+
+def libraries(choice: Choice, artifact: Artifact) -> tuple[Json, dict[str, Path], str]:
+    """The list, the files to copy by their name in the package, and a note that says which of them came."""
+    arches = sorted({target.soc.arch for target in choice.targets})
+    oldest = ".".join(map(str, release(artifact.compiler)))
+    listed = {
+        "schema": 1,
+        "min_qnn": oldest,
+        "shared": list(SHARED_LIBRARIES),
+        "by_arch": {
+            f"v{arch}": {
+                "socs": [target.soc.name for target in choice.targets if target.soc.arch == arch],
+                "libraries": arch_libraries(arch),
+            }
+            for arch in arches
+        },
+        "copied_from_sdk": None,
+    }
+    try:
+        sdk = sdk_for(choice.pipeline)
+        sdk.require_able_to_load(artifact.name, artifact.compiler)
+        files = {name: sdk.file(name) for name in _in_sdk(arches)}
+    except InputError as error:
+        return (
+            listed,
+            {},
+            f"No library was copied. Ship those in libraries.json, from QNN {oldest} up. ({error})",
+        )
+    note = f"lib/ holds the Android libraries of SDK {sdk.version}, which are under Qualcomm's licence."
+    return listed | {"copied_from_sdk": sdk.version}, files, note
+
+
+def _in_sdk(arches: list[int]) -> list[str]:
+    names = [f"lib/{ANDROID}/{name}" for name in SHARED_LIBRARIES]
+    for arch in arches:
+        stub, skel = arch_libraries(arch)
+        names += [f"lib/{ANDROID}/{stub}", f"lib/hexagon-v{arch}/unsigned/{skel}"]
+    return names
