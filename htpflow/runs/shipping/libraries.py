@@ -1,12 +1,14 @@
 """libraries.json, and the libraries themselves when an SDK can supply them."""
 
+import os
 from pathlib import Path
 
 from htpflow.engine.action import Json
 from htpflow.errors import InputError
 from htpflow.runs.shipping.graphs import Artifact, Choice
+from htpflow.spec.pipeline import Pipeline
 from htpflow.toolchains.runtime_libraries import SHARED_LIBRARIES, arch_libraries
-from htpflow.toolchains.sdk.installation import release, sdk_for
+from htpflow.toolchains.sdk.installation import ROOT_VARIABLES, Installation, release, sdk_for
 from htpflow.toolchains.sdk.on_device import ANDROID
 
 
@@ -28,17 +30,23 @@ def libraries(choice: Choice, artifact: Artifact) -> tuple[Json, dict[str, Path]
         "copied_from_sdk": None,
     }
     try:
-        sdk = sdk_for(choice.pipeline)
+        sdk = _sdk(choice.pipeline)
         sdk.require_able_to_load(artifact.name, artifact.compiler)
         files = {name: sdk.file(name) for name in _in_sdk(arches)}
     except InputError as error:
         return (
             listed,
             {},
-            f"No library was copied. Ship those in libraries.json, from QNN {oldest} up. ({error})",
+            f"Ship the libraries in libraries.json, from QNN {oldest} or newer. None was copied: {error}",
         )
     note = f"lib/ holds the Android libraries of SDK {sdk.version}, which are under Qualcomm's licence."
     return listed | {"copied_from_sdk": sdk.version}, files, note
+
+
+def _sdk(pipeline: Pipeline) -> Installation:
+    if not (pipeline.sdk.root or any(map(os.environ.get, ROOT_VARIABLES))):
+        raise InputError("neither sdk.root nor QAIRT_SDK_ROOT names an SDK.")
+    return sdk_for(pipeline)
 
 
 def _in_sdk(arches: list[int]) -> list[str]:

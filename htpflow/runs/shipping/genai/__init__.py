@@ -27,7 +27,9 @@ def genai_files(
         raise InputError(f"{choice.pipeline.where('genai')}: {error}") from None
     notes = [
         "ONNX Runtime GenAI has not run this package, because x86 cannot load shared weights. On a device, "
-        f"compare its first tokens with the float model's. Prompt and answer share {decoder.slots} slots."
+        "compare its first tokens with the float model's.",
+        f"The prompt, padded to a multiple of {decoder.window}, and the answer share {decoder.slots} tokens. "
+        "Use a new Generator for each prompt: a second append_tokens gives wrong logits.",
     ]
     if TOKENIZER not in found:
         notes.append(f"No {TOKENIZER} came with the model. Your app needs one to turn text into tokens.")

@@ -38,7 +38,7 @@ def companions(job: Job, pipeline: Pipeline) -> dict[str, Path]:
 
 
 def read_config(path: Path) -> dict[str, Json]:
-    with suppress(ValueError, LookupError, TypeError):
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
         config: dict[str, Json] = json.loads(path.read_bytes())
         decoder = config["model"]["decoder"]
         sections = (decoder.get("inputs", {}), decoder.get("outputs", {}), config.get("search", {}))
