@@ -12,7 +12,7 @@ from htpflow.graph.topology import shape_of
 
 
 def run_raw(model: str, inputs: list[str], outputs: list[str]) -> dict[str, Any]:
-    """From "inputs/<sample>/<index>.raw" to "<sample>/<index>.raw", where an index counts in the given names."""
+    """From "inputs/<sample>/<index>.raw" to "<sample>/<index>.raw", by index in the given names."""
     proto = read_model(Path(model))
     declared = {value.name: value for value in proto.graph.input}
     forms = {

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from htpflow.checks import Check, counted, failed, listing, passed, skipped, warned
-from htpflow.spec.pipeline import Pipeline
+from htpflow.spec.pipeline import Gates, Pipeline
+from htpflow.stages.tensor_error import ranked, screened
 
 Evidence = Mapping[str, Any]
 Outputs = Mapping[str, Mapping[str, Any]]
 
 # The oracle this far ahead of the compiled model means that the encodings do not explain the loss.
 _COMPILER_LOSS_DB = 10
-# Sorted values agree this well with the oracle's own error only if they are the same values.
-_SAME_VALUES_DB = 3
+# Quantization may cost this share of top-1 without a warning, and always one image.
+_USUAL_TOP1_LOSS = 0.05
 
 
 def numeric_checks(evidence: Evidence, pipeline: Pipeline, runner: str) -> Iterator[Check]:
@@ -23,6 +24,20 @@ def numeric_checks(evidence: Evidence, pipeline: Pipeline, runner: str) -> Itera
     yield _varies(outputs, runner)
     if accuracy := evidence["accuracy"]:
         yield _accuracy(accuracy, runner)
+    if ranking := evidence["ranking"]:
+        lowest = min(output["sqnr_db"] for output in outputs.values())
+        least = pipeline.gates.min_sqnr_db
+        explains = ranking["sqnr_db"] < max(least, lowest + _COMPILER_LOSS_DB)
+        yield ranked(ranking, least, to_blame=explains)
+    else:
+        yield screened(evidence["screening"])
+
+
+def loses_accuracy(evidence: Evidence, gates: Gates) -> bool:
+    """Whether a check fails that encodings could explain. The oracle shares them, so max_lsb is not one."""
+    return any(
+        each["sqnr_db"] < gates.min_sqnr_db or each["collapsed"] for each in evidence["outputs"].values()
+    )
 
 
 def _oracle_lsb(outputs: Outputs, limit: int | None, runner: str) -> Check:
@@ -36,8 +51,9 @@ def _oracle_lsb(outputs: Outputs, limit: int | None, runner: str) -> Check:
     largest = max(gaps.values())
     if limit is not None and (over := [name for name, gap in gaps.items() if gap > limit]):
         message = (
-            f"On {runner}, {listing(over)} is up to {largest} LSB from the integer oracle, and gates.max_lsb is "
-            f"{limit}. Rounding grows with depth and with 16-bit activations: if sqnr passes, raise the limit."
+            f"On {runner}, {listing(over)} is up to {largest} LSB from the integer oracle, and gates.max_lsb "
+            f"is {limit}. Rounding grows with depth and with 16-bit activations: if sqnr passes, raise the "
+            "limit."
         )
         return failed("oracle-lsb", message, over, max_lsb=largest, outputs=gaps)
     message = f"On {runner}, every output is within {largest} LSB of the integer oracle."
@@ -51,20 +67,27 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
     if figures[lowest] >= least:
         return passed("sqnr", f"{figures[lowest]:.1f} dB against the float model, for {where}.", **data)
     message = (
-        f"{lowest} has {figures[lowest]:.1f} dB against the float model for {where}, and gates.min_sqnr_db is "
-        f"{least:g}. {_cause(outputs[lowest])}"
+        f"{lowest} has {figures[lowest]:.1f} dB against the float model for {where}, and "
+        f"gates.min_sqnr_db is {least:g}. {_cause(outputs[lowest])}"
     )
     return failed("sqnr", message, [name for name, figure in figures.items() if figure < least], **data)
 
 
 def _cause(output: Mapping[str, Any]) -> str:
     oracle = output["oracle_sqnr_db"]
+    if "float" in output["not_finite"]:
+        return "The float model itself gives NaN there. Give verify.inputs that the model is meant for."
+    if output["not_finite"]:
+        return "It holds NaN or infinity, as when a tensor passes 65,504 in fp16. Quantize or rescale it."
+    if axes := output["transposed"]:
+        return f"Its values are right, but its axes are in the order {axes}, unlike in io.json."
+    count = "{:,} of its {:,} integers differ. ".format(*output["unequal"]) if output["unequal"] else ""
     if oracle - output["sqnr_db"] < _COMPILER_LOSS_DB:
-        return f"The encodings cause this: the oracle has {oracle:.1f} dB on the CPU. `htpflow debug` finds the tensors."
-    if output["sorted_sqnr_db"] > oracle - _SAME_VALUES_DB:
-        return "Its values are right but in another order, so its layout is not the one in io.json."
+        return f"{count}The encodings cause this: the oracle has {oracle:.1f} dB on the CPU."
+    if output["max_lsb"] is None and not count:
+        return "Float means fp16 on the HTP. Unless tensor-error blames that, a kernel is at fault."
     return (
-        f"The encodings are not the cause: the oracle has {oracle:.1f} dB on the CPU. "
+        f"{count}The encodings are not the cause: the oracle has {oracle:.1f} dB on the CPU. "
         "The compiled kernels compute something else: try another precision for the nodes near it."
     )
 
@@ -73,7 +96,7 @@ def _varies(outputs: Outputs, runner: str) -> Check:
     if collapsed := [name for name, output in outputs.items() if output["collapsed"]]:
         message = (
             f"On {runner}, every element of {listing(collapsed)} has one value, unlike in the float model. "
-            "A range is far too wide or too narrow: `htpflow debug` finds it."
+            "Most often a range is far too wide or too narrow: see tensor-error."
         )
         return failed("constant-output", message, collapsed)
     return passed("constant-output", "No output has collapsed to one value.")
@@ -84,8 +107,15 @@ def _accuracy(accuracy: Evidence, runner: str) -> Check:
         return f"top-1 {accuracy[run]['top1']:.1%}, top-5 {accuracy[run]['top5']:.1%}"
 
     images = counted(accuracy["samples"], "labelled image")
+    if accuracy["output"] is None:
+        return skipped("accuracy", f"No output holds one score for each class, to judge {images} by.")
     message = f"On {images}, the float model has {scores('float')}, and {runner} has {scores('emulator')}."
-    if accuracy["float"]["top5"] == 0:
-        advice = " The labels or the preprocessing do not fit this model: check labels, mean and std."
-        return warned("accuracy", message + advice, **accuracy)
+    top1 = accuracy["float"]["top1"]
+    if top1 <= 1 / accuracy["classes"]:
+        advice = "The labels or the preprocessing do not fit this model: check labels, mean and std."
+        return warned("accuracy", f"{message} {advice}", **accuracy)
+    lost = round((top1 - accuracy["emulator"]["top1"]) * accuracy["samples"])
+    if lost > max(1, _USUAL_TOP1_LOSS * accuracy["samples"]):
+        advice = "That is a large loss: raise gates.min_sqnr_db, and run `htpflow tune`."
+        return warned("accuracy", f"{message} {advice}", **accuracy)
     return passed("accuracy", message, **accuracy)

@@ -1,8 +1,8 @@
-"""The verify stage: the compiled model's numbers, against the integer oracle and the float model."""
+"""The verify stage: the compiled numbers, against the integer oracle and the float model."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -10,15 +10,18 @@ from htpflow.checks import Check
 from htpflow.engine.action import Action, File, Files, Record, named, total_size, under, within
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Causes, Job, Made, Task
-from htpflow.spec.pipeline import Data, Pipeline, Target
+from htpflow.spec.pipeline import Pipeline, Target
 from htpflow.stages.context import Context, runnable_context
 from htpflow.stages.convert import Convert
-from htpflow.stages.data import data_causes, data_set
+from htpflow.stages.data import data_causes
+from htpflow.stages.diagnosis import Diagnosis
 from htpflow.stages.model import Model
-from htpflow.stages.numeric_checks import numeric_checks
+from htpflow.stages.numeric_checks import loses_accuracy, numeric_checks
 from htpflow.stages.stage import Stage
+from htpflow.stages.verify_samples import input_list, raw_samples, sample_data, whole_io
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Io
+from htpflow.toolchains.names import graph_name
 
 # A raw file for each sample, by tensor name.
 Tensors = dict[str, list[File]]
@@ -43,31 +46,36 @@ class Verification(Stage):
         """Run one part. Inputs and outputs are native raw files, "<sample>/<index in io's list>.raw"."""
 
     def make(self, job: Job) -> Made:
-        model = job.made(Model(self.pipeline, graph=self.graph))
-        parts = {p: job.made(Convert(self.pipeline, graph=self.graph, part=p)) for p in self.pipeline.parts}
-        io = _whole_io(model, list(parts.values()))
-        samples = self._samples(job, named("model.onnx", model.files), io)
+        io, samples = whole_io(job, self.pipeline, self.graph), raw_samples(job, self.pipeline, self.graph)
         count, native = samples.evidence["count"], within("native", samples.files)
+        model = job.made(Model(self.pipeline, graph=self.graph))
         floats = _unpack(within("float", samples.files), io["inputs"], count)
         oracle, compiled = _unpack(native, io["inputs"], count), _unpack(native, io["inputs"], count)
         files: dict[str, File] = {}
         steps: dict[str, float] = {}
-        for part, converted in parts.items():
+        for part in self.pipeline.parts:
+            converted = job.made(Convert(self.pipeline, graph=self.graph, part=part))
             own = converted.evidence["io"]
             quantized = within("oracle", converted.kept)
             _advance(floats, own, count, partial(_on_cpu, job, model.files, "model.onnx"))
             ran = _advance(oracle, own, count, partial(_on_cpu, job, quantized, "model_encoded.onnx"))
             steps |= ran.evidence["steps"]
+            files |= self._replay_files(job, part, converted, _pack(compiled, own["inputs"], count), count)
             ran = _advance(compiled, own, count, partial(self.execute, job, part))
             files[f"{part or self.stage}.log"] = ran.log
         results = {"float": floats, "oracle": oracle, "compiled": compiled}
         compared = self._compare(job, results, io, steps, samples.evidence)
-        files |= {
-            **compared.files,
-            **under("inputs", native),
-            "input_list.txt": samples.files["input_list.txt"],
+        diagnosis = Diagnosis(job, self.pipeline, self.graph, samples)
+        loses = loses_accuracy(compared.evidence, self.pipeline.gates)
+        evidence = {
+            **compared.evidence,
+            "samples": count,
+            "seeded": sample_data(self.graph) is None,
+            # Also when it loses accuracy, so that a lowered bound finds this made.
+            "screening": diagnosis.screening(),
+            "ranking": diagnosis.ranking() if loses else None,
         }
-        return Made(files, {**compared.evidence, "samples": count, "seeded": self._data is None})
+        return Made(files | dict(compared.files), evidence)
 
     def check(self, made: Made) -> Iterator[Check]:
         return numeric_checks(made.evidence, self.pipeline, self.runner)
@@ -81,26 +89,19 @@ class Verification(Stage):
         lsb = [output["max_lsb"] for output in outputs if output["max_lsb"] is not None]
         return f"{min(output['sqnr_db'] for output in outputs):.1f} dB" + (f", {max(lsb)} LSB" if lsb else "")
 
-    @property
-    def _data(self) -> Data | None:
-        calibration = self.graph.calibration
-        return self.graph.verify_inputs or (replace(calibration, limit=1) if calibration else None)
-
-    def _samples(self, job: Job, model: Files, io: Io) -> Record:
-        data = data_set(job, self.pipeline, self._data) if self._data else None
-        return job.run(
-            Action(
-                "htpflow.encodings.verification:write_samples",
-                inputs=data.files if data else model,
-                params={
-                    "data": data.params if data else None,
-                    "inputs": job.made(Model(self.pipeline, graph=self.graph)).evidence["inputs"],
-                    "entries": io["inputs"],
-                },
-                tools=versions("numpy", "pillow"),
-                extras={"names": data.names if data else {}},
-            )
+    def _replay_files(self, job: Job, part: str, converted: Made, inputs: Files, count: int) -> Files:
+        """What qnn-net-run needs to run a part on the same inputs."""
+        built = job.made(Context(self.pipeline, target=self.target or self.pipeline.targets[0], part=part))
+        graphs = {graph["name"]: graph for graph in built.evidence["context"]["graphs"]}
+        listed = input_list(
+            converted.evidence["io"]["inputs"], graphs[graph_name(self.graph)]["inputs"], count
         )
+        files = {
+            **under("inputs", inputs),
+            "input_list.txt": job.put(listed),
+            "io.json": converted.files["io.json"],
+        }
+        return under(part, files) if part else files
 
     def _compare(
         self,
@@ -122,6 +123,7 @@ class Verification(Stage):
                 params={
                     "entries": io["outputs"],
                     "float_outputs": job.made(Model(self.pipeline, graph=self.graph)).evidence["outputs"],
+                    "grids": samples["grids"],
                     "steps": steps,
                     "labels": samples["labels"] if self.graph.verify_inputs else [None] * count,
                 },
@@ -152,16 +154,6 @@ def verify_stages(pipeline: Pipeline) -> list[Verify]:
     return [
         Verify(pipeline, target=t, graph=graph) for t in pipeline.verify.targets for graph in pipeline.graphs
     ]
-
-
-def _whole_io(model: Made, parts: Sequence[Made]) -> Io:
-    """The compiled form of the model's own inputs and outputs, in whichever part they are."""
-
-    def entries(end: str) -> list[Any]:
-        compiled = {entry["name"]: entry for part in parts for entry in part.evidence["io"][end]}
-        return [compiled[each["name"]] for each in model.evidence[end] if each["name"] in compiled]
-
-    return Io(inputs=entries("inputs"), outputs=entries("outputs"))
 
 
 def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io) -> Record:

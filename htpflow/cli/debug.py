@@ -1,0 +1,87 @@
+"""Rank tensors by the error that their own encodings add to the output, and say what to try.
+
+It runs on the CPU, compiles nothing, and leaves build/ as it is.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from htpflow.checks import counted
+from htpflow.engine.result import Result
+from htpflow.profiles.tables import Table, printable
+from htpflow.report.summary import findings as gate_findings
+from htpflow.runs.offstage import Offstage, offstage
+from htpflow.runs.signals import exit_on_signals
+from htpflow.spec.pipeline import Graph, Pipeline
+from htpflow.stages.convert import Convert
+from htpflow.stages.diagnosis import Diagnosis
+from htpflow.stages.tensor_error import divergence, findings, overrides_yaml
+from htpflow.stages.verify_samples import raw_samples
+
+_ROWS = 12
+_HEADER = ("tensor", "kind", "bits", "output SQNR", "own SQNR", "fault")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", type=Path, metavar="SPEC")
+    parser.add_argument("--json", action="store_true", help="print every measured tensor, as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    exit_on_signals()
+    reports: list[dict[str, Any]] = []
+    blockers: list[Result] = []
+    with offstage(args.spec) as (bench, pipelines):
+        for pipeline, graph in ((each, graph) for each in pipelines for graph in each.graphs):
+            parts = [Convert(pipeline, graph=graph, part=part) for part in pipeline.parts]
+            results = bench.build(parts)
+            if all(part.name in results for part in parts):
+                reports.append(_diagnose(bench, pipeline, graph))
+            else:
+                blockers += (result for result in results.values() if not result.usable)
+    if args.json:
+        print(json.dumps({"ok": not blockers, "diagnoses": reports}))
+    elif reports:
+        print("\n\n".join(map(_text, reports)))
+    if blockers:
+        print(gate_findings(blockers), file=sys.stderr)
+    return int(bool(blockers))
+
+
+def _diagnose(bench: Offstage, pipeline: Pipeline, graph: Graph) -> dict[str, Any]:
+    job, least = bench.job(f"{pipeline.name}: diagnosis"), pipeline.gates.min_sqnr_db
+    ranking = Diagnosis(job, pipeline, graph, raw_samples(job, pipeline, graph)).ranking()
+    heading = {"pipeline": pipeline.name, "graph": graph.name or None, "min_sqnr_db": least}
+    return heading | findings(ranking, least)
+
+
+def _text(report: dict[str, Any]) -> str:
+    name = printable(":".join(filter(None, (report["pipeline"], report["graph"]))))
+    if not report["count"]:
+        return f"{name}: the model's own encodings are used as they are. Give its float form to rank them."
+    rows = [
+        (
+            each["name"],
+            each["kind"],
+            str(each["bits"] or "fp16"),
+            f"{each['sqnr_db']:.1f} dB",
+            f"{each['own_sqnr_db']:.1f} dB",
+            each["fault"],
+        )
+        for each in report["tensors"][:_ROWS]
+    ]
+    paragraphs = [
+        f"{name}: {report['sqnr_db']:.1f} dB on the CPU with all {counted(report['count'], 'encoding')}, for "
+        f"{counted(len(report['samples']), 'sample')}. With one encoding alone, worst first:",
+        Table(_HEADER, rows, {2, 3, 4}).text("  "),
+        printable(divergence(report, report["min_sqnr_db"])),
+    ]
+    if report["overrides"]:
+        paragraphs += [
+            f"These overrides give {report['overrides_sqnr_db']:.1f} dB on the CPU:",
+            overrides_yaml(report["overrides"]),
+        ]
+    return "\n\n".join(paragraphs)

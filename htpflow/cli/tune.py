@@ -1,0 +1,88 @@
+"""Find a small set of 16-bit tensors that reaches gates.min_sqnr_db, and print it as YAML.
+
+The set is proved on the emulator and its build is left in the store. The spec and build/ stay as they are.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from htpflow.checks import counted
+from htpflow.profiles.tables import printable
+from htpflow.report.summary import findings
+from htpflow.runs.offstage import offstage
+from htpflow.runs.signals import exit_on_signals
+from htpflow.runs.tuning import Tuning, tune
+from htpflow.stages.diagnosis import takes_wide_weights
+from htpflow.stages.tensor_error import overrides_yaml
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", type=Path, metavar="SPEC")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    exit_on_signals()
+    with offstage(args.spec) as (bench, pipelines):
+        tunings = [tune(bench, pipeline) for pipeline in pipelines]
+    ok = all(tuning.reached and not tuning.failures for tuning in tunings)
+    if args.json:
+        print(json.dumps({"ok": ok, "tunings": [_to_json(tuning) for tuning in tunings]}))
+    else:
+        print("\n\n".join(map(_text, tunings)))
+    if failures := findings(result for tuning in tunings for result in tuning.failures):
+        print(failures, file=sys.stderr)
+    return int(not ok)
+
+
+def _to_json(tuning: Tuning) -> dict[str, Any]:
+    return {
+        "pipeline": tuning.pipeline.name,
+        "min_sqnr_db": tuning.pipeline.gates.min_sqnr_db,
+        "reached": tuning.reached,
+        "before_sqnr_db": tuning.before_db,
+        "sqnr_db": tuning.sqnr_db,
+        "measured_on": tuning.measured_on,
+        "overrides": tuning.overrides,
+        "failed_tasks": [result.task.name for result in tuning.failures],
+        "message": _verdict(tuning),
+    }
+
+
+def _text(tuning: Tuning) -> str:
+    verdict = printable(f"{tuning.pipeline.name}: {_verdict(tuning)}")
+    if not (tuning.reached and tuning.overrides):
+        return verdict
+    return f"# {verdict}\n{overrides_yaml(tuning.tuned.encodings.overrides)}"
+
+
+def _verdict(tuning: Tuning) -> str:
+    bound = f"gates.min_sqnr_db is {tuning.pipeline.gates.min_sqnr_db:g}"
+    wider = counted(len(tuning.overrides), "wider tensor")
+    if tuning.sqnr_db is None:
+        return (
+            f"With {wider}, a gate fails before verify."
+            if tuning.overrides
+            else "A gate fails before verify."
+        )
+    figure = f"{tuning.sqnr_db:.1f} dB on the {'CPU' if tuning.measured_on == 'cpu' else 'emulator'}"
+    if not tuning.reached:
+        means = f"with {wider}" if tuning.overrides else "as it stands"
+        return f"{bound}, and the best within reach is {figure}, {means}. {_advice(tuning)}"
+    if not tuning.overrides:
+        return f"Nothing to tune: it has {figure}, and {bound}."
+    caveat = " Another gate then fails." if tuning.failures else ""
+    return f"{figure} with {wider}, up from {tuning.before_db:.1f} dB; {bound}.{caveat}"
+
+
+def _advice(tuning: Tuning) -> str:
+    options = ["mend any range that `htpflow debug` finds clipped or too wide"]
+    if not takes_wide_weights(tuning.pipeline):
+        options.append("drop the targets before v73, which have no 16-bit weights")
+    pipeline = tuning.pipeline
+    if pipeline.encodings.precision != "fp16" and all(target.soc.fp16 for target in pipeline.targets):
+        options.append("try precision: fp16")
+    return f"Otherwise, {'; '.join(options)}; or lower the bound."

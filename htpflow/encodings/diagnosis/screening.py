@@ -1,0 +1,89 @@
+"""Figures for every tensor at once, from one pass over the samples."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from htpflow.encodings.diagnosis.simulator import rounded
+from htpflow.encodings.diagnosis.study import Study
+from htpflow.encodings.encoding import Encoding
+from htpflow.encodings.samples import Input
+from htpflow.graph.sqnr import Powers, powers
+from htpflow.graph.tensors import Array
+
+# A gate's evidence is read in every run, so it lists only the worst tensors.
+_MAX_LISTED = 200
+
+
+@dataclass(frozen=True)
+class Local:
+    """What a tensor's encoding does to its own exact values.
+
+    Attributes:
+        clipping: The part of the noise that comes from values outside the encoding's range.
+    """
+
+    powers: Powers = field(default_factory=Powers)
+    clipping: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+
+    def __add__(self, other: "Local") -> "Local":
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Local(self.powers + other.powers, self.clipping + other.clipping, low, high)
+
+
+def screen(inputs: list[Input], kv: Mapping[str, str]) -> dict[str, Any]:
+    """Action: each tensor's own SQNR on the first sample, worst first."""
+    study = Study(inputs, kv, [0])
+    found = local_errors(study)
+    worst = sorted(found, key=lambda name: found[name].powers.db)[:_MAX_LISTED]
+    tensors = [{**described(study, name), "sqnr_db": found[name].powers.db} for name in worst]
+    return {"count": len(found), "tensors": tensors}
+
+
+def described(study: Study, name: str) -> dict[str, Any]:
+    encoding = study.encodings[name]
+    kind = "weight" if name in study.network.constants else "activation"
+    return {"name": name, "kind": kind, "bits": None if encoding.is_float else encoding.bits}
+
+
+def local_errors(study: Study) -> dict[str, Local]:
+    found = dict.fromkeys(study.groups, Local())
+    for name in study.groups.keys() & study.network.constants.keys():
+        found[name] = _local(study.simulator.constant(name), study.encodings[name])
+    for number in study.samples if found else ():
+        for name, values in study.simulator.trace(study.sample(number), study.source):
+            if name in found:
+                found[name] += _local(values, study.encodings[name])
+    return found
+
+
+def new_lows(study: Study) -> list[dict[str, Any]]:
+    """With everything rounded, each activation whose SQNR is lower than any before it in graph order.
+
+    Whatever the bound, the first activation to fall below it is among these.
+    """
+    pooled: dict[str, Powers] = defaultdict(Powers)
+    for sample in map(study.sample, study.samples):
+        exact, actual = (study.simulator.trace(sample, each) for each in (study.source, study.encodings))
+        for (name, reference), (_, values) in zip(exact, actual, strict=True):
+            if name in study.groups or name in study.network.outputs:
+                pooled[name] += powers(reference, values)
+    lows: list[dict[str, Any]] = []
+    for name, found in pooled.items():
+        if not lows or found.db < lows[-1]["sqnr_db"]:
+            lows.append({"name": name, "sqnr_db": found.db})
+    return lows
+
+
+def _local(values: Array, encoding: Encoding) -> Local:
+    low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    largest = float(np.finfo(np.float16).max)
+    least, most = (-largest, largest) if encoding.is_float else encoding.span
+    beyond = values[(values < least) | (values > most)] if low < least or high > most else values.ravel()[:0]
+    clipping = powers(beyond, beyond.clip(least, most)).noise
+    return Local(powers(values, rounded(values, encoding)), clipping, low, high)

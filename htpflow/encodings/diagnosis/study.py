@@ -1,0 +1,91 @@
+"""One model, its encodings and some samples, ready for the question "what if only these were rounded?"."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from htpflow.encodings.diagnosis.simulator import Arrays, Encodings, Simulator
+from htpflow.encodings.edges import with_folded_clamps
+from htpflow.encodings.encoding import Encoding
+from htpflow.encodings.fitting import fitted
+from htpflow.encodings.formats import read_encodings
+from htpflow.encodings.lifting import load
+from htpflow.encodings.samples import Input
+from htpflow.encodings.sharing import find_leaders
+from htpflow.graph.sqnr import BEST_DB, Powers, powers
+
+_OVERRIDES = "quantization_overrides.json"
+
+
+class Study:
+    """Reads model.onnx, its encodings, and "samples/<sample>/<index in inputs>.raw".
+
+    Attributes:
+        source: The encodings that a QDQ model came with. They belong to the reference, so they add no error.
+        groups: Each tensor whose encoding can add error, in graph order, with all that share that encoding.
+        samples: The numbers of the samples that are measured.
+    """
+
+    def __init__(self, inputs: Sequence[Input], kv: Mapping[str, str], samples: Sequence[int]) -> None:
+        network, self.source = load(Path("model.onnx"))
+        self.encodings = fitted(network, read_encodings(Path(_OVERRIDES), _OVERRIDES).encodings, _OVERRIDES)
+        self.network = with_folded_clamps(network, self.source, self.encodings, {})
+        leaders = find_leaders(self.network, kv)
+        self.simulator = Simulator(self.network, leaders)
+        self.groups = self._groups(leaders)
+        self.samples = list(samples)
+        self._inputs = inputs
+        self._references: dict[int, Arrays] = {}
+
+    def sample(self, number: int) -> Arrays:
+        arrays = {}
+        for index, each in enumerate(self._inputs):
+            name, values = each["name"], np.fromfile(f"samples/{number}/{index}.raw", each["dtype"])
+            if name in self.source and values.dtype.kind != "f":
+                values = replace(self.source[name], signed=values.dtype.kind == "i").dequantize(values)
+            arrays[name] = values.reshape(each["shape"])
+        return arrays
+
+    def shared(self, name: str, encoding: Encoding) -> Encodings:
+        return dict.fromkeys(self.groups[name], encoding)
+
+    def only(self, names: Iterable[str]) -> float:
+        """The output's SQNR when these tensors alone are rounded."""
+        own = {member: self.encodings[name] for name in names for member in self.groups[name]}
+        return self._sqnr_db({**self.source, **own})
+
+    def whole(self, changes: Iterable[Encodings] = ()) -> float:
+        """The output's SQNR when every tensor is rounded."""
+        return self._sqnr_db(self.encodings | {name: new for each in changes for name, new in each.items()})
+
+    def errors(self, number: int, encodings: Encodings) -> dict[str, Powers]:
+        """Of each output, on one sample."""
+        sample = self.sample(number)
+        if number not in self._references:
+            self._references = {n: kept for n, kept in self._references.items() if n in self.samples}
+            self._references[number] = self.simulator.outputs(sample, self.source)
+        results = self.simulator.outputs(sample, encodings)
+        return {name: powers(self._references[number][name], values) for name, values in results.items()}
+
+    def _sqnr_db(self, encodings: Encodings) -> float:
+        """As the gate has it: pooled over the samples, for the worst output."""
+        pooled: dict[str, Powers] = defaultdict(Powers)
+        for number in self.samples:
+            for name, found in self.errors(number, encodings).items():
+                pooled[name] += found
+        return min((found.db for found in pooled.values()), default=BEST_DB)
+
+    def _groups(self, leaders: Mapping[str, str]) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for name in dict.fromkeys(
+            name for node in self.network.nodes for name in (*node.input, *node.output)
+        ):
+            if encoding := self.encodings.get(name):
+                leader = leaders.get(name, name)
+                groups[leader if self.encodings.get(leader) == encoding else name].append(name)
+        return {
+            name: group for name, group in groups.items() if self.source.get(name) != self.encodings[name]
+        }

@@ -1,0 +1,133 @@
+"""Search on the CPU, prove on the emulator, and aim higher if the emulator falls short."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from htpflow.engine.result import Result
+from htpflow.errors import InputError
+from htpflow.runs.offstage import Offstage
+from htpflow.spec.pipeline import Pipeline
+from htpflow.stages.diagnosis import Diagnosis
+from htpflow.stages.plan import final_stages
+from htpflow.stages.tensor_error import Overrides
+from htpflow.stages.verify import Verify, verify_stages
+from htpflow.stages.verify_samples import raw_samples
+
+# What each round asks of the CPU beyond the shortfall so far. The last widens all that can be.
+_MARGINS_DB = (0.3, 0.5, 1.5, 400)
+# Further than this below its goal on the CPU, a set is not worth compiling.
+_HOPELESS_DB = 3
+_NO_BOUND_DB = -1000
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """
+    Attributes:
+        overrides: To add to the spec's. If the bound was not reached, those of the best attempt.
+        sqnr_db: With them, for the worst output. None if a gate failed before anything was measured.
+        failures: The tasks whose gates fail with them.
+    """
+
+    pipeline: Pipeline
+    before_db: float | None
+    overrides: Overrides
+    sqnr_db: float | None
+    measured_on: Literal["emulator", "cpu"] = "emulator"
+    failures: tuple[Result, ...] = ()
+
+    @property
+    def reached(self) -> bool:
+        least = self.pipeline.gates.min_sqnr_db
+        return self.measured_on == "emulator" and self.sqnr_db is not None and self.sqnr_db >= least
+
+    @property
+    def tuned(self) -> Pipeline:
+        return _with_overrides(self.pipeline, self.overrides)
+
+
+def tune(bench: Offstage, pipeline: Pipeline) -> Tuning:
+    if not pipeline.verify.targets:
+        raise InputError(
+            f"{pipeline.where('verify.targets')}: name a target, for tune to prove its result on."
+        )
+    start = _Proof.of(bench, pipeline)
+    best = Tuning(pipeline, start.sqnr_db, {}, start.sqnr_db, failures=start.blockers)
+    if start.sqnr_db is not None and not best.reached:
+        best = _widen(bench, best, start)
+    return replace(best, failures=_build_the_rest(bench, best.tuned)) if best.reached else best
+
+
+@dataclass(frozen=True)
+class _Proof:
+    """The verify stages' figures, as the lowest for each graph."""
+
+    emulator_db: Mapping[str, float]
+    oracle_db: Mapping[str, float]
+    blockers: tuple[Result, ...]
+
+    @classmethod
+    def of(cls, bench: Offstage, pipeline: Pipeline) -> "_Proof":
+        # Without the bound, a shortfall starts no diagnosis. No other Action depends on it.
+        stages = verify_stages(replace(pipeline, gates=replace(pipeline.gates, min_sqnr_db=_NO_BOUND_DB)))
+        results = bench.build(stages)
+        failed = (result for result in results.values() if not result.usable)
+        if blockers := tuple(result for result in failed if not isinstance(result.task, Verify)):
+            return cls({}, {}, blockers)
+
+        def lowest(figure: str) -> dict[str, float]:
+            found = [
+                (output[figure], stage.graph.name)
+                for stage in stages
+                if (made := results[stage.name].made)
+                for output in made.evidence["outputs"].values()
+            ]
+            return {graph: db for db, graph in sorted(found, reverse=True)}
+
+        return cls(lowest("sqnr_db"), lowest("oracle_sqnr_db"), ())
+
+    @property
+    def sqnr_db(self) -> float | None:
+        return min(self.emulator_db.values(), default=None)
+
+
+def _widen(bench: Offstage, best: Tuning, start: _Proof) -> Tuning:
+    pipeline, least = best.pipeline, best.pipeline.gates.min_sqnr_db
+    diagnoses = {}
+    for graph in (graph for graph in pipeline.graphs if start.emulator_db[graph.name] < least):
+        job = bench.job(f"{pipeline.name}: search on the CPU")
+        diagnoses[graph.name] = Diagnosis(job, pipeline, graph, raw_samples(job, pipeline, graph))
+    # How far the search's figure lies above the gate's: it may use fewer samples, and never the emulator.
+    excess = {name: _sample_bias(each, start.oracle_db[name]) for name, each in diagnoses.items()}
+    for margin in _MARGINS_DB:
+        found = {name: each.search(least + excess[name] + margin) for name, each in diagnoses.items()}
+        overrides = {tensor: rule for each in found.values() for tensor, rule in each["overrides"].items()}
+        expected = min(found[name]["sqnr_db"] - excess[name] for name in found)
+        if overrides and expected < least - _HOPELESS_DB and not best.overrides:
+            return replace(best, overrides=overrides, sqnr_db=round(expected, 2), measured_on="cpu")
+        proof = _Proof.of(bench, _with_overrides(pipeline, overrides))
+        attempt = replace(best, overrides=overrides, sqnr_db=proof.sqnr_db, failures=proof.blockers)
+        if attempt.sqnr_db is None or attempt.reached:
+            return attempt
+        best = max(best, attempt, key=lambda tuning: tuning.sqnr_db or 0)
+        excess = {name: found[name]["sqnr_db"] - proof.emulator_db[name] for name in found}
+    return best
+
+
+def _sample_bias(diagnosis: Diagnosis, oracle_db: float) -> float:
+    ranking = diagnosis.ranking()
+    uses_all = len(ranking["samples"]) == diagnosis.samples.evidence["count"]
+    return 0 if uses_all else min(0, float(ranking["sqnr_db"]) - oracle_db)
+
+
+def _build_the_rest(bench: Offstage, pipeline: Pipeline) -> tuple[Result, ...]:
+    """Every stage that needs no device. Gives those that fail."""
+    profiles = tuple(entry for entry in pipeline.profiles if entry.route != "optrace")
+    on_host = replace(pipeline, verify=replace(pipeline.verify, devices=()), profiles=profiles)
+    return tuple(result for result in bench.build(final_stages(on_host)).values() if not result.usable)
+
+
+def _with_overrides(pipeline: Pipeline, overrides: Overrides) -> Pipeline:
+    options = pipeline.encodings
+    return replace(pipeline, encodings=replace(options, overrides={**options.overrides, **overrides}))
