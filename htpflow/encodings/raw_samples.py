@@ -20,6 +20,7 @@ from htpflow.graph.tensors import Array
 Grids = Mapping[str, Sequence[float]]
 
 _MODEL, _OVERRIDES = Path("model.onnx"), "quantization_overrides.json"
+_DEVIATIONS_IN_RANGE = 8
 
 
 def write_samples(
@@ -61,12 +62,14 @@ def _grids(edges: Sequence[Input]) -> Grids:
 
 
 def _seeded() -> Sample:
-    """A quantized input is spread evenly over its range."""
+    """A quantized input is normal around the middle of its range. Uniform ones saturate inner tensors."""
     arrays, random = seeded_inputs(read_model(_MODEL)), np.random.default_rng(0)
     encodings = read_encodings(Path(_OVERRIDES), _OVERRIDES).encodings
     for name, array in arrays.items():
         if array.dtype.kind == "f" and name in encodings and not encodings[name].is_float:
-            arrays[name] = random.uniform(*encodings[name].span, array.shape).astype(array.dtype)
+            low, high = encodings[name].span
+            values = random.normal((low + high) / 2, (high - low) / _DEVIATIONS_IN_RANGE, array.shape)
+            arrays[name] = values.clip(low, high).astype(array.dtype)
     return Sample(arrays, "a seeded sample")
 
 

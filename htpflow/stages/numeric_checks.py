@@ -78,7 +78,7 @@ def _cause(output: Mapping[str, Any]) -> str:
     if "float" in output["not_finite"]:
         return "The float model itself gives NaN there. Give verify.inputs that the model is meant for."
     if output["not_finite"]:
-        return "It holds NaN or infinity, as when a tensor passes 65,504 in fp16. Quantize or rescale it."
+        return "It holds NaN or infinity, unlike the float model. Try another precision near it."
     if axes := output["transposed"]:
         return f"Its values are right, but its axes are in the order {axes}, unlike in io.json."
     count = "{:,} of its {:,} integers differ. ".format(*output["unequal"]) if output["unequal"] else ""

@@ -45,6 +45,8 @@ def ranked(ranking: Evidence, least_db: float, *, to_blame: bool) -> Check:
             f" Under encodings.overrides, try {{{entries}}} for {data['overrides_sqnr_db']:.1f} dB on the "
             "CPU. `htpflow tune` searches further."
         )
+    elif worst[0]["bits"] is None:
+        message += " fp16 has 11 bits and ends at 65,504: rescale those tensors in the model, or use w8a16."
     else:
         message += " No wider integer helps: try better calibration data, or float: true for those tensors."
     return failed("tensor-error", message, (each["name"] for each in worst), **data)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 import pytest
+import yaml
 from PIL import Image
 
 from htpflow.engine.action import Record
@@ -123,11 +124,13 @@ def test_fp16_runs_a_seeded_sample_and_has_no_steps_to_count(verify, net):
 
 
 def test_an_fp16_overflow_is_traced_to_its_tensor(verify, net):
-    np.savez(net / "large.npz", x=normal(*SHAPE) * 1000)
-    verified = verify(net.spec(encodings={"precision": "fp16"}, verify={"inputs": "large.npz"}))
+    np.savez(net / "large.npz", x=normal(*SHAPE) * 8000)
+    net.spec(encodings={"precision": "fp16"}, verify={"inputs": "large.npz"}, gates={"min_sqnr_db": 40})
+    verified = verify(net)
     worst = verified.checks["tensor-error"].data["tensors"][0]
     assert (verified.statuses["sqnr"], verified.statuses["tensor-error"]) == ("fail", "fail")
-    assert (worst["name"], worst["fault"]) == (CULPRIT, "clipping")
+    assert (worst["name"], worst["fault"]) == ("y", "clipping")
+    assert "65,504" in verified.checks["tensor-error"].message
 
 
 def test_inputs_and_outputs_of_any_name_and_type_are_bound_by_name(verify, tmp_path):
@@ -211,3 +214,16 @@ def test_labelled_images_give_top_1_and_top_5(verify, colours, overrides, images
     ]
     assert check.status == status
     assert (check.data["float"], check.data["emulator"]) == tuple({"top1": each, "top5": 1} for each in top1)
+
+
+def test_a_changed_bound_runs_a_diagnosis_only_when_it_first_fails(built):
+    def verify_status(bound):
+        spec = yaml.safe_load((built / "net.yaml").read_bytes())
+        built.spec(**spec | {"gates": {"min_sqnr_db": bound}})
+        outcome = built.run("--stage", "verify")
+        return outcome.code, outcome.ran, len(list((built / ".htpflow" / "records").iterdir()))
+
+    code, ran, records = verify_status(11)
+    assert (code, ran) == (0, set())
+    assert verify_status(90) == (1, set(), records + 1)
+    assert verify_status(91) == (1, set(), records + 1)

@@ -26,7 +26,7 @@ class Remedy(NamedTuple):
 
 
 def fault(encoding: Encoding, local: Local) -> Fault:
-    if local.clipping > local.powers.noise / 2 or (encoding.is_float and local.clipping):
+    if local.clipping > local.powers.noise / 2:
         return "clipping"
     if encoding.per_tensor and 0 < local.high - local.low < _LEAST_SHARE * encoding.scale * encoding.steps:
         return "wide range"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from htpflow.encodings.diagnosis.simulator import rounded
+from htpflow.encodings.diagnosis.simulator import FP16_SPAN, rounded
 from htpflow.encodings.diagnosis.study import Study
 from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.samples import Input
@@ -82,8 +82,7 @@ def new_lows(study: Study) -> list[dict[str, Any]]:
 
 def _local(values: Array, encoding: Encoding) -> Local:
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
-    largest = float(np.finfo(np.float16).max)
-    least, most = (-largest, largest) if encoding.is_float else encoding.span
+    least, most = FP16_SPAN if encoding.is_float else encoding.span
     beyond = values[(values < least) | (values > most)] if low < least or high > most else values.ravel()[:0]
     clipping = powers(beyond, beyond.clip(least, most)).noise
     return Local(powers(values, rounded(values, encoding)), clipping, low, high)

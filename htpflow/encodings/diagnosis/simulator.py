@@ -20,12 +20,15 @@ from htpflow.graph.tensors import CODES, Array
 Encodings = Mapping[str, Encoding]
 Arrays = Mapping[str, Array]
 
+FP16_SPAN = (-65504.0, 65504.0)
+
 
 def rounded(values: Array, encoding: Encoding) -> Array:
-    """Float means fp16, as it does on the HTP."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        result = values.astype(np.float16) if encoding.is_float else encoding.rounded(values)
-    return np.asarray(result, np.float32)
+    """Float means fp16, which saturates on the HTP."""
+    if encoding.is_float:
+        return np.asarray(values.clip(*FP16_SPAN).astype(np.float16), np.float32)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(encoding.rounded(values), np.float32)
 
 
 class Simulator:
