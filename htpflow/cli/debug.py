@@ -13,13 +13,9 @@ from htpflow.checks import counted
 from htpflow.engine.result import Result
 from htpflow.profiles.tables import Table, printable
 from htpflow.report.summary import findings as gate_findings
-from htpflow.runs.offstage import Offstage, offstage
-from htpflow.runs.signals import exit_on_signals
-from htpflow.spec.pipeline import Graph, Pipeline
-from htpflow.stages.convert import Convert
-from htpflow.stages.diagnosis import Diagnosis
+from htpflow.runs.offstage import offstage
+from htpflow.stages.diagnosis import Diagnose
 from htpflow.stages.tensor_error import divergence, findings, overrides_yaml
-from htpflow.stages.verify_samples import raw_samples
 
 _ROWS = 12
 _HEADER = ("tensor", "kind", "bits", "output SQNR", "own SQNR", "fault")
@@ -31,15 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    exit_on_signals()
     reports: list[dict[str, Any]] = []
     blockers: list[Result] = []
     with offstage(args.spec) as (bench, pipelines):
         for pipeline, graph in ((each, graph) for each in pipelines for graph in each.graphs):
-            parts = [Convert(pipeline, graph=graph, part=part) for part in pipeline.parts]
-            results = bench.build(parts)
-            if all(part.name in results for part in parts):
-                reports.append(_diagnose(bench, pipeline, graph))
+            task = Diagnose(pipeline, graph=graph)
+            results = bench.build([task])
+            if task.name in results and (made := results[task.name].made):
+                least = pipeline.gates.min_sqnr_db
+                heading = {"pipeline": pipeline.name, "graph": graph.name or None, "min_sqnr_db": least}
+                reports.append(heading | findings(made.evidence["ranking"], least))
             else:
                 blockers += (result for result in results.values() if not result.usable)
     if args.json:
@@ -49,13 +46,6 @@ def run(args: argparse.Namespace) -> int:
     if blockers:
         print(gate_findings(blockers), file=sys.stderr)
     return int(bool(blockers))
-
-
-def _diagnose(bench: Offstage, pipeline: Pipeline, graph: Graph) -> dict[str, Any]:
-    job, least = bench.job(f"{pipeline.name}: diagnosis"), pipeline.gates.min_sqnr_db
-    ranking = Diagnosis(job, pipeline, graph, raw_samples(job, pipeline, graph)).ranking()
-    heading = {"pipeline": pipeline.name, "graph": graph.name or None, "min_sqnr_db": least}
-    return heading | findings(ranking, least)
 
 
 def _text(report: dict[str, Any]) -> str:

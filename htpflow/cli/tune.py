@@ -13,7 +13,6 @@ from htpflow.checks import counted
 from htpflow.profiles.tables import printable
 from htpflow.report.summary import findings
 from htpflow.runs.offstage import offstage
-from htpflow.runs.signals import exit_on_signals
 from htpflow.runs.tuning import Tuning, tune
 from htpflow.stages.diagnosis import takes_wide_weights
 from htpflow.stages.tensor_error import overrides_yaml
@@ -25,7 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    exit_on_signals()
     with offstage(args.spec) as (bench, pipelines):
         tunings = [tune(bench, pipeline) for pipeline in pipelines]
     ok = all(tuning.reached and not tuning.failures for tuning in tunings)

@@ -8,11 +8,10 @@ from htpflow.engine.result import Result
 from htpflow.errors import InputError
 from htpflow.runs.offstage import Offstage
 from htpflow.spec.pipeline import Pipeline
-from htpflow.stages.diagnosis import Diagnosis
+from htpflow.stages.diagnosis import Diagnose, Evidence
 from htpflow.stages.plan import final_stages
 from htpflow.stages.tensor_error import Overrides
 from htpflow.stages.verify import Verify, verify_stages
-from htpflow.stages.verify_samples import raw_samples
 
 # What each round asks of the CPU beyond the shortfall so far. The last widens all that can be.
 _MARGINS_DB = (0.3, 0.5, 1.5, 400)
@@ -94,14 +93,18 @@ class _Proof:
 
 def _widen(bench: Offstage, best: Tuning, start: _Proof) -> Tuning:
     pipeline, least = best.pipeline, best.pipeline.gates.min_sqnr_db
-    diagnoses = {}
-    for graph in (graph for graph in pipeline.graphs if start.emulator_db[graph.name] < least):
-        job = bench.job(f"{pipeline.name}: search on the CPU")
-        diagnoses[graph.name] = Diagnosis(job, pipeline, graph, raw_samples(job, pipeline, graph))
+    short = {graph.name: graph for graph in pipeline.graphs if start.emulator_db[graph.name] < least}
+
+    def diagnose(name: str, goal_db: float | None = None) -> Evidence:
+        task = Diagnose(pipeline, graph=short[name], goal_db=goal_db)
+        made = bench.build([task])[task.name].made
+        assert made
+        return made.evidence
+
     # How far the search's figure lies above the gate's: it may use fewer samples, and never the emulator.
-    excess = {name: _sample_bias(each, start.oracle_db[name]) for name, each in diagnoses.items()}
+    excess = {name: _sample_bias(diagnose(name), start.oracle_db[name]) for name in short}
     for margin in _MARGINS_DB:
-        found = {name: each.search(least + excess[name] + margin) for name, each in diagnoses.items()}
+        found = {name: diagnose(name, least + excess[name] + margin)["search"] for name in short}
         overrides = {tensor: rule for each in found.values() for tensor, rule in each["overrides"].items()}
         expected = min(found[name]["sqnr_db"] - excess[name] for name in found)
         if overrides and expected < least - _HOPELESS_DB and not best.overrides:
@@ -115,9 +118,9 @@ def _widen(bench: Offstage, best: Tuning, start: _Proof) -> Tuning:
     return best
 
 
-def _sample_bias(diagnosis: Diagnosis, oracle_db: float) -> float:
-    ranking = diagnosis.ranking()
-    uses_all = len(ranking["samples"]) == diagnosis.samples.evidence["count"]
+def _sample_bias(diagnosis: Evidence, oracle_db: float) -> float:
+    ranking = diagnosis["ranking"]
+    uses_all = len(ranking["samples"]) == diagnosis["samples"]
     return 0 if uses_all else min(0, float(ranking["sqnr_db"]) - oracle_db)
 
 

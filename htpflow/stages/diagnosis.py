@@ -1,17 +1,20 @@
 """The Actions that find where accuracy went. They need no compiler, and only the search knows a bound."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
+from htpflow.checks import Check
 from htpflow.engine.action import Action, Files, Json, Record, named, under, within
 from htpflow.engine.identity import versions
-from htpflow.engine.task import Job
+from htpflow.engine.task import Job, Made
 from htpflow.spec.pipeline import Graph, Pipeline
+from htpflow.stages.convert import Convert
 from htpflow.stages.encodings import OVERRIDES, Encodings
 from htpflow.stages.model import Model
-from htpflow.stages.verify_samples import whole_io
+from htpflow.stages.stage import Stage
+from htpflow.stages.verify_samples import raw_samples, whole_io
 
 Evidence = Mapping[str, Any]
 
@@ -74,6 +77,29 @@ class Diagnosis:
                 memory_bytes=3 * model.evidence["weight_bytes"],
             )
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnose(Stage):
+    """A diagnosis on demand, and with a goal the search too. It has no folder and no gate."""
+
+    stage: ClassVar[str] = "diagnose"
+
+    goal_db: float | None = field(default=None, kw_only=True)
+
+    def needs(self) -> list[Convert]:
+        return [Convert(self.pipeline, graph=self.graph, part=part) for part in self.pipeline.parts]
+
+    def make(self, job: Job) -> Made:
+        samples = raw_samples(job, self.pipeline, self.graph)
+        diagnosis = Diagnosis(job, self.pipeline, self.graph, samples)
+        search = None if self.goal_db is None else diagnosis.search(self.goal_db)
+        return Made(
+            evidence={"ranking": diagnosis.ranking(), "search": search, "samples": samples.evidence["count"]}
+        )
+
+    def check(self, made: Made) -> tuple[Check, ...]:
+        return ()
 
 
 def takes_wide_weights(pipeline: Pipeline) -> bool:

@@ -23,7 +23,9 @@ def test_debug_names_the_culprit_of_a_passing_spec_and_compiles_nothing(net):
 
 def test_a_diagnosis_is_kept_whatever_the_gates_say(net):
     net.spec().htpflow("debug", "net.yaml").ok()
-    again = net.spec(gates={"min_sqnr_db": 25, "kernels": {"missing": "Conv"}}).htpflow("debug", "net.yaml", "--json")
+    again = net.spec(gates={"min_sqnr_db": 25, "kernels": {"missing": "Conv"}}).htpflow(
+        "debug", "net.yaml", "--json"
+    )
     [diagnosis] = json.loads(again.ok().out)["diagnoses"]
     assert again.err == ""
     assert diagnosis["tensors"][0]["name"] == CULPRIT

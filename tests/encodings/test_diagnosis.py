@@ -35,7 +35,9 @@ def lay_out(model, samples, bits=8, **changed):
     session = open_session(network.model, extra_outputs=names)
     values = {"x": samples[0], **dict(zip(names, session.run(names, {"x": samples[0]}), strict=True))}
     encodings = {name: covering(each.min(), each.max(), bits) for name, each in values.items()}
-    encodings |= {node.input[0]: encodings[node.output[0]] for node in network.nodes if node.op_type == "Relu"}
+    encodings |= {
+        node.input[0]: encodings[node.output[0]] for node in network.nodes if node.op_type == "Relu"
+    }
     encodings |= {name: covering_weight(network.value(name), 8, 0) for name in network.parameters}
     write_overrides(Path("quantization_overrides.json"), encodings | changed, network.constants)
     for number, sample in enumerate(samples):
@@ -48,7 +50,9 @@ def attention_scores():
     return model_of("(float[8,8] x) => (float[8,8] y) { k = Transpose(x) y = MatMul(x, k) }")
 
 
-@pytest.mark.parametrize(("model", "shape", "bits"), [(outlier_model, SHAPE, 8), (attention_scores, (8, 8), 16)])
+@pytest.mark.parametrize(
+    ("model", "shape", "bits"), [(outlier_model, SHAPE, 8), (attention_scores, (8, 8), 16)]
+)
 def test_the_simulator_computes_what_the_oracle_does(model, shape, bits):
     sample = normal(*shape)
     study = Study(lay_out(model(), [sample], bits), {}, [0])
@@ -69,7 +73,9 @@ def test_clipping_is_the_first_to_diverge_and_gets_the_range_that_was_seen():
     inputs = lay_out(outlier_model(), [normal(*SHAPE)], 16, x=covering(-0.5, 0.5, 16))
     found = findings(rank(inputs, {}, 1, True, []), 25)
     assert (found["tensors"][0]["fault"], found["first_divergent"]["name"]) == ("clipping", "x")
-    assert found["overrides"]["x"]["range"] == pytest.approx([normal(*SHAPE).min(), normal(*SHAPE).max()], 1e-3)
+    assert found["overrides"]["x"]["range"] == pytest.approx(
+        [normal(*SHAPE).min(), normal(*SHAPE).max()], 1e-3
+    )
     assert found["overrides_sqnr_db"] > 25
 
 
@@ -97,7 +103,10 @@ def test_widening_keeps_a_range_that_the_spec_pinned():
 @pytest.mark.parametrize(("wide_weights", "symmetric"), [(True, True), (False, None)])
 def test_a_second_operand_is_made_symmetric_where_that_keeps_its_16_bits(wide_weights, symmetric):
     tensors = rank(lay_out(attention_scores(), [normal(8, 8)]), {}, 1, wide_weights, [])["tensors"]
-    assert {each["name"]: each["override"].get("symmetric") for each in tensors} == {"x": symmetric, "y": None}
+    assert {each["name"]: each["override"].get("symmetric") for each in tensors} == {
+        "x": symmetric,
+        "y": None,
+    }
 
 
 @pytest.mark.parametrize("seed", range(5))

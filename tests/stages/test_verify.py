@@ -107,7 +107,9 @@ def test_a_wrong_kernel_fails_without_blaming_the_encodings(verify, net, spoil, 
 
 
 def test_float_channel_last_edges_are_written_as_compiled_and_read_as_onnx(verify, net):
-    verified = verify(net.spec(encodings=MENDED, io={"layout": "channel_last", "dtype": "float"})).assert_quiet()
+    verified = verify(
+        net.spec(encodings=MENDED, io={"layout": "channel_last", "dtype": "float"})
+    ).assert_quiet()
     [entry] = json.loads(verified.path("io.json").read_bytes())["inputs"]
     raw = np.fromfile(verified.path("inputs/0/0.raw"), entry["dtype"]).reshape(entry["shape"])
     np.testing.assert_array_equal(raw, normal(4, *SHAPE)[0].transpose(0, 2, 3, 1))
@@ -137,14 +139,21 @@ def test_inputs_and_outputs_of_any_name_and_type_are_bound_by_name(verify, tmp_p
     model = model_of(
         """(float[1,8] z, float[1,8] unused, float[1,8] a, int64[1] ids)
             => (float[1,8] second, float[1,8] first, int64[1] best) {
-            second = Sub(z, a) row = Gather(table, ids) first = Add(row, a) best = ArgMax<axis=1, keepdims=0>(z)
+            second = Sub(z, a) row = Gather(table, ids) first = Add(row, a)
+            best = ArgMax<axis=1, keepdims=0>(z)
         }""",
         table=(20, 8),
     )
     model = renamed(model, z="z/in:0", second="é out:1")
-    z, a, ids = normal(3, 1, 8) + 10 * np.eye(8, dtype="f")[[[2], [7], [4]]], normal(3, 1, 8, seed=1), [[3], [19], [0]]
+    z, a, ids = (
+        normal(3, 1, 8) + 10 * np.eye(8, dtype="f")[[[2], [7], [4]]],
+        normal(3, 1, 8, seed=1),
+        [[3], [19], [0]],
+    )
     samples = {"a": a, "ids": np.array(ids), "unused": a, "z/in:0": z}
-    verified = verify(save(Project(tmp_path), model, **samples).spec(verify={"inputs": "calib.npz"})).assert_quiet()
+    verified = verify(
+        save(Project(tmp_path), model, **samples).spec(verify={"inputs": "calib.npz"})
+    ).assert_quiet()
     outputs = verified.outputs()
     np.testing.assert_allclose(outputs["é out:1"], z - a, atol=0.1)
     assert outputs["best"].tolist() == [[2], [7], [4]]
@@ -165,7 +174,8 @@ def qdq_model(integer_edges):
     text = (
         f"(int8[4,8] xq) => (int8[4,8] yq) {{ {body} }}"
         if integer_edges
-        else f"(float[4,8] x) => (float[4,8] y) {{ xq = QuantizeLinear(x, s, z) {body} y = DequantizeLinear(yq, s, z) }}"
+        else f"""(float[4,8] x) => (float[4,8] y) {{
+            xq = QuantizeLinear(x, s, z) {body} y = DequantizeLinear(yq, s, z) }}"""
     )
     return model_of(text, s=0.002, z=np.int8(-20), ws=0.003, wq=(normal(8, 8) * 40).astype(np.int8))
 
@@ -186,9 +196,7 @@ def test_a_qdq_source_is_fed_inside_its_own_range(verify, tmp_path, integer_edge
 @pytest.fixture
 def colours(tmp_path):
     """A classifier that names the strongest colour, and two images of each."""
-    model = model_of(
-        "(float[1,3,4,4] x) => (float[1,3] y) { mean = GlobalAveragePool(x) y = Flatten(mean) }"
-    )
+    model = model_of("(float[1,3,4,4] x) => (float[1,3] y) { mean = GlobalAveragePool(x) y = Flatten(mean) }")
     for label in range(3):
         (tmp_path / "images" / f"class{label}").mkdir(parents=True)
         for shade in (200, 250):

@@ -1,11 +1,13 @@
 """Models that lose accuracy in known places, and the stages run on them without a command."""
 
+import io
 from contextlib import contextmanager
 
 import numpy as np
 import onnx
 
 from htpflow.engine.store import Store
+from htpflow.report.progress import Progress
 from htpflow.runs.executors import executor_for
 from htpflow.runs.offstage import Offstage
 from htpflow.spec.load import load_specs
@@ -86,7 +88,7 @@ def verifier(folder):
     def verify(project, stage=lambda task: task):
         [pipeline] = load_specs([project / "net.yaml"], store.remember)
         task = stage(verify_stages(pipeline)[0])
-        results = Offstage(store, executor, lambda name: None).build([task])
+        results = Offstage(store, executor, Progress(io.StringIO())).build([task])
         assert task.name in results, [c for r in results.values() for c in r.checks if c.status == "fail"]
         return Verified(store, results[task.name])
 

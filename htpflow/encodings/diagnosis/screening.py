@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from htpflow.encodings.diagnosis.simulator import FP16_SPAN, rounded
 from htpflow.encodings.diagnosis.study import Study
 from htpflow.encodings.encoding import Encoding
