@@ -32,16 +32,20 @@ def test_the_printed_yaml_passes_the_gate_and_is_already_built(net):
     assert "Nothing to tune" in net.htpflow("tune", "net.yaml").ok().out
 
 
-def test_a_bound_that_needs_16_bit_weights_is_reached_only_where_targets_have_them(net):
-    gates = {"min_sqnr_db": 50}
-    new = tuning(net.spec(gates=gates).htpflow("tune", "net.yaml", "--json").ok())
-    assert (new["reached"], new["measured_on"]) == (True, "emulator")
-    assert new["overrides"]["w3"] == {"bits": 16}
+def test_a_bound_that_only_the_cpu_reaches_is_not_claimed(net):
+    """With 16-bit weights the oracle has 60 dB, but the kernels' own rounding leaves less."""
+    outcome = net.spec(gates={"min_sqnr_db": 55}).htpflow("tune", "net.yaml", "--json")
+    best = tuning(outcome)
+    assert (outcome.code, best["reached"], best["measured_on"]) == (1, False, "emulator")
+    assert best["overrides"]["w2"] == {"bits": 16}
+    assert best["before_sqnr_db"] + 10 < best["sqnr_db"] < 55
+    assert f"best within reach is {best['sqnr_db']:.1f} dB on the emulator" in best["message"]
 
-    outcome = net.spec(gates=gates, targets=["SM8650", "SM8450"]).htpflow("tune", "net.yaml", "--json")
-    old = tuning(outcome)
-    assert (outcome.code, old["reached"]) == (1, False)
-    assert set(old["overrides"]) == {"x", "first", CULPRIT, "y"}
-    assert old["before_sqnr_db"] + 10 < old["sqnr_db"] < 50
-    assert f"best within reach is {old['sqnr_db']:.1f} dB" in old["message"]
-    assert "drop the targets before v73" in old["message"]
+
+def test_an_old_target_rules_out_16_bit_weights(net):
+    net.spec(gates={"min_sqnr_db": 55}, targets=["SM8650", "SM8450"], verify={"targets": ["SM8650"]})
+    outcome = net.htpflow("tune", "net.yaml", "--json")
+    best = tuning(outcome)
+    assert (outcome.code, best["measured_on"]) == (1, "cpu")
+    assert set(best["overrides"]) == {"x", "first", CULPRIT, "y"}
+    assert "drop the targets before v73" in best["message"]

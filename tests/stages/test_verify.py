@@ -229,7 +229,7 @@ def test_a_changed_bound_runs_a_diagnosis_only_when_it_first_fails(built):
         spec = yaml.safe_load((built / "net.yaml").read_bytes())
         built.spec(**spec | {"gates": {"min_sqnr_db": bound}})
         outcome = built.run("--stage", "verify")
-        return outcome.code, outcome.ran, len(list((built / ".htpflow" / "records").iterdir()))
+        return outcome.code, outcome.ran, len(list((built / ".htpflow").glob("*/records/*")))
 
     code, ran, records = verify_status(11)
     assert (code, ran) == (0, set())
