@@ -7,6 +7,7 @@ import pytest
 
 from htpflow.encodings.conversion import convert
 from htpflow.encodings.diagnosis.ranking import measure, rank, worst_first
+from htpflow.encodings.diagnosis.screening import screen
 from htpflow.encodings.diagnosis.search import search, smallest
 from htpflow.encodings.diagnosis.study import Study
 from htpflow.encodings.encoding import covering, covering_weight
@@ -77,6 +78,20 @@ def test_clipping_is_the_first_to_diverge_and_gets_the_range_that_was_seen():
         [normal(*SHAPE).min(), normal(*SHAPE).max()], 1e-3
     )
     assert found["overrides_sqnr_db"] > 25
+
+
+def test_large_tensors_are_screened_closely_from_a_part_of_their_values():
+    model = model_of(
+        "(float[1,256,32,32] x) => (float[1,512,32,32] y) { y = Conv(x, w) }", w=(512, 256, 1, 1)
+    )
+    sample = normal(1, 256, 32, 32)
+    sample.flat[12345] = 100
+    inputs = lay_out(model, [sample], x=covering(-5, 5, 8))
+    study = Study(inputs, {}, [0])
+    values = {"x": sample, "w": study.network.value("w"), **study.simulator.outputs({"x": sample}, {})}
+    exact = {name: sqnr_db(each, study.encodings[name].rounded(each)) for name, each in values.items()}
+    found = {each["name"]: each["sqnr_db"] for each in screen(inputs, {})["tensors"]}
+    assert found == pytest.approx(exact, abs=0.2)
 
 
 def test_a_4_bit_weight_is_ranked_and_gets_8_bits_on_any_target():

@@ -1,9 +1,13 @@
 """Figures for every tensor at once, from one pass over the samples."""
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from htpflow.encodings.diagnosis.simulator import FP16_SPAN, rounded
 from htpflow.encodings.diagnosis.study import Study
@@ -14,6 +18,7 @@ from htpflow.graph.tensors import Array
 
 # A gate's evidence is read in every run, so it lists only the worst tensors.
 _MAX_LISTED = 200
+_ENOUGH_ELEMENTS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -79,8 +84,24 @@ def new_lows(study: Study) -> list[dict[str, Any]]:
 
 
 def _local(values: Array, encoding: Encoding) -> Local:
-    low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    """A few outliers can rule signal and clipping, so those are exact. Rounding is alike throughout."""
+    flat = values.ravel()
+    low, high = float(flat.min(initial=0)), float(flat.max(initial=0))
     least, most = FP16_SPAN if encoding.is_float else encoding.span
-    beyond = values[(values < least) | (values > most)] if low < least or high > most else values.ravel()[:0]
+    beyond = flat[(flat < least) | (flat > most)] if low < least or high > most else flat[:0]
     clipping = powers(beyond, beyond.clip(least, most)).noise
-    return Local(powers(values, rounded(values, encoding)), clipping, low, high)
+    some = np.asarray(_thinned(values, encoding).clip(least, most))
+    rounding = powers(some, rounded(some, encoding)).noise * flat.size / max(some.size, 1)
+    signal = float(np.einsum("i,i", flat, flat))
+    return Local(Powers(signal, clipping + rounding), clipping, low, high)
+
+
+def _thinned(values: Array, encoding: Encoding) -> Array:
+    """Evenly spaced values, from every channel."""
+    stride = values.size // _ENOUGH_ELEMENTS
+    if stride < 2 or encoding.block_size:
+        return values
+    if encoding.axis is None:
+        return values.ravel()[:: next(n for n in itertools.count(stride) if math.gcd(n, values.size) == 1)]
+    across = 0 if encoding.axis else 1
+    return values.take(range(0, values.shape[across], stride), across) if values.ndim > 1 else values
