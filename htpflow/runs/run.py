@@ -8,6 +8,7 @@ from pathlib import Path
 from htpflow.engine.admission import usable_cores
 from htpflow.engine.executor import Executor
 from htpflow.engine.reasons import Reasons
+from htpflow.engine.records import Turn
 from htpflow.engine.result import Result
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
@@ -83,11 +84,9 @@ class Run:
             results = self.finish(tasks.values())
         return results
 
-    def job(self) -> Job:
+    def job(self, pipeline: Pipeline) -> Job:
         """For work after the tasks. It sees what they made, and runs Actions of its own."""
-        return self.session.job(
-            lambda action: self._executor.execute(action, force=False, confirm_inputs=lambda: None).outcome
-        )
+        return self.session.job(group=pipeline.name, turn=Turn(self._executor, force=False))
 
     def is_current(self, task: Task) -> bool:
         self._asked[task.name] = task

@@ -11,7 +11,8 @@ import pytest
 
 from htpflow.encodings.io import from_native
 from htpflow.engine.executor import LocalExecutor
-from htpflow.engine.job import TaskJob
+from htpflow.engine.records import Turn
+from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
 from htpflow.runs.shipping.graphs import Artifact, ShippedGraph, choose
@@ -89,9 +90,7 @@ def test_an_unshared_fcb_is_loaded_only_if_it_has_the_context_that_x86_takes(bui
 def test_a_wrapper_that_does_not_load_is_an_error(built):
     store = Store(built / ".htpflow")
     executor, io = LocalExecutor(store), built.json("convert/io.json")
-    job = TaskJob(
-        store, None, None, lambda action: executor.execute(action, force=False, confirm_inputs=list).outcome
-    )
+    job = Session([], store, built / "build").job(turn=Turn(executor, force=False))
     graph = ShippedGraph("model", "", io, Artifact("context.bin", store.put(b"junk" * 99), "", ""))
     with pytest.raises(ToolError, match=r"does not load model_ctx\.onnx"):
         try_wrappers(

@@ -32,7 +32,7 @@ class Package:
 
 def write_package(run: Run, results: Sequence[Result], choice: Choice, folder: Path) -> Package:
     """`results` are those of a whole build with no failure."""
-    job, pipeline = run.job(), choice.pipeline
+    job, pipeline = run.job(choice.pipeline), choice.pipeline
     graphs = shipped_graphs(job, choice)
     contents, notes = _contents(job, choice, graphs)
     own = [result for result in results if result.task.group == pipeline.name]
