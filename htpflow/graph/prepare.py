@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 
 from htpflow.checks import counted
+from htpflow.graph.cache import cache_pairs
 from htpflow.graph.dims import bind_dims
 from htpflow.graph.equivalence import compare
 from htpflow.graph.float32 import make_float32
@@ -126,5 +127,5 @@ def _changes(source: pb.ModelProto, model: pb.ModelProto, outcome: Outcome, fold
         "folded": sorted(before - after),
         "changed_weights": sorted(outcome.changed_weights & before & after),
         "clamped": sorted(outcome.clamped),
-        "kv": outcome.kv,
+        "kv": cache_pairs(model.graph) | outcome.kv,
     }
