@@ -7,7 +7,7 @@ from typing import Any
 
 from htpflow.encodings.assignment import Policy, assign
 from htpflow.encodings.encoding import Encoding
-from htpflow.encodings.findings import coverage, demands, names_in_file, pinned_fit, stretched
+from htpflow.encodings.findings import coverage, demands, names_in_file, pinned_fit, stretched, weight_bytes
 from htpflow.encodings.fitting import fitted
 from htpflow.encodings.formats import EncodingsFile, read_encodings
 from htpflow.encodings.lifting import load
@@ -75,6 +75,7 @@ def encode(
         **coverage(networks, encodings, {name for known in given for name in known}, kv),
         "stretched": stretched(given[0].keys() & networks[0].activations.keys(), encodings),
         **demands(networks, encodings),
+        "weight_bytes": weight_bytes(networks, encodings),
         "file": names_in_file(networks, listed, folded, policy.stale) if file else None,
         "pinned": pinned_fit(networks, measured[0]) if pinned else None,
     }

@@ -1,5 +1,6 @@
 """Facts about a set of encodings, for the gate to judge. None depends on a target."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -91,6 +92,12 @@ def pinned_fit(networks: Sequence[Network], pinned: Ranges) -> dict[str, Any]:
         "missing": [name for name in activations if name not in pinned.tensors],
         "drift": {name: share for name, share in moved.items() if share},
     }
+
+
+def weight_bytes(networks: Sequence[Network], encodings: Encodings) -> int:
+    """The size of the constants as encoded. Those that several graphs have count once."""
+    shapes = {name: network.types[name].shape for network in networks for name in network.parameters}
+    return sum(math.prod(shapes[name]) * encodings[name].bits for name in shapes if name in encodings) // 8
 
 
 def demands(networks: Sequence[Network], encodings: Encodings) -> dict[str, Any]:

@@ -28,6 +28,16 @@ def load(path: Path) -> tuple[Network, dict[str, Encoding]]:
     return _Lifter(network).lift()
 
 
+def lifted_names(path: Path) -> dict[str, str]:
+    """The name that `load` gives to each tensor that it renames, such as the output of a Q or DQ node."""
+    lifter = _Lifter(read_network(path))
+    if not any(node.op_type == _DEQUANTIZE for node in lifter.source.nodes):
+        return {}
+    lifter.lift()
+    outputs = lifter.output_names
+    return outputs | {name: outputs.get(inner, inner) for name, inner in lifter.stands_for.items()}
+
+
 class _Lifter:
     def __init__(self, source: Network) -> None:
         self.source = source
@@ -37,6 +47,7 @@ class _Lifter:
         self.encodings: dict[str, Encoding] = {}
         # The float tensor that each output of a Q or DQ node stands for.
         self.stands_for: dict[str, str] = {}
+        self.output_names: dict[str, str] = {}
 
     def lift(self) -> tuple[Network, dict[str, Encoding]]:
         for node in self.source.nodes:
@@ -46,7 +57,7 @@ class _Lifter:
                 self._dequantize(node)
             else:
                 self._keep(node)
-        names = self._output_names()
+        names = self.output_names = self._output_names()
         network = replace(
             self.source,
             nodes=[renamed(node, names) for node in self.nodes],

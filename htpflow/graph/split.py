@@ -6,7 +6,7 @@ weight's DequantizeLinear, is in no part's list: every part that needs it gets a
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -92,6 +92,21 @@ class Splitter:
             edges.append(min(near, key=lambda place: (widths[place], abs(loads[place] - ideal), -place)))
             first = bisect_left(levels, loads[edges[-1]]) + 1
         return [self._steps[start:end] for start, end in pairwise([*edges, len(self._steps)])]
+
+    def like(self, places: Mapping[str, int], count: int) -> Plan:
+        """The plan of another graph of the same model, which `places` gives as the part of each node.
+
+        A node that only this graph has goes in the earliest part that has its inputs.
+        """
+        plan: Plan = [[] for _ in range(count)]
+        part_of: dict[int, int] = {}
+        for index in self._steps:
+            earliest = max((part_of[each] for each in self._feeders(index)), default=0)
+            part_of[index] = max(earliest, places.get(self._nodes[index].name, 0))
+            plan[part_of[index]].append(index)
+        if [] in plan:
+            raise InputError(f"one graph has nothing to compute in part {plan.index([]) + 1}. Cut elsewhere.")
+        return plan
 
     def parts(self, plan: Plan) -> list[pb.ModelProto]:
         """A tensor is an output of the part that makes it, and an input of each later part that reads it."""

@@ -8,8 +8,8 @@ from htpflow.checks import Check, counted, failed, listing, passed, warned
 from htpflow.engine.action import Action, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
-from htpflow.stages.encodings import OVERRIDES, Encodings
-from htpflow.stages.model import Model
+from htpflow.stages.encodings import OVERRIDES
+from htpflow.stages.split import part_files, part_needs
 from htpflow.stages.stage import Stage
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.names import graph_name
@@ -22,11 +22,11 @@ class Convert(Stage):
     stage: ClassVar[str] = "convert"
 
     def needs(self) -> Iterable[Task]:
-        return [Model(self.pipeline, graph=self.graph), Encodings(self.pipeline)]
+        return part_needs(self.pipeline, self.graph)
 
     def make(self, job: Job) -> Made:
-        model = named("model.onnx", job.made(Model(self.pipeline, graph=self.graph)).files)
-        overrides = job.made(Encodings(self.pipeline)).files[OVERRIDES]
+        files = part_files(job, self.pipeline, self.graph, self.part)
+        model, overrides = named("model.onnx", files), files[OVERRIDES]
         record = job.run(
             Action(
                 "htpflow.encodings.conversion:convert",

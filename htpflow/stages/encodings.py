@@ -14,6 +14,7 @@ from htpflow.stages.data import file_causes, find_file
 from htpflow.stages.encoding_checks import encoding_checks
 from htpflow.stages.model import Model
 from htpflow.stages.sources import weight_names
+from htpflow.stages.split_checks import fits_context
 from htpflow.stages.stage import Stage
 from htpflow.stages.support_checks import support_checks
 
@@ -78,6 +79,8 @@ class Encodings(Stage):
     def check(self, made: Made) -> Iterator[Check]:
         yield from encoding_checks(made.evidence, self.pipeline.encodings)
         yield from support_checks(made.evidence["features"], self.pipeline)
+        if not self.pipeline.split:
+            yield fits_context({"": made.evidence["weight_bytes"]}, self.pipeline)
 
     def causes(self, job: Job) -> Causes:
         options = self.pipeline.encodings

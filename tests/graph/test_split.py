@@ -103,6 +103,14 @@ def test_a_bad_cut_is_an_input_error(cuts, message):
         at(chain(), *cuts)
 
 
+def test_another_graph_follows_the_plan_as_far_as_its_own_order_allows():
+    splitter = Splitter(model := chain(3))
+    first, _, second, _, third, _ = names(model.graph.node)
+    assert splitter.like({first: 0, second: 1, third: 0}, 2) == [[0, 1], [2, 3, 4, 5]]
+    with pytest.raises(InputError, match="nothing to compute in part 1"):
+        splitter.like({first: 1}, 2)
+
+
 def test_more_parts_than_weights_is_an_input_error():
     with pytest.raises(InputError, match="allow 8 parts"):
         into(chain(), 9)

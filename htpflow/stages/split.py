@@ -1,0 +1,93 @@
+"""The split stage: one graph's model and encodings, sliced into parts that build alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from htpflow.checks import Check, byte_size, counted
+from htpflow.engine.action import Action, Files, Record, named, total_size, within
+from htpflow.engine.identity import versions
+from htpflow.engine.task import Cause, Causes, Job, Made, Task
+from htpflow.spec.pipeline import Graph, Pipeline
+from htpflow.stages.encodings import OVERRIDES, Encodings
+from htpflow.stages.model import Model
+from htpflow.stages.split_checks import cuts_match, fits_context, same_cuts
+from htpflow.stages.stage import Stage
+
+_ACTIONS = "htpflow.encodings.slicing"
+
+
+@dataclass(frozen=True, eq=False)
+class Split(Stage):
+    """The first graph decides the cuts. The others follow it, so that each part's graphs share weights."""
+
+    stage: ClassVar[str] = "split"
+
+    def needs(self) -> list[Task]:
+        leader = [self._leader] if self._leader else []
+        return [Model(self.pipeline, graph=self.graph), Encodings(self.pipeline), *leader]
+
+    def make(self, job: Job) -> Made:
+        models = self._slice_model(job)
+        overrides = job.made(Encodings(self.pipeline)).files[OVERRIDES]
+        inputs = {OVERRIDES: overrides, "contents.json": models.files["contents.json"]}
+        encodings = job.run(Action(f"{_ACTIONS}:slice_encodings", inputs, memory_bytes=10 * overrides.size))
+        return Made(
+            {**named("part", models.files), **encodings.files},
+            {**models.evidence, **encodings.evidence},
+            named("places.json", models.files),
+        )
+
+    def check(self, made: Made) -> Iterator[Check]:
+        parts = {name: made.evidence["parts"][name] for name in self.pipeline.parts}
+        yield cuts_match({name: part["io"] for name, part in parts.items()})
+        if self._leader:
+            yield same_cuts(made.evidence["moved"], self._leader.graph.name)
+        yield fits_context({name: part["weight_bytes"] for name, part in parts.items()}, self.pipeline)
+
+    def causes(self, job: Job) -> Causes:
+        return {"split.parts": Cause(len(self.pipeline.parts)), "split.at": Cause(self._cuts)}
+
+    def figure(self, made: Made) -> str:
+        largest = max(part["weight_bytes"] for part in made.evidence["parts"].values())
+        return f"{counted(len(self.pipeline.parts), 'part')}, of up to {byte_size(largest)} as encoded"
+
+    @property
+    def _leader(self) -> "Split | None":
+        first = self.pipeline.graphs[0]
+        return None if self.graph.name == first.name else Split(self.pipeline, graph=first)
+
+    @property
+    def _cuts(self) -> list[list[str]]:
+        assert self.pipeline.split
+        return [list(cut) for cut in self.pipeline.split.at]
+
+    def _slice_model(self, job: Job) -> Record:
+        inputs = named("model.onnx", job.made(Model(self.pipeline, graph=self.graph)).files)
+        if self._leader:
+            inputs["given_places.json"] = job.made(self._leader).kept["places.json"]
+        return job.run(
+            Action(
+                f"{_ACTIONS}:slice_model",
+                inputs,
+                {"parts": self.pipeline.parts, "at": self._cuts},
+                versions("numpy", "protobuf"),
+                extras={"where": self.pipeline.where("split")},
+                memory_bytes=2 * total_size(inputs) // len(self.pipeline.parts),
+            )
+        )
+
+
+def part_needs(pipeline: Pipeline, graph: Graph) -> list[Task]:
+    """The tasks behind `part_files`."""
+    if pipeline.split:
+        return [Split(pipeline, graph=graph)]
+    return [Model(pipeline, graph=graph), Encodings(pipeline)]
+
+
+def part_files(job: Job, pipeline: Pipeline, graph: Graph, part: str) -> Files:
+    """The float model and the encodings of one part, or of the whole where there is no split."""
+    files = {
+        name: file for task in part_needs(pipeline, graph) for name, file in job.made(task).files.items()
+    }
+    return within(part, files) if part else files
