@@ -64,7 +64,7 @@ def _text(report: dict[str, Any]) -> str:
         for each in report["tensors"][:_ROWS]
     ]
     paragraphs = [
-        f"{name}: {report['sqnr_db']:.1f} dB on the CPU with all {counted(report['count'], 'encoding')}, for "
+        f"{name}: {report['sqnr_db']:.1f} dB on the CPU with {counted(report['count'], 'encoding')}, for "
         f"{counted(len(report['samples']), 'sample')}. With one encoding alone, worst first:",
         Table(_HEADER, rows, {2, 3, 4}).text("  "),
         printable(divergence(report, report["min_sqnr_db"])),

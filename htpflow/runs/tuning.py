@@ -1,7 +1,8 @@
 """Search on the CPU, prove on the emulator, and aim higher if the emulator falls short."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Literal
 
 from htpflow.engine.result import Result
@@ -17,6 +18,9 @@ from htpflow.stages.verify import Verify, verify_stages
 _MARGINS_DB = (0.3, 0.5, 1.5, 400)
 # Further than this below its goal on the CPU, a set is not worth compiling.
 _HOPELESS_DB = 3
+# A later round that passes the bound by this much took too many tensors.
+_SURPLUS_DB = 3
+_HALVINGS = 5
 _NO_BOUND_DB = -1000
 
 
@@ -101,21 +105,43 @@ def _widen(bench: Offstage, best: Tuning, start: _Proof) -> Tuning:
         assert made
         return made.evidence
 
+    def prove(overrides: Overrides) -> _Proof:
+        return _Proof.of(bench, _with_overrides(pipeline, overrides))
+
     # How far the search's figure lies above the gate's: it may use fewer samples, and never the emulator.
     excess = {name: _sample_bias(diagnose(name), start.oracle_db[name]) for name in short}
     for margin in _MARGINS_DB:
         found = {name: diagnose(name, least + excess[name] + margin)["search"] for name in short}
-        overrides = {tensor: rule for each in found.values() for tensor, rule in each["overrides"].items()}
-        expected = min(found[name]["sqnr_db"] - excess[name] for name in found)
-        if overrides and expected < least - _HOPELESS_DB and not best.overrides:
-            return replace(best, overrides=overrides, sqnr_db=round(expected, 2), measured_on="cpu")
-        proof = _Proof.of(bench, _with_overrides(pipeline, overrides))
+        ranks = zip_longest(*(each["overrides"].items() for each in found.values()))
+        overrides = dict(entry for rank in ranks for entry in rank if entry)
+        hopeless = any(found[name]["sqnr_db"] < least + excess[name] - _HOPELESS_DB for name in found)
+        if overrides and hopeless and margin == _MARGINS_DB[0]:
+            on_cpu = min(each["sqnr_db"] for each in found.values())
+            return replace(best, overrides=overrides, sqnr_db=on_cpu, measured_on="cpu")
+        proof = prove(overrides)
         attempt = replace(best, overrides=overrides, sqnr_db=proof.sqnr_db, failures=proof.blockers)
-        if attempt.sqnr_db is None or attempt.reached:
+        if attempt.sqnr_db is None:
             return attempt
+        if attempt.reached:
+            overshot = margin != _MARGINS_DB[0] and attempt.sqnr_db > least + _SURPLUS_DB
+            return shortened(attempt, lambda fewer: prove(fewer).sqnr_db) if overshot else attempt
         best = max(best, attempt, key=lambda tuning: tuning.sqnr_db or 0)
         excess = {name: found[name]["sqnr_db"] - proof.emulator_db[name] for name in found}
     return best
+
+
+def shortened(tuning: Tuning, prove: Callable[[Overrides], float | None]) -> Tuning:
+    """Where the CPU foretells the emulator badly, halve the ranked overrides on the emulator itself."""
+    entries, too_few = list(tuning.overrides.items()), 0
+    for _ in range(_HALVINGS):
+        if (size := (too_few + len(tuning.overrides)) // 2) == too_few:
+            break
+        fewer = dict(entries[:size])
+        if (attempt := replace(tuning, overrides=fewer, sqnr_db=prove(fewer))).reached:
+            tuning = attempt
+        else:
+            too_few = size
+    return tuning
 
 
 def _sample_bias(diagnosis: Evidence, oracle_db: float) -> float:

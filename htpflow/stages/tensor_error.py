@@ -15,7 +15,11 @@ _FAULTS = {"clipping": ", clipped", "wide range": ", range too wide", "rounding"
 _LEAST_GAIN_DB = 1
 
 
-def screened(screening: Evidence) -> Check:
+def screened(screening: Evidence | None) -> Check:
+    if screening is None:
+        return skipped(
+            "tensor-error", "A split model is loaded whole only on a failure, or by `htpflow debug`."
+        )
     if not screening["count"]:
         return skipped("tensor-error", _NOTHING_TO_RANK)
     worst = screening["tensors"][0]

@@ -72,7 +72,7 @@ class Verification(Stage):
             "samples": count,
             "seeded": sample_data(self.graph) is None,
             # Also when it loses accuracy, so that a lowered bound finds this made.
-            "screening": diagnosis.screening(),
+            "screening": None if self.pipeline.split else diagnosis.screening(),
             "ranking": diagnosis.ranking() if loses else None,
         }
         return Made(files | dict(compared.files), evidence)

@@ -1,8 +1,11 @@
 import json
+from pathlib import Path
 
 import pytest
 import yaml
 
+from htpflow.runs.tuning import Tuning, shortened
+from htpflow.spec.pipeline import Pipeline
 from tests.support.accuracy import CULPRIT, outlier_project
 
 OWN = {"w1": {"bits": 8}}
@@ -49,3 +52,9 @@ def test_an_old_target_rules_out_16_bit_weights(net):
     assert (outcome.code, best["measured_on"]) == (1, "cpu")
     assert set(best["overrides"]) == {"x", "first", CULPRIT, "y"}
     assert "drop the targets before v73" in best["message"]
+
+
+def test_a_set_that_overshoots_is_cut_to_the_head_that_was_proved():
+    every = Tuning(Pipeline(Path("net.yaml")), 0, {f"t{n}": {"bits": 16} for n in range(20)}, 50)
+    cut = shortened(every, lambda overrides: 12 if "t6" in overrides else None)
+    assert (list(cut.overrides), cut.sqnr_db) == ([f"t{n}" for n in range(7)], 12)

@@ -80,6 +80,12 @@ def test_clipping_is_the_first_to_diverge_and_gets_the_range_that_was_seen():
     assert found["overrides_sqnr_db"] > 25
 
 
+def test_a_wide_range_that_the_spec_did_not_set_gets_more_bits_and_keeps_its_span():
+    inputs = lay_out(outlier_model(), [normal(*SHAPE)], 16, x=covering(-500, 500, 8))
+    worst = rank(inputs, {}, 1, True, [])["tensors"][0]
+    assert (worst["name"], worst["fault"], worst["override"]) == ("x", "wide range", {"bits": 16})
+
+
 def test_large_tensors_are_screened_closely_from_a_part_of_their_values():
     model = model_of(
         "(float[1,256,32,32] x) => (float[1,512,32,32] y) { y = Conv(x, w) }", w=(512, 256, 1, 1)

@@ -46,11 +46,20 @@ class Remedies:
     pinned: Sequence[str]
 
     def best(self, name: str, local: Local) -> Remedy | None:
+        """Other samples may need a range that calibration found, so only the spec's own is narrowed."""
         encoding = self.study.encodings[name]
-        misfit = encoding.per_tensor and fault(encoding, local) != "rounding"
-        if not misfit or self.study.network.is_weight(name) or not math.isfinite(local.high - local.low):
-            return self.widened(name)
-        return self._per_tensor(name, encoding.bits, (local.low, local.high), stated=True)
+        if (
+            encoding.per_tensor
+            and not self.study.network.is_weight(name)
+            and math.isfinite(local.high - local.low)
+        ):
+            found, (low, high) = fault(encoding, local), encoding.span
+            if found == "clipping":
+                span = min(low, local.low), max(high, local.high)
+                return self._per_tensor(name, encoding.bits, span, stated=True)
+            if found == "wide range" and self._is_pinned(name):
+                return self._per_tensor(name, encoding.bits, (local.low, local.high), stated=True)
+        return self.widened(name)
 
     def widened(self, name: str) -> Remedy | None:
         """The next width up, if the targets have one."""
@@ -65,17 +74,23 @@ class Remedies:
             values, bits = network.value(name), 2 * encoding.bits
             axis = None if encoding.per_tensor else channel_axis(use.node, values.ndim)
             return Remedy({"bits": bits}, self.study.shared(name, covering_weight(values, bits, axis)))
-        stated = any(name == key or fnmatchcase(name, key) for key in self.pinned)
-        return self._per_tensor(name, 16, encoding.span, stated=stated)
+        return self._per_tensor(name, 16, encoding.span, stated=self._is_pinned(name))
 
     def _per_tensor(self, name: str, bits: int, span: tuple[float, float], *, stated: bool) -> Remedy:
         rule: dict[str, Any] = {"bits": bits}
         if stated:
             rule["range"] = [float(f"{end:.4g}") for end in span]
-        if bits == 16 and self.wide_weights and self._is_second_operand(name):
-            rule["symmetric"] = True  # Any other form is narrowed to 8 bits where it is read.
-        encoding = covering(*span, bits, symmetric="symmetric" in rule)
+        if self._is_second_operand(name) and bits == 16:
+            symmetric = self.wide_weights  # Any other form is narrowed to 8 bits where it is read.
+        else:
+            symmetric = self.study.encodings[name].symmetric
+        if symmetric:
+            rule["symmetric"] = True
+        encoding = covering(*span, bits, symmetric=symmetric)
         return Remedy(rule, self.study.shared(name, encoding))
+
+    def _is_pinned(self, name: str) -> bool:
+        return any(name == key or fnmatchcase(name, key) for key in self.pinned)
 
     def _is_second_operand(self, name: str) -> bool:
         uses = self.study.network.uses

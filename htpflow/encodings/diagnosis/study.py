@@ -1,7 +1,9 @@
 """One model, its encodings and some samples, ready for the question "what if only these were rounded?"."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from htpflow.encodings.sharing import find_leaders
 from htpflow.graph.sqnr import BEST_DB, Powers, powers
 
 _OVERRIDES = "quantization_overrides.json"
+_MAX_THREADS = 4
 
 
 class Study:
@@ -64,18 +67,20 @@ class Study:
     def errors(self, number: int, encodings: Encodings) -> dict[str, Powers]:
         """Of each output, on one sample."""
         sample = self.sample(number)
-        if number not in self._references:
-            self._references = {n: kept for n, kept in self._references.items() if n in self.samples}
-            self._references[number] = self.simulator.outputs(sample, self.source)
+        reference = self._references.get(number) or self.simulator.outputs(sample, self.source)
+        if number in self.samples:
+            self._references[number] = reference
         results = self.simulator.outputs(sample, encodings)
-        return {name: powers(self._references[number][name], values) for name, values in results.items()}
+        return {name: powers(reference[name], values) for name, values in results.items()}
 
     def _sqnr_db(self, encodings: Encodings) -> float:
         """As the gate has it: pooled over the samples, for the worst output."""
         pooled: dict[str, Powers] = defaultdict(Powers)
-        for number in self.samples:
-            for name, found in self.errors(number, encodings).items():
-                pooled[name] += found
+        # Each sample runs on one thread and they are summed in order, so no result depends on the cores.
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+            for errors in pool.map(lambda number: self.errors(number, encodings), self.samples):
+                for name, found in errors.items():
+                    pooled[name] += found
         return min((found.db for found in pooled.values()), default=BEST_DB)
 
     def _groups(self, leaders: Mapping[str, str]) -> dict[str, list[str]]:
