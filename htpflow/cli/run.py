@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
-from htpflow.engine.admission import usable_cores
 from htpflow.engine.result import Result
 from htpflow.report.progress import print_error
 from htpflow.runs.closing import print_closing
+from htpflow.runs.executors import default_jobs
 from htpflow.runs.opening import open_run
 from htpflow.runs.run import Options, Run
 
@@ -50,12 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     stream = sys.stderr if args.json else sys.stdout
-    options = Options(args.jobs or usable_cores(), args.force, args.keep_going, args.strict, args.scheduler)
+    jobs = args.jobs or default_jobs(args.scheduler)
+    options = Options(jobs, args.force, args.keep_going, args.strict, args.scheduler)
     with open_run(args.specs, options, stream) as build:
         tasks = build.select(args.stage)
         if args.dry_run:
             from htpflow.runs.dry_run import print_dry_run
 
+            build.session.ask_shared_caches()
             return print_dry_run(build, tasks)
         results, drift = [], []
         if args.locked:

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with open_run(args.specs) as build:
+        build.session.ask_shared_caches()
         probes = map(build.session.probe, build.select(args.stage).values())
         results = [replace(result, why=build.reasons.why(result)) for result in probes]
         build.session.store.close()

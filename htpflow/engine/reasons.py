@@ -24,6 +24,8 @@ class Reasons:
             return f"{result.waits_for} failed"
         if result.status == "fresh":
             return "its gate report changed" if result.outdated else ""
+        if result.shared and result.status == "restored":
+            return "from the shared cache"
         if history.knows(task.name):
             if changes := history.changes(task.name, self._lineage(task)):
                 more = f"; and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
