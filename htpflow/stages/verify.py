@@ -17,6 +17,7 @@ from htpflow.stages.data import data_causes
 from htpflow.stages.diagnosis import Diagnosis
 from htpflow.stages.model import Model
 from htpflow.stages.numeric_checks import loses_accuracy, numeric_checks
+from htpflow.stages.split import part_files
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify_samples import input_list, raw_samples, sample_data, whole_io
 from htpflow.toolchains import toolchain_for
@@ -48,7 +49,6 @@ class Verification(Stage):
     def make(self, job: Job) -> Made:
         io, samples = whole_io(job, self.pipeline, self.graph), raw_samples(job, self.pipeline, self.graph)
         count, native = samples.evidence["count"], within("native", samples.files)
-        model = job.made(Model(self.pipeline, graph=self.graph))
         floats = _unpack(within("float", samples.files), io["inputs"], count)
         oracle, compiled = _unpack(native, io["inputs"], count), _unpack(native, io["inputs"], count)
         files: dict[str, File] = {}
@@ -57,7 +57,8 @@ class Verification(Stage):
             converted = job.made(Convert(self.pipeline, graph=self.graph, part=part))
             own = converted.evidence["io"]
             quantized = within("oracle", converted.kept)
-            _advance(floats, own, count, partial(_on_cpu, job, model.files, "model.onnx"))
+            source = part_files(job, self.pipeline, self.graph, part)
+            _advance(floats, own, count, partial(_on_cpu, job, source, "model.onnx"))
             ran = _advance(oracle, own, count, partial(_on_cpu, job, quantized, "model_encoded.onnx"))
             steps |= ran.evidence["steps"]
             files |= self._replay_files(job, part, converted, _pack(compiled, own["inputs"], count), count)

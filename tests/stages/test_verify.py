@@ -235,3 +235,10 @@ def test_a_changed_bound_runs_a_diagnosis_only_when_it_first_fails(built):
     assert (code, ran) == (0, set())
     assert verify_status(90) == (1, set(), records + 1)
     assert verify_status(91) == (1, set(), records + 1)
+
+
+def test_a_split_model_is_chained_and_has_the_raw_inputs_of_each_part(verify, net):
+    verified = verify(net.spec(encodings=MENDED, split={"at": ["first"]})).assert_quiet()
+    assert verified.statuses["tensor-error"] == "skip"
+    assert verified.path("part2/input_list.txt").read_text() == "first:=inputs/0/0.raw\n"
+    assert verified.path("part2/inputs/0/0.raw").stat().st_size == np.prod(SHAPE)
