@@ -11,12 +11,17 @@ from htpflow.report.diff import diff_snapshots
 from htpflow.report.html import write_report
 from htpflow.report.snapshot import Snapshot
 from htpflow.runs.builds import BuildLog, Builds
+from htpflow.runs.settle import REPORT
 
 
 def report_on(folder: Path, store: Store, planned: list[str], results: Iterable[Result]) -> str:
     """Record a rebuild and write its report. Returns what moved, for the terminal."""
     builds = _log(folder, store).add(Snapshot.read(folder), planned)
-    write_report(folder, builds.latest, builds.previous, task_rows(results))
+    try:
+        write_report(folder, builds.latest, builds.previous, task_rows(results))
+    except OSError:
+        (folder / REPORT).unlink(missing_ok=True)  # It shows another build.
+        raise
     diff = diff_snapshots(builds.previous, builds.latest) if builds.previous else None
     return diff.brief() if diff and diff.changed else ""
 

@@ -16,7 +16,8 @@ from htpflow.engine.store import Store
 from htpflow.engine.task import Job, Task, with_needs
 from htpflow.errors import InputError, did_you_mean
 from htpflow.report.progress import Progress
-from htpflow.runs.settle import REPORT, remove_dropped_variants, settle
+from htpflow.runs.receipt import ReportReceipt
+from htpflow.runs.settle import holding, remove_dropped_variants, settle
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.plan import final_stages
 
@@ -142,16 +143,21 @@ class Run:
         return results
 
     def _settle(self, pipeline: Pipeline, results: list[Result], judge: Session) -> None:
-        folder = self.options.build / pipeline.name
-        tidied = settle(pipeline, judge, [result for result in results if result.error])
         worked = any(result.status != "fresh" or result.outdated for result in results)
         if worked:
             self.reasons.save(pipeline.name)
-        if folder.is_dir() and (worked or tidied or not (folder / REPORT).exists()):
-            from htpflow.runs.reporting import report_on
+        shelf = judge.shelves[pipeline.name]
+        if not shelf.folder.is_dir():
+            return
+        with holding(shelf):
+            tidied = settle(pipeline, judge, [result for result in results if result.error])
+            receipt = ReportReceipt(judge, pipeline.name)
+            if worked or tidied or not receipt.holds():
+                from htpflow.runs.reporting import report_on
 
-            planned = [task.name for task in judge.groups[pipeline.name]]
-            self.moved[pipeline.name] = report_on(folder, judge.store, planned, results)
+                planned = [task.name for task in judge.groups[pipeline.name]]
+                self.moved[pipeline.name] = report_on(shelf.folder, judge.store, planned, results)
+                receipt.save()
 
     def _session(self, store: Store, tasks: Iterable[Task]) -> Session:
         return Session(tasks, store, self.options.build, strict=self.options.strict)

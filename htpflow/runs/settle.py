@@ -1,39 +1,47 @@
 """After a run: take out of a pipeline's folder all that is not current, and vouch for it if it is whole."""
 
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from htpflow.engine.result import Result, json_bytes
 from htpflow.engine.session import Session
-from htpflow.engine.shelf import GATE, MANIFEST
+from htpflow.engine.shelf import GATE, MANIFEST, Shelf
 from htpflow.runs.manifest import manifest
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.stage import ARTIFACTS
 
 REPORT = "report.html"
+_PARTIAL_REPORTS = ".report.*"
+
+
+@contextmanager
+def holding(shelf: Shelf) -> Iterator[None]:
+    """The folder's lock, where it can be had. A read-only folder that is right already needs none."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(shelf.lock())
+        yield
 
 
 def settle(pipeline: Pipeline, session: Session, broken: Iterable[Result] = ()) -> bool:
-    """Returns whether the folder changed. The `broken` tasks keep their logs."""
+    """Returns whether the folder changed. The `broken` tasks keep their logs. The caller holds the folder."""
     shelf = session.shelves[pipeline.name]
-    if not shelf.folder.is_dir():
-        return False
-    with shelf.lock():
-        results = [session.probe(task) for task in session.groups[pipeline.name]]
-        in_place = [result for result in results if result.made and result.artifacts_in_place]
-        wanted = {name for result in (*in_place, *broken) for name in result.contents}
-        whole = len(in_place) == len(results) and all(result.usable for result in results)
-        bookkeeping = {name: result.contents[name] for result in in_place for name in result.outdated}
-        strays = shelf.strays(ARTIFACTS, wanted)
-        if whole:
-            listed = {MANIFEST: json_bytes(manifest(pipeline, results, session))}
-            bookkeeping |= {name: listed[name] for name in shelf.outdated(listed)}
-        elif (shelf.folder / MANIFEST).exists():
-            strays.insert(0, MANIFEST)
-        shelf.discard(strays)
-        for name, content in bookkeeping.items():
-            shelf.write(name, content)
+    results = [session.probe(task) for task in session.groups[pipeline.name]]
+    in_place = [result for result in results if result.made and result.artifacts_in_place]
+    wanted = {name for result in (*in_place, *broken) for name in result.contents}
+    whole = len(in_place) == len(results) and all(result.usable for result in results)
+    bookkeeping = {name: result.contents[name] for result in in_place for name in result.outdated}
+    strays = shelf.strays(ARTIFACTS, wanted) + [path.name for path in shelf.folder.glob(_PARTIAL_REPORTS)]
+    if whole:
+        listed = {MANIFEST: json_bytes(manifest(pipeline, results, session))}
+        bookkeeping |= {name: listed[name] for name in shelf.outdated(listed)}
+    elif (shelf.folder / MANIFEST).exists():
+        strays.insert(0, MANIFEST)
+    shelf.discard(strays)
+    for name, content in bookkeeping.items():
+        shelf.write(name, content)
     return bool(strays or bookkeeping)
 
 
