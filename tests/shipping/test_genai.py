@@ -22,7 +22,7 @@ KV = {f"past_key_values.{n}.{kind}": f"present.{n}.{kind}" for n in (0, 1) for k
 
 @pytest.fixture(scope="module")
 def packaged(tmp_path_factory):
-    project = decoder_project(tmp_path_factory.mktemp("decoder"))
+    project = decoder_project(tmp_path_factory.mktemp("decoder"), split=2)
     project.htpflow("package", "net.yaml").ok()
     return project
 
@@ -65,6 +65,21 @@ def test_genai_parses_a_config_with_the_graphs_sizes_and_the_models_own_tokens(p
     assert (config["search"]["max_length"], config["search"]["top_k"]) == (16, 7)
     assert {step["filename"] for step in steps_of(config).values()} | {"tokenizer.json"} <= set(tree(folder))
     packaged.htpflow("check", folder).ok()
+
+
+def test_every_part_of_every_graph_is_packaged_and_each_parts_graphs_open_together(packaged):
+    folder = packaged / "dist/net"
+    graphs = [f"{name}.{part}" for part in ("part1", "part2") for name in ("prefill", "decode")]
+    steps = steps_of(json.loads((folder / "genai_config.json").read_bytes()))
+    assert list(steps) == ["genai_slide", *graphs, "genai_logits"]
+    for name in graphs:
+        assert [each["name"] for each in valid(folder / f"{name}.io.json", "io")["inputs"]] == steps[name][
+            "inputs"
+        ]
+        part = name.partition(".")[2]
+        assert f"{part}.context.bin".encode() in (folder / steps[name]["filename"]).read_bytes()
+        built = packaged.build / f"context/SM8650/{part}/context.bin"
+        assert (folder / f"{part}.context.bin").read_bytes() == built.read_bytes()
 
 
 def test_genai_answers_as_the_float_model_does_on_the_emulator(packaged, tmp_path):
@@ -165,7 +180,7 @@ def test_the_files_that_a_generator_script_writes_are_taken(packaged, tmp_path):
         "open('tokenizer.json', 'w').write('[1]')\n"
         "json.dump({'model': {'eos_token_id': 9, 'decoder': {}}}, open('genai_config.json', 'w'))\n"
     )
-    project = DecoderProject(tmp_path).spec(model={"script": "make.py", "inputs": ["source.bin"]})
+    project = DecoderProject(tmp_path).spec(model={"script": "make.py", "inputs": ["source.bin"]}, split=2)
     project.htpflow("package", "net.yaml").ok()
     files = tree(project / "dist/net")
     assert (files["tokenizer.json"], json.loads(files["genai_config.json"])["model"]["eos_token_id"]) == (

@@ -1,5 +1,6 @@
 """`htpflow package`, on the real compiler and emulator."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -25,14 +26,10 @@ from tests.support.packages import tree, valid
 from tests.support.project import ROOT
 from tests.support.small import TWO_TARGETS, copy_of
 
-APP = """
-import sys, htpflow, numpy as np, onnxruntime as ort
-from htpflow.toolchains.embedded.provider import use_provider
-options = ort.SessionOptions()
-use_provider(options, {})
-session = ort.InferenceSession("model_ctx.onnx", options)
+RUN_SESSION = """
+import sys, numpy as np
 x = np.fromfile(sys.argv[1], np.uint8).reshape(session.get_inputs()[0].shape)
-np.save("../y.npy", session.run(None, {"x": x})[0])
+np.save("y.npy", session.run(None, {"x": x})[0])
 """
 
 
@@ -67,16 +64,19 @@ def test_a_package_holds_the_fcb_and_what_an_app_needs_beside_it(built):
 
 
 def test_onnx_runtime_gets_the_verified_numbers_from_a_packaged_context(built):
-    outcome = package(built, "--soc", "sm8550", "-o", "my app/model").ok()
+    outcome = package(built, "--soc", "sm8550").ok()
     assert "ONNX Runtime loaded each wrapper" in outcome.out
-    folder, verified = built / "my app/model", built.build / "verify/SM8550"
-    command = [sys.executable, "-c", APP, verified / "inputs/0/0.raw"]
-    subprocess.run(command, cwd=folder, env={"PYTHONPATH": str(ROOT)}, check=True)
+    folder, verified = built / "dist/net-SM8550", built.build / "verify/SM8550"
+    (from_the_manual,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/packaging.md").read_text(), re.DOTALL
+    )
+    command = [sys.executable, "-c", from_the_manual + RUN_SESSION, verified / "inputs/0/0.raw"]
+    subprocess.run(command, cwd=built.folder, env={"ORT_DISABLE_TELEMETRY": "1"}, check=True)
     (entry,) = valid(folder / "io.json", "io")["outputs"]
-    native = np.load(built / "my app/y.npy")
+    native = np.load(built / "y.npy")
     with np.load(verified / "outputs.npz") as outputs:
         expected = outputs["y"][0]
-    assert np.array_equal(from_native(native, entry) if expected.dtype.kind == "f" else native, expected)
+    assert np.array_equal(from_native(native, entry), expected)
 
 
 def test_an_unshared_fcb_is_loaded_only_if_it_has_the_context_that_x86_takes(built):
