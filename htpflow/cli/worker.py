@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from htpflow.engine.cluster.dask import work
+    from htpflow.engine.cluster.network import work
 
     if args.jobs < 1:
         raise InputError("--jobs needs a whole number from 1 up.")

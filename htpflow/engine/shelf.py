@@ -39,7 +39,9 @@ class Shelf:
 
     def show(self, contents: Contents) -> None:
         """Put a task's files in place. No manifest or gate report vouches for them until all are there."""
-        for name in self.outdated(contents):
+        if not (outdated := self.outdated(contents)):
+            return
+        for name in outdated:
             if isinstance(content := contents[name], File):
                 self._store.path(content)  # A download is too long to hold the lock for.
         with self.lock():

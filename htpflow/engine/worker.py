@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -88,7 +89,7 @@ def perform(folder: Path) -> NoReturn:
         os.environ["TMPDIR"] = str(folder / "work" / "scratch")
         if tempfile := sys.modules.get("tempfile"):
             tempfile.tempdir = None  # type: ignore[attr-defined]
-        (folder / "result.json").write_text(_result(_read_call(folder)))
+        (folder / "result.json").write_text(_result(_read_call(folder), folder / "work"))
         status = 0
     finally:
         os._exit(status)
@@ -98,7 +99,7 @@ def _read_call(folder: Path) -> Any:
     return json.loads((folder / "call.json").read_bytes())
 
 
-def _result(call: dict[str, Any]) -> str:
+def _result(call: dict[str, Any], work: Path) -> str:
     module, _, name = call["function"].partition(":")
     memo = {"memo": Memo(Path(call["memo"]))} if call["memo"] else {}
     try:
@@ -107,5 +108,6 @@ def _result(call: dict[str, Any]) -> str:
     except Exception as exception:
         if not isinstance(exception, HtpflowError):
             traceback.print_exc()
+        shutil.rmtree(work, ignore_errors=True)  # On a full disk, this makes room to say so.
         error = explain(exception)
         return json.dumps({"error": str(error), "bad_input": isinstance(error, InputError)})

@@ -20,7 +20,7 @@ from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
 
 if TYPE_CHECKING:
-    from htpflow.engine.cluster.dask import Connection
+    from htpflow.engine.cluster.network import Connection
 
 _DEFAULT_WAIT_S = 20
 
@@ -91,7 +91,7 @@ class ClusterExecutor:
     def _connect(self) -> "Connection":
         with self._connecting:
             if self._connection is None:
-                from htpflow.engine.cluster.dask import Connection
+                from htpflow.engine.cluster.network import Connection
 
                 try:
                     self._connection = Connection(self._scheduler, self._patience_s)

@@ -44,10 +44,12 @@ def is_declared(tool: str, version: str) -> bool:
 
 def mismatch(want: Resources, offer: Resources) -> str | None:
     """How a worker's software differs, to follow its name."""
+    if not (lacking := [name for name in want if "==" in name and name not in offer]):
+        return None
     theirs = dict(name.split("==", 1) for name in offer if "==" in name)
     if _CODE not in theirs:
         return "was not started with `htpflow worker`"
-    for tool, version in (name.split("==", 1) for name in want if "==" in name and name not in offer):
+    for tool, version in (name.split("==", 1) for name in lacking):
         if tool == _CODE:
             return "runs other htpflow code"
         if tool in theirs:

@@ -17,21 +17,32 @@ from htpflow.engine.cluster.service import Service, perform
 from htpflow.errors import InputError, ToolError
 
 try:
+    import dask.config
     import distributed
     from distributed.comm.addressing import get_address_host_port
     from distributed.utils import get_ip
 except ImportError:
     raise InputError("Dask is not installed. Run `pip install 'htpflow[cluster]'`.") from None
 
+# A worker's threads only wait for processes, so there is nothing for Dask to sample.
+WORKER_CONFIG = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 _POLL_S = 0.5
 _GATHER_S = 30
+_ROSTER_S_PER_WORKER = 0.1
+_MAX_ROSTER_S = 10
 
 
 class Connection:
     def __init__(self, address: str, timeout_s: float) -> None:
         self._address = address
         self._mutex = threading.Lock()
-        self._roster: tuple[float, Offers] = (-_POLL_S, {})
+        self._roster: Offers = {}
+        self._roster_expiry = 0.0
         self._closed = False
         # Its own reports are tracebacks, and its check of versions is looser than ours.
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
@@ -47,13 +58,16 @@ class Connection:
     def workers(self) -> Offers:
         """What each offers, by name. All the waiting Actions share one question to the scheduler."""
         with self._mutex:
-            if time.monotonic() - self._roster[0] > _POLL_S:
+            if time.monotonic() > self._roster_expiry:
                 try:
                     known = self._client.scheduler_info(n_workers=-1)["workers"].values()
                 except Exception:
                     raise self._gone() from None
-                self._roster = time.monotonic(), {str(each["name"]): each["resources"] for each in known}
-            return self._roster[1]
+                self._roster = {str(each["name"]): each["resources"] for each in known}
+                # The question costs the scheduler more as the cluster grows, so it is then asked less often.
+                lifetime_s = min(_POLL_S + _ROSTER_S_PER_WORKER * len(known), _MAX_ROSTER_S)
+                self._roster_expiry = time.monotonic() + lifetime_s
+            return self._roster
 
     def call(self, label: str, request: str, resources: Resources, meanwhile: Callable[[], None]) -> str:
         """A worker's reply. `meanwhile` is called now and then, and raises to give up."""
@@ -129,7 +143,8 @@ def work(
         await worker.close(executor_wait=False)
 
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
-    asyncio.run(serve())
+    with dask.config.set(WORKER_CONFIG):
+        asyncio.run(serve())
 
 
 def _unreachable(address: str) -> str:
