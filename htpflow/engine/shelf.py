@@ -93,6 +93,8 @@ class Shelf:
             entries = list(os.scandir(f"{self.folder}/{name}"))
         except OSError:
             return
+        if not entries:  # A kill or a full disk came between making a folder and filling it.
+            yield name
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
                 yield from self._walk(f"{name}/{entry.name}")

@@ -56,7 +56,7 @@ class Lost(ToolError):
     """A blob that a record names is neither in the store nor in a shared cache."""
 
     def __init__(self, file: File) -> None:
-        super().__init__("a file is missing from the store and the shared cache. Run again with --force.")
+        super().__init__("a file has left the store and the shared cache. `htpflow run --force` makes it.")
         self.file = file
 
 
@@ -163,7 +163,7 @@ class Store:
         """Wait for the uploads, unless an exception such as Ctrl-C's is on its way up."""
         for cache in self._caches():
             if sys.exception():
-                cache.stop_writing()
+                cache.stop()
             else:
                 cache.finish()
                 self.close()

@@ -5,6 +5,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from htpflow.engine.action import Action
@@ -126,6 +127,19 @@ def test_a_stopped_worker_ends_its_tool_and_the_action_goes_to_one_that_joins(tm
     assert statuses(running.result()) == ["ran"]
     assert list(cluster.store("joiner").glob("records/*"))
     cluster.workers["joiner"].terminate()
+
+
+def test_a_lost_scheduler_ends_the_wait(tmp_path, text, remote):
+    with running_cluster(tmp_path) as cluster, ThreadPoolExecutor() as pool:
+        running = pool.submit(build, tmp_path, Step("it", text), remote=remote, scheduler=cluster.address)
+        wait_until(lambda: list(remote.glob("v1/blobs/*")))
+        cluster.scheduler.kill()
+    assert "lost the scheduler" in str(running.result()["it"].error)
+
+
+def test_a_worker_listens_only_where_its_scheduler_is(cluster):
+    sockets = psutil.Process(cluster.workers["good"].pid).net_connections()
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
 def test_without_a_scheduler_the_error_says_so(tmp_path, text, remote, monkeypatch):

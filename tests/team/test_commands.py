@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import signal
+import socket
 import time
 
 import pytest
@@ -70,6 +72,29 @@ def test_the_cache_is_the_specs_unless_the_environment_names_one(tmp_path, built
     assert published(HTPFLOW_REMOTE="none") == published(HTPFLOW_REMOTE_READ_ONLY="1") == set()
     assert published(HTPFLOW_REMOTE="mine") == {tmp_path / "mine"}
     assert published() == {tmp_path / "mine", built / "team"}
+
+
+def test_status_counts_on_the_cache_and_sends_it_nothing_but_doit_does(tmp_path, built, remote):
+    built.env = {"HTPFLOW_REMOTE": str(remote)}
+    built.status().ok()
+    assert not remote.exists()
+    built.doit().ok()
+    second = checkout(built, tmp_path / "second", **built.env)
+    status = second.status().ok()
+    assert status.having("restored") == set(status.tasks)
+    assert not (second / "build").exists()
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_cache(built):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        built.env = {"HTPFLOW_REMOTE": url, "HTPFLOW_REMOTE_TIMEOUT": "600"}
+        shutil.rmtree(built / ".htpflow")
+        silent.settimeout(60)
+        with built.start("run", "net.yaml") as run, silent.accept()[0]:
+            run.send_signal(signal.SIGINT)
+            assert (run.communicate(timeout=30)[1], run.returncode) == ("", 130)
+    assert not list(built.folder.glob(".htpflow/v1/tmp/*"))
 
 
 def test_a_missing_extra_is_one_line(tmp_path, built):

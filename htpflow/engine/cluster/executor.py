@@ -64,6 +64,7 @@ class ClusterExecutor:
 
     def close(self) -> None:
         connection, self._connection = self._connection, ToolError("the run was stopped.")
+        self._transfers.link.stopped = True
         if connection and not isinstance(connection, ToolError):
             connection.close()
         self._store.finish_sharing()

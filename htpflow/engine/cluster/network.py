@@ -31,10 +31,9 @@ WORKER_CONFIG = {
     "distributed.admin.system-monitor.interval": "10s",
     "distributed.admin.system-monitor.gil.enabled": False,
 }
-_POLL_S = 0.5
+_POLL_S = 1
 _GATHER_S = 30
-_ROSTER_S_PER_WORKER = 0.1
-_MAX_ROSTER_S = 10
+_ROSTER_S = 1
 
 
 class Connection:
@@ -42,6 +41,7 @@ class Connection:
         self._address = address
         self._mutex = threading.Lock()
         self._roster: Offers = {}
+        self._addresses: set[str] = set()
         self._roster_expiry = 0.0
         self._closed = False
         # Its own reports are tracebacks, and its check of versions is looser than ours.
@@ -60,14 +60,18 @@ class Connection:
         with self._mutex:
             if time.monotonic() > self._roster_expiry:
                 try:
-                    known = self._client.scheduler_info(n_workers=-1)["workers"].values()
+                    self._update_roster()
                 except Exception:
                     raise self._gone() from None
-                self._roster = {str(each["name"]): each["resources"] for each in known}
-                # The question costs the scheduler more as the cluster grows, so it is then asked less often.
-                lifetime_s = min(_POLL_S + _ROSTER_S_PER_WORKER * len(known), _MAX_ROSTER_S)
-                self._roster_expiry = time.monotonic() + lifetime_s
+                self._roster_expiry = time.monotonic() + _ROSTER_S
             return self._roster
+
+    def _update_roster(self) -> None:
+        """The whole list is large, so it is fetched only when a worker has come or gone."""
+        if self._client.nthreads().keys() != self._addresses:
+            known = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
+            self._roster = {str(each["name"]): each["resources"] for each in known.values()}
+            self._addresses = set(known)
 
     def call(self, label: str, request: str, resources: Resources, meanwhile: Callable[[], None]) -> str:
         """A worker's reply. `meanwhile` is called now and then, and raises to give up."""

@@ -97,6 +97,12 @@ class SharedCache:
         """What this leaves unsent, the next run offers again."""
         self._writable = False
 
+    def stop(self) -> None:
+        """Give up the transfers that are under way."""
+        self._readable = self._writable = False
+        self._transfers.link.stopped = True
+        self._first_warning.acquire(blocking=False)  # What fails from now on is not the cache's fault.
+
     def finish(self) -> None:
         """Wait until all is sent."""
         while self._backlog:

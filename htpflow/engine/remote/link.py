@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 
 from htpflow.engine.remote.address import Address
 from htpflow.engine.settings import number_from_environment
-from htpflow.errors import HtpflowError
+from htpflow.errors import HtpflowError, ToolError
 
 T = TypeVar("T")
 Tick = Callable[[], None]
 
 _BLOCK_BYTES = 8 << 20
 _DEFAULT_TIMEOUT_S = 20
+_POLL_S = 0.1
 _TRANSFERS = 8
 
 
@@ -28,10 +29,11 @@ class Unavailable(Exception):
 
 
 class Link:
-    """A call is given up once it has made no progress for `timeout_s`."""
+    """A call is given up once it has made no progress for `timeout_s`, or once `stopped` is set."""
 
     def __init__(self, address: Address) -> None:
         self.timeout_s = number_from_environment("HTPFLOW_REMOTE_TIMEOUT") or _DEFAULT_TIMEOUT_S
+        self.stopped = False
         self._address = address
         self._connecting = threading.Lock()
         self._transfers = threading.Semaphore(_TRANSFERS)
@@ -146,7 +148,7 @@ class Link:
 
         def tick() -> None:
             nonlocal deadline
-            if abandoned:
+            if abandoned or self.stopped:
                 raise TimeoutError
             deadline = time.monotonic() + self.timeout_s
 
@@ -158,12 +160,14 @@ class Link:
             except Exception as error:
                 outcome.set_exception(Unavailable(f"cannot be {verb} ({_kind(error)})"))
 
-        threading.Thread(target=attempt, daemon=True).start()
-        while not wait([outcome], deadline - time.monotonic()).done:
-            if time.monotonic() >= deadline:
-                abandoned = True
+        if not self.stopped:
+            threading.Thread(target=attempt, daemon=True).start()
+        while not self.stopped:
+            if wait([outcome], _POLL_S).done:
+                return outcome.result()
+            if abandoned := time.monotonic() > deadline:
                 raise Unavailable(f"did not answer within {self.timeout_s:g} s (HTPFLOW_REMOTE_TIMEOUT)")
-        return outcome.result()
+        raise ToolError("the run was stopped.")
 
 
 def _protocols(files: Any) -> tuple[str, ...]:
