@@ -53,6 +53,7 @@ class Pipelines:
 
     @cached_property
     def _run(self) -> Run:
+        exit_on_signals()
         store = Store(default_root())
         pipelines = load_specs(self._specs, store.remember)
         options = Options(force=self._command.always)
@@ -86,7 +87,6 @@ class Pipelines:
             state.remove = lambda name: self._forget(names.get(name, []))
             state.remove_all = lambda: self._forget(list(self._run.tasks))
         elif self._command.name == "run":
-            exit_on_signals()
             state.close = self._finish
 
     def _finish(self) -> None:
@@ -155,6 +155,9 @@ def _is_ours(task: Any) -> bool:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # As in `doit | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
     except (HtpflowError, OSError) as exception:
         error = explain(exception)
         print_error(error)

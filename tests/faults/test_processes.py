@@ -109,3 +109,13 @@ def test_a_segfault_in_the_compiler_is_one_error_and_is_not_cached(built):
     assert [path.name for path in (built.build / "quantize").iterdir()] == ["error.log"]
     assert records(built) == before
     assert_no_litter(built)
+
+
+@pytest.mark.parametrize("command", ["htpflow", "doit"])
+def test_a_reader_that_hangs_up_ends_the_run_quietly(built, clean, command):
+    shutil.rmtree(built / "build")
+    with running(built, command) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", 141)
+    assert_nothing_half_written(built, clean)
+    assert_no_litter(built)
