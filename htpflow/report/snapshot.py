@@ -11,7 +11,10 @@ from htpflow.checks import Check, Status, worst
 from htpflow.errors import InputError
 from htpflow.profiles.profile import Profile
 
-_STAGES = ("model", "calibrate", "encodings", "convert", "quantize", "context", "verify", "bundle", "profile")
+_STAGES = (
+    "model", "calibrate", "encodings", "split", "convert", "quantize", "context", "verify", "bundle",
+    "profile",
+)  # fmt: skip
 _SIZED = ("context.bin", "bundle.dlc")
 
 
@@ -133,12 +136,14 @@ def _ordered(gates: Iterable[Gate]) -> dict[str, Gate]:
 def _read_gate(folder: Path, root: Path) -> Gate:
     try:
         sizes = [file.stat().st_size for name in _SIZED if (file := folder / name).exists()]
-        profile = folder / "profile.json"
+        report, profile = json.loads((folder / "gate.json").read_bytes()), folder / "profile.json"
+        # The sum of a split model's parts has all their rows, and reading those twice slows every rebuild.
+        is_read = profile.exists() and not ("part" in report and (folder.parent / profile.name).exists())
         gate = Gate(
             folder=folder.relative_to(root).as_posix(),
-            report=json.loads((folder / "gate.json").read_bytes()),
+            report=report,
             size_bytes=sum(sizes) if sizes else None,
-            profile=Profile.from_json(json.loads(profile.read_bytes())) if profile.exists() else None,
+            profile=Profile.from_json(json.loads(profile.read_bytes())) if is_read else None,
         )
         gate.stage, gate.status, gate.checks  # noqa: B018 (a missing field must show here, not mid-report)
     except (OSError, ValueError, LookupError, TypeError, InputError) as error:

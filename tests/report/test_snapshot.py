@@ -6,8 +6,8 @@ import pytest
 
 from htpflow.errors import InputError
 from htpflow.report.snapshot import Snapshot
-from tests.support.builds import write_build
-from tests.support.profiles import validate
+from tests.support.builds import write_build, write_gate
+from tests.support.profiles import estimate, validate
 
 
 def test_a_snapshot_holds_gates_in_stage_order_with_their_figures(tmp_path):
@@ -49,3 +49,13 @@ def test_the_gate_schema_takes_a_gate_and_refuses_an_unknown_status(tmp_path):
     validate(report, "gate")
     with pytest.raises(jsonschema.ValidationError):
         validate({**report, "status": "fine"}, "gate")
+
+
+def test_a_parts_profile_is_left_to_the_sum_once_there_is_one(tmp_path):
+    def profiled():
+        return [name for name, gate in Snapshot.read(tmp_path).gates.items() if gate.profile]
+
+    write_gate(tmp_path, "profile:SA8255:part1", profile=estimate(conv=2000), part="part1")
+    assert profiled() == ["profile:SA8255:part1"]
+    write_gate(tmp_path, "profile:SA8255", profile=estimate(conv=2000))
+    assert profiled() == ["profile:SA8255"]
