@@ -68,7 +68,8 @@ def raw_bytes(tensor: pb.TensorProto, folder: Path = Path()) -> bytes | memoryvi
     length = int(place.get("length", available))
     if not 0 <= length <= available:
         raise InputError(f"{place['location']} ends before the weights of {tensor.name}. Export it again.")
-    return np.memmap(path, np.uint8, "r", offset, (length,)).data if length else b""
+    # Given a Path, memmap resolves it, which takes longer than mapping.
+    return np.memmap(str(path), np.uint8, "r", offset, (length,)).data if length else b""
 
 
 def write_model(model: pb.ModelProto, path: Path, folder: Path = Path()) -> None:
