@@ -24,3 +24,4 @@ encodings:
     "present.*": {symmetric: true}   # attention then reads the cache in 16 bits, not 8
 split: {parts: 4}
 targets: [SM8650, SM8750]
+genai: {}   # `htpflow package` then writes the files for ONNX Runtime GenAI
