@@ -13,7 +13,7 @@ def test_random_edits_reverts_deletions_corruptions_and_kills(built, clean, tmp_
     machine = Mishaps(built, builds, seed=1)
     for _ in range(3):
         machine.round()
-    assert set(machine.counts) >= {"edit", "revert", "delete", "corrupt", "litter", "run"}
+    assert set(machine.counts) >= {"edit", "revert", "delete", "corrupt", "litter", "kill"}
 
 
 def test_the_comparison_notices_one_changed_byte(built, clean):
@@ -26,6 +26,7 @@ def test_the_comparison_notices_one_changed_byte(built, clean):
 def test_what_a_kill_leaves_while_the_folder_is_settled_is_cleared(built, clean):
     for name in (".partial", ".lock", ".report.123"):
         (built.build / name).touch()
+    (built.build / "context/SM8450").mkdir()
     complete(built).ok()
     assert_equal(built, clean)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.adb import unavailable
 
-_CLONE_NEWNS = 0x20000
+_CLONE_NEWNS, _CLONE_FS = 0x20000, 0x200
 
 
 class Disks:
@@ -40,6 +40,7 @@ def private_disks():
             _mount("--make-rprivate", "/")
             yield Disks()
         finally:
+            libc.unshare(_CLONE_FS)  # setns refuses while a thread that started inside still lives.
             assert libc.setns(outside.fileno(), _CLONE_NEWNS) == 0
             os.chdir(here)
 

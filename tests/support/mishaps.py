@@ -74,12 +74,15 @@ class Mishaps:
 
     def round(self):
         """Two mishaps, perhaps a killed run, and then a run that must put everything right."""
+        edits = self.counts["edit"]
         for _ in range(2):
             # Drawn from a bag, so that even a short test meets each.
             everything = [self.edit, self.revert, self.delete, self.corrupt, self.corrupt, self.litter]
             self._pending = self._pending or self._random.sample(everything, len(everything))
             self._pending.pop()()
-        finished, written = self._killed_run() if self._random.random() < 0.7 else (set(), {})
+        # An edit brings the most work, and so the most moments at which to die.
+        kill = self._random.random() < (0.9 if self.counts["edit"] > edits else 0.3)
+        finished, written = self._killed_run() if kill else (set(), {})
         state, command = self._states[-1], self._random.choice(list(COMMANDS))
         outcome = complete(self._project, command)
         self._tell("run", f"{command} ran {sorted(ran(outcome))}")
