@@ -7,6 +7,7 @@
 Trouble with the cache raises Unavailable or Damaged.
 """
 
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from htpflow.engine.digests import CHUNK_BYTES, Fingerprint, fingerprint_file
 from htpflow.engine.remote import entries
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.entries import Damaged
-from htpflow.engine.remote.link import Link
+from htpflow.engine.remote.link import Link, Unavailable
 from htpflow.engine.store import FORMAT, Store
 from htpflow.errors import InputError, explain
 
@@ -25,6 +26,7 @@ class Transfers:
     def __init__(self, address: Address, store: Store) -> None:
         self.link = Link(address)
         self._store = store
+        self._uploading: dict[str, threading.Lock] = {}
 
     def has(self, kind: str, key: str) -> bool:
         return self.link.size(_name(kind, key)) is not None
@@ -65,8 +67,13 @@ class Transfers:
         """Gives the file as others can fetch it. `again` replaces a copy that may be damaged."""
         file = file if file.sha256 else replace(file, sha256=fingerprint_file(self._store.path(file))[2])
         name = _name("blobs", file.sha256)
-        if again or self.link.size(name) != file.size:
-            self.link.write(name, _unchanged(self._store.path(file), file))
+        with self._uploading.setdefault(name, threading.Lock()):
+            if again or self.link.size(name) != file.size:
+                try:
+                    self.link.write(name, _unchanged(self._store.path(file), file))
+                except Unavailable:  # Some servers fail one of two machines that write the same name at once.
+                    if again or self.link.size(name) != file.size:
+                        self.link.write(name, _unchanged(self._store.path(file), file))
         return replace(file, source=None)
 
 
