@@ -12,7 +12,8 @@ from htpflow.profiles.tables import printable
 from htpflow.spec.pipeline import Pipeline
 
 PRELOAD = ("numpy", "htpflow.graph.tensors", "onnxruntime")
-_CLUSTER_THREADS = 1024
+# Not more, because doit wakes every idle thread whenever a task ends.
+_CLUSTER_THREADS = 256
 
 
 def executor_for(store: Store, pipelines: Sequence[Pipeline], scheduler: str | None = None) -> Executor:
