@@ -11,9 +11,7 @@ import onnx.parser
 from figures import Figure, build, main
 from measuring import HTPFLOW, run
 
-PARTS, LAYERS, HEADS, HEAD_SIZE = 8, 32, 4, 64
-WIDTH = HEADS * HEAD_SIZE
-EDITED = "up13"
+PARTS, HEADS, CALIBRATION_TOKENS = 8, 4, 64
 LAYER = """
     n# = LayerNormalization(x#, gain#)
     q# = MatMul(n#, query#)  qs# = Reshape(q#, heads)  qt# = Transpose<perm=[1,0,2]>(qs#)
@@ -24,32 +22,29 @@ LAYER = """
     m# = LayerNormalization(r#, gain#)  u# = MatMul(m#, up#)  g# = Gelu(u#)  d# = MatMul(g#, down#)
     NEXT = Add(r#, d#)
 """
-SHAPES = {
-    **dict.fromkeys(("query", "key", "value", "out"), (WIDTH, WIDTH)),
-    "up": (WIDTH, 4 * WIDTH),
-    "down": (4 * WIDTH, WIDTH),
-}
 
 
-def write_model(path, tokens, gain=1.0):
+def write_model(path, layers, width, gain=1.0):
     """`gain` scales one weight."""
-    body = "".join(LAYER.replace("#", str(n)).replace("NEXT", f"x{n + 1}") for n in range(LAYERS))
-    ends = f"(float[{tokens},{WIDTH}] x0) => (float[{tokens},{WIDTH}] x{LAYERS})"
+    body = "".join(LAYER.replace("#", str(n)).replace("NEXT", f"x{n + 1}") for n in range(layers))
+    ends = f"(float[tokens,{width}] x0) => (float[tokens,{width}] x{layers})"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> encoder {ends} {{{body}}}')
+    shapes = dict.fromkeys(("query", "key", "value", "out"), (width, width))
+    shapes |= {"up": (width, 4 * width), "down": (4 * width, width)}
     random = np.random.default_rng(0)
-    weights = {"heads": np.array([tokens, HEADS, HEAD_SIZE]), "merged": np.array([tokens, WIDTH])}
-    for n in range(LAYERS):
-        weights[f"gain{n}"] = np.float32(random.uniform(0.5, 1.5, WIDTH))
-        weights |= {f"{name}{n}": np.float32(random.normal(0, 0.02, shape)) for name, shape in SHAPES.items()}
-    weights[EDITED] *= gain
+    weights = {"heads": np.array([-1, HEADS, width // HEADS]), "merged": np.array([-1, width])}
+    for n in range(layers):
+        weights[f"gain{n}"] = np.float32(random.uniform(0.5, 1.5, width))
+        weights |= {f"{name}{n}": np.float32(random.normal(0, 0.02, shape)) for name, shape in shapes.items()}
+    weights["up5"] *= gain
     model.graph.initializer.extend(onnx.numpy_helper.from_array(each, name) for name, each in weights.items())
     onnx.save(model, path)
 
 
-def write_spec(spec, **encodings):
+def write_spec(spec, tokens, **encodings):
     sections = {
-        "model": "model.onnx",
-        "encodings": {"precision": "w8a16", "calibration": "data.npz", **encodings},
+        "model": {"path": "model.onnx", "dims": {"tokens": tokens}},
+        "encodings": {"precision": "w8a16", **encodings},
         "targets": ["SM8650"],
         "profile": {"route": "hextimate", "soc": "SA8255"},
     }
@@ -66,20 +61,21 @@ def reprofile(spec):
 
 
 def measure(folder, args):
-    tokens, specs = args.tokens, [folder / "whole.yaml", folder / "split.yaml"]
-    write_model(folder / "model.onnx", tokens)
-    np.savez(folder / "data.npz", x0=np.float32(np.random.default_rng(1).normal(size=(tokens, WIDTH))))
-    write_spec(specs[0])
+    specs = [folder / "whole.yaml", folder / "split.yaml"]
+    write_model(folder / "model.onnx", args.layers, args.width)
+    sample = np.random.default_rng(1).standard_normal((CALIBRATION_TOKENS, args.width), np.float32)
+    np.savez(folder / "data.npz", x0=sample)
+    write_spec(specs[0], CALIBRATION_TOKENS, calibration="data.npz")
     run(folder, *HTPFLOW, "freeze", specs[0].name, "-o", "ranges.json")
     for spec in specs:
-        write_spec(spec, ranges="ranges.json")
+        write_spec(spec, args.tokens, ranges="ranges.json")
         reprofile(spec)
 
     def override(spec, amount):
-        write_spec(spec, ranges="ranges.json", overrides={"u13": {"range": [-amount, amount]}})
+        write_spec(spec, args.tokens, ranges="ranges.json", overrides={"u5": {"range": [-amount, amount]}})
 
     def edit_weight(_, amount):
-        write_model(folder / "model.onnx", tokens, 1 + amount / 1000)
+        write_model(folder / "model.onnx", args.layers, args.width, 1 + amount / 1000)
 
     for name, edit in (("One override", override), ("One edited weight", edit_weight)):
         results = {spec.stem: [] for spec in specs}
@@ -96,10 +92,8 @@ def measure(folder, args):
 
 
 def add_arguments(parser):
-    parser.add_argument("--rounds", type=int, default=3, help="edits of each kind (default: 3)")
-    parser.add_argument(
-        "--tokens", type=int, default=1024, help="more take longer to compile (default: 1024)"
-    )
+    for name, default in {"rounds": 3, "layers": 16, "width": 128, "tokens": 2048}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
 
 
 if __name__ == "__main__":
