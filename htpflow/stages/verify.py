@@ -18,6 +18,7 @@ from htpflow.stages.diagnosis import Diagnosis
 from htpflow.stages.model import Model
 from htpflow.stages.numeric_checks import loses_accuracy, numeric_checks
 from htpflow.stages.split import part_files
+from htpflow.stages.split_checks import cuts_match
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify_samples import input_list, raw_samples, sample_data, whole_io
 from htpflow.toolchains import toolchain_for
@@ -75,11 +76,14 @@ class Verification(Stage):
             # Also when it loses accuracy, so that a lowered bound finds this made.
             "screening": None if self.pipeline.split else diagnosis.screening(),
             "ranking": diagnosis.ranking() if loses else None,
+            "parts": {part: self._compiled_io(job, part) for part in self.pipeline.parts},
         }
         return Made(files | dict(compared.files), evidence)
 
     def check(self, made: Made) -> Iterator[Check]:
-        return numeric_checks(made.evidence, self.pipeline, self.runner)
+        if self.pipeline.split:
+            yield cuts_match(made.evidence["parts"])
+        yield from numeric_checks(made.evidence, self.pipeline, self.runner)
 
     def causes(self, job: Job) -> Causes:
         inputs = self.graph.verify_inputs
@@ -90,13 +94,15 @@ class Verification(Stage):
         lsb = [output["max_lsb"] for output in outputs if output["max_lsb"] is not None]
         return f"{min(output['sqnr_db'] for output in outputs):.1f} dB" + (f", {max(lsb)} LSB" if lsb else "")
 
+    def _compiled_io(self, job: Job, part: str) -> Io:
+        """As the part's context says."""
+        built = job.made(Context(self.pipeline, target=self.target or self.pipeline.targets[0], part=part))
+        graphs: dict[str, Io] = {graph["name"]: graph for graph in built.evidence["context"]["graphs"]}
+        return graphs[graph_name(self.graph)]
+
     def _replay_files(self, job: Job, part: str, converted: Made, inputs: Files, count: int) -> Files:
         """What qnn-net-run needs to run a part on the same inputs."""
-        built = job.made(Context(self.pipeline, target=self.target or self.pipeline.targets[0], part=part))
-        graphs = {graph["name"]: graph for graph in built.evidence["context"]["graphs"]}
-        listed = input_list(
-            converted.evidence["io"]["inputs"], graphs[graph_name(self.graph)]["inputs"], count
-        )
+        listed = input_list(converted.evidence["io"]["inputs"], self._compiled_io(job, part)["inputs"], count)
         files = {
             **under("inputs", inputs),
             "input_list.txt": job.put(listed),

@@ -107,8 +107,26 @@ def test_one_edited_weight_rebuilds_one_part(eight_parts):
 def test_verify_chains_the_parts_and_the_profile_adds_them_up(_eight_parts):
     checks = _eight_parts.checks("verify:SM8650")
     assert checks["sqnr"]["data"]["sqnr_db"] > 20
+    assert checks["cuts-match"]["subjects"] == [f"t{n}" for n in range(1, 8)]
     cycles = [_eight_parts.json(f"profile/SA8255/{part}/profile.json")["total"]["cycles"] for part in PARTS]
     assert _eight_parts.json("profile/SA8255/profile.json")["total"]["cycles"] == sum(cycles) > 0
+
+
+@pytest.mark.parametrize(
+    "sections", [{}, {"encodings": {"precision": "fp16"}}, {"io": {"dtype": "float"}}], ids=str
+)
+def test_indices_flags_and_an_output_cross_a_cut_on_the_emulator(project, sections):
+    text = """(float[4,32] x, int64[4] ids, float[4] unread) => (float[4,32] a, float[4,32] y) {
+        a = MatMul(x, v)  rows = Cast<to=6>(ids)  flags = Greater(x, zero)
+        b = MatMul(a, w)  c = Gather(b, rows)  y = Where(flags, c, x)
+    }"""
+    x = np.random.default_rng(0).choice(np.float32([-1, -0.5, 0.5, 1]), (4, 4, 32))
+    source = model(text, v=(32, 32), w=(32, 32), zero=np.float32(0))
+    save(project, source, x=x, ids=np.tile([3, 1, 0, 0], (4, 1)))
+    project.spec(split={"at": [["a", "rows", "flags"]]}, **sections).run("--stage", "verify").ok()
+    checks = project.checks("verify:SM8650")
+    assert set(checks["cuts-match"]["subjects"]) == {"a", "rows", "flags"}
+    assert checks["sqnr"]["data"]["sqnr_db"] > 30
 
 
 def test_a_part_has_its_own_encodings_and_no_others(project):

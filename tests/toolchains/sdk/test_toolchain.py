@@ -104,3 +104,10 @@ def test_several_graphs_keep_their_names_in_one_context(project, sdk):
     project.spec(toolchain="sdk", model="model.onnx", graphs=graphs, io={"layout": "channel_last"})
     project.run("--stage", "context").ok()
     assert list(project.json("context/SM8650/op_mapping.json")["graphs"]) == ["one", "two"]
+
+
+def test_a_split_model_goes_through_the_sdk_part_by_part(project):
+    project.spec(toolchain="sdk", split={"at": ["head/y"]}).run().ok()
+    assert all((project.build / f"convert/part{n}/model_encoded.dlc").is_file() for n in (1, 2))
+    checks = project.checks("verify:SM8650")
+    assert (checks["cuts-match"]["status"], len(checks["cuts-match"]["subjects"])) == ("pass", 1)
