@@ -50,6 +50,7 @@ class Run:
         self.session = self._session(store, (s for pipeline in pipelines for s in final_stages(pipeline)))
         self.reasons = Reasons(self.session)
         self._executor, self._progress = executor, progress
+        self._forced = set(self.tasks if options.force else ())
         self._asked: dict[str, Task] = {}
         self.built: dict[str, Result] = {}
         self.moved: dict[str, str] = {}
@@ -62,12 +63,16 @@ class Run:
         return self.session.tasks
 
     def select(self, stage: str | None) -> dict[str, Task]:
-        """A stage, or a prefix within it such as "context:SM8650", with all that it needs."""
+        """A stage, or a prefix within it such as "context:SM8650", with all that it needs.
+
+        Only the stage itself is then forced, so that measuring again does not calibrate again.
+        """
         if stage is None:
             return self.tasks
         wanted = f"{stage.lower()}:"
         within = {name: name.partition(":")[2] for name in self.tasks}
         if chosen := [self.tasks[name] for name in within if f"{within[name].lower()}:".startswith(wanted)]:
+            self._forced &= {task.name for task in chosen}
             return with_needs(chosen)
         stages = dict.fromkeys(name.partition(":")[0] for name in within.values())
         advice = did_you_mean(stage, [*stages, *within.values()])
@@ -92,7 +97,7 @@ class Run:
     def is_current(self, task: Task) -> bool:
         self._asked[task.name] = task
         result = self.session.probe(task)
-        return result.status == "fresh" and not result.outdated and not self.options.force
+        return result.status == "fresh" and not result.outdated and task.name not in self._forced
 
     def why(self, task: Task) -> str:
         result = self.session.probe(task)
@@ -104,11 +109,13 @@ class Run:
                 return Result(task, "blocked")
             self._building += 1
         try:
-            if self.options.force or self.session.probe(task).status == "stale":
+            forced = task.name in self._forced
+            if forced or self.session.probe(task).status == "stale":
                 self._progress.started(task.name)
-            result = self.session.build(task, self._executor, force=self.options.force)
+            result = self.session.build(task, self._executor, force=forced)
             if result.usable or not self._stopping:
-                self.built[task.name] = result = replace(result, why=self._why_after(result))
+                why = "forced" if forced else self.reasons.why(result)
+                self.built[task.name] = result = replace(result, why=why)
                 self._progress.finished(result)
             return result
         finally:
@@ -161,9 +168,6 @@ class Run:
 
     def _session(self, store: Store, tasks: Iterable[Task]) -> Session:
         return Session(tasks, store, self.options.build, strict=self.options.strict)
-
-    def _why_after(self, result: Result) -> str:
-        return "forced" if self.options.force else self.reasons.why(result)
 
     def _result(self, task: Task) -> Result:
         if built := self.built.get(task.name):

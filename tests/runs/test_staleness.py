@@ -96,6 +96,10 @@ def test_an_override_that_changes_no_encoding_stops_at_encodings(built):
     assert built.run().ok().ran == {"encodings"}
 
 
+def test_force_with_a_stage_runs_that_stage_alone(built):
+    assert built.run("--force", "--stage", "profile").ok().ran == {"profile:SA8255"}
+
+
 def test_a_new_last_target_compiles_for_that_soc_alone(built):
     records = set((built / ".htpflow/v1/records").iterdir())
     outcome = built.spec(**TWO_TARGETS | {"targets": ["SM8550", "SM8650", "SM8750"]}).run().ok()
