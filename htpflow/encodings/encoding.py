@@ -159,10 +159,3 @@ def covering_weight(
     within = (2,) if block_size else tuple(range(1, groups.ndim))
     encoding = covering(groups.min(within), groups.max(within), bits, symmetric=symmetric)
     return replace(encoding, axis=axis, block_size=block_size)
-
-
-def sqnr_db(reference: Array, other: Array) -> float:
-    """At most 200, which stands for no error."""
-    signal = float(np.square(reference, dtype=np.float64).sum())
-    noise = float(np.square(reference - other, dtype=np.float64).sum())
-    return float(10 * np.log10(signal / noise)) if signal * 1e-20 < noise and signal else 200.0

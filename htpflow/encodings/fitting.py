@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from htpflow.encodings.encoding import Encoding, sqnr_db
+from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.network import Network
 from htpflow.encodings.ops import channel_axis, takes_blocks
 from htpflow.errors import InputError
+from htpflow.graph.sqnr import sqnr_db
 
 
 def fitted(network: Network, encodings: Mapping[str, Encoding], label: str) -> dict[str, Encoding]:

@@ -11,11 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from htpflow.encodings.blocks import moved_to_grid
-from htpflow.encodings.encoding import Encoding, sqnr_db
+from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.network import Network, rewired
 from htpflow.encodings.ops import make_node
 from htpflow.encodings.steps import Step, bias_steps, plan_step
 from htpflow.graph.proto import pb
+from htpflow.graph.sqnr import sqnr_db
 from htpflow.graph.tensors import CODES, Array, from_array
 
 _IR_VERSION = 10

@@ -2,15 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from htpflow.graph.proto import pb
 from htpflow.graph.runtime import open_session, seeded_inputs
-from htpflow.graph.tensors import DTYPES, Array
+from htpflow.graph.sqnr import agreement_db
+from htpflow.graph.tensors import DTYPES
 from htpflow.graph.topology import replace_all
-
-# Stands for identical outputs, since JSON has no infinity.
-_MAX_DB = 200.0
 
 
 def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> dict[str, Any]:
@@ -31,7 +27,7 @@ def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> 
     except Exception as error:
         return {"error": _reason(error)}
     outputs = zip(prepared.graph.output, expected, actual, strict=True)
-    return {"sqnr_db": {value.name: _sqnr_db(want, got) for value, want, got in outputs}}
+    return {"sqnr_db": {value.name: agreement_db(want, got) for value, want, got in outputs}}
 
 
 def _exact(source: pb.ModelProto) -> pb.ModelProto:
@@ -47,16 +43,3 @@ def _exact(source: pb.ModelProto) -> pb.ModelProto:
 
 def _reason(error: Exception) -> str:
     return str(error).rpartition(" : ")[2].strip().partition("\n")[0].rstrip(".")[:300]
-
-
-def _sqnr_db(expected: Array, actual: Array) -> float:
-    if np.shape(expected) != np.shape(actual):
-        return -_MAX_DB
-    want, got = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
-    finite = np.isfinite(want)
-    if not np.array_equal(want[~finite], got[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
-        return -_MAX_DB
-    signal, noise = np.square(want[finite]).sum(), np.square(want[finite] - got[finite]).sum()
-    if not (signal and noise):
-        return -_MAX_DB if noise else _MAX_DB
-    return round(float(np.clip(10 * np.log10(signal / noise), -_MAX_DB, _MAX_DB)), 1)

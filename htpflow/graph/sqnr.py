@@ -48,6 +48,15 @@ def sqnr_db(reference: Array, other: Array) -> float:
     return powers(reference, other).db
 
 
+def agreement_db(expected: Array, actual: Array) -> float:
+    """Of two forms of one model, which agree also where both give NaN."""
+    if np.shape(expected) != np.shape(actual):
+        return WORST_DB
+    expected, actual = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
+    counts = ~(np.isnan(expected) & np.isnan(actual))
+    return round(sqnr_db(expected[counts], actual[counts]), 1)
+
+
 def _sums(reference: Array, other: Array) -> Powers:
     # Not np.dot: BLAS sums in an order that depends on the number of cores.
     values = reference.astype(np.float64)

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from htpflow.encodings.encoding import covering, sqnr_db
+from htpflow.encodings.encoding import covering
 from htpflow.encodings.statistics import Statistics, measure
+from htpflow.graph.sqnr import sqnr_db
 
 
 @given(arrays(np.float32, (6, 5), elements=st.floats(-1e9, 1e9, width=32)), st.permutations(range(6)))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from htpflow.graph.sqnr import BEST_DB, WORST_DB, powers, sqnr_db
+from htpflow.graph.sqnr import BEST_DB, WORST_DB, agreement_db, powers, sqnr_db
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,12 @@ from htpflow.graph.sqnr import BEST_DB, WORST_DB, powers, sqnr_db
 )
 def test_sqnr(reference, other, db):
     assert sqnr_db(np.array(reference), np.array(other)) == db
+
+
+def test_two_models_agree_on_a_shared_nan_but_not_across_shapes():
+    assert agreement_db(np.array([np.nan, 10]), np.array([np.nan, 11])) == 20
+    assert agreement_db(np.array([np.nan, 10]), np.array([0, 10])) == WORST_DB
+    assert agreement_db(np.ones((1, 2)), np.ones(2)) == WORST_DB
 
 
 def test_samples_pool_as_one_long_array():

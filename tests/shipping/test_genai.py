@@ -7,8 +7,8 @@ from dataclasses import replace
 import onnxruntime as ort
 import pytest
 
-from htpflow.encodings.encoding import sqnr_db
 from htpflow.errors import InputError, SpecError
+from htpflow.graph.sqnr import sqnr_db
 from htpflow.runs.shipping.genai import genai_files
 from htpflow.runs.shipping.graphs import Artifact, ShippedGraph, choose
 from htpflow.spec.load import load_specs
