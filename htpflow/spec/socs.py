@@ -25,6 +25,11 @@ class Soc:
         """SoCs of one class compute the same bits."""
         return "v68 and v69" if self.arch < 73 else "v73 and up"
 
+    @property
+    def wide_weights(self) -> bool:
+        """Whether a weight, or the second operand of a product, can have 16 bits."""
+        return self.arch >= 73
+
 
 @cache
 def all_socs() -> tuple[Soc, ...]:

@@ -18,8 +18,6 @@ from htpflow.stages.verify_samples import raw_samples, whole_io
 
 Evidence = Mapping[str, Any]
 
-_FIRST_ARCH_WITH_WIDE_WEIGHTS = 73
-
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -103,4 +101,4 @@ class Diagnose(Stage):
 
 
 def takes_wide_weights(pipeline: Pipeline) -> bool:
-    return all(target.soc.arch >= _FIRST_ARCH_WITH_WIDE_WEIGHTS for target in pipeline.targets)
+    return all(target.soc.wide_weights for target in pipeline.targets)

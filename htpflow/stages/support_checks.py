@@ -22,7 +22,7 @@ _LIMITS = {
         "Quantize those tensors, to 16 bits if need be, or drop the target.",
     ),
     "16-bit weights": Limit(
-        lambda soc: soc.arch >= 73,
+        lambda soc: soc.wide_weights,
         "a 16-bit weight or second operand needs arch v73 or later",
         "Give those tensors bits: 8 under encodings.overrides, or drop the target.",
     ),
