@@ -113,7 +113,8 @@ def _own_cost(folder, layers, channels):
     """The stages before the vendor's tools, and a run with nothing to do, which judges every gate."""
     write_chain(folder, layers, channels, targets=["SM8650"], gates={"min_sqnr_db": -100})
     memory = peak_mb(folder, *BUILD, "--stage", "convert")
-    time = seconds(folder, *BUILD, "--stage", "convert", "--force")
+    shutil.rmtree(folder / ".htpflow")
+    time = seconds(folder, *BUILD, "--stage", "convert")
     run(folder, *BUILD)
     time += seconds(folder, *BUILD)
     shutil.rmtree(folder)

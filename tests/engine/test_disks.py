@@ -1,6 +1,5 @@
 """Full and read-only disks: real ones, mounted where only the test's own processes see them."""
 
-import ctypes
 import json
 
 import pytest
@@ -10,15 +9,11 @@ from htpflow.errors import ToolError
 from tests.support.disks import private_disks
 from tests.support.toy import Step, build, statuses
 
-CLONE_FS = 0x200
-
 
 @pytest.fixture
 def disks():
     with private_disks() as disks:
         yield disks
-        # A thread cannot leave the namespace while it shares its folders with a transfer's, which may linger.
-        ctypes.CDLL(None).unshare(CLONE_FS)
 
 
 @pytest.fixture
