@@ -44,6 +44,6 @@ def _folders(source: Path) -> list[Path]:
 
 
 def _is_pipeline(folder: Path) -> bool:
-    """Its gates lie in folders that are named for their stages."""
+    """Its gates lie in the folders that their tasks name. A pipeline may itself be called `model`."""
     gates = Snapshot.read(folder).gates.values() if folder.is_dir() else ()
-    return any(gate.folder.partition("/")[0] == gate.stage for gate in gates)
+    return any(gate.name == gate.task.partition(":")[2] for gate in gates)

@@ -157,6 +157,13 @@ def test_the_command_rewrites_the_reports_and_prints_their_paths(
     assert capsys.readouterr().out.split() == written == [f"build/{name}/report.html" for name in names]
 
 
+def test_the_command_does_not_take_a_pipeline_called_model_for_a_stage(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_build(Path("build/model"))
+    command(report_command)
+    assert capsys.readouterr().out == "build/model/report.html\n"
+
+
 def test_the_command_keeps_a_runs_diff_until_the_folder_changes(tmp_path):
     previous = write_build(tmp_path, size=1000)
     report = write_report(tmp_path, write_build(tmp_path, size=1500), previous)
