@@ -2,14 +2,13 @@
 
 import argparse
 import importlib
-import io
 import os
 import sys
 from collections.abc import Sequence
 
 from htpflow import __version__
 from htpflow.errors import explain
-from htpflow.report.progress import print_error
+from htpflow.report.progress import print_any_name, print_error
 
 # Each is a module here, with a docstring, `add_arguments(parser)` and `run(args)`.
 COMMANDS = (
@@ -20,9 +19,7 @@ _EPILOG = "Exit codes: 0 success, 1 a gate failed, 2 a bad spec or input, 3 a to
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # Tensor names outlive narrow locales.
+    print_any_name()
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         args = _parser(arguments).parse_args(arguments)

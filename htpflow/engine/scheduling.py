@@ -55,12 +55,15 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
     return found
 
 
-def doit_tasks(tasks: Mapping[str, Task], builder: Builder) -> Iterator[dict[str, Any]]:
+def doit_tasks(
+    tasks: Mapping[str, Task], builder: Builder, escaped: list[Exception]
+) -> Iterator[dict[str, Any]]:
+    """What a build raises goes into `escaped`, for the caller to raise: doit would swallow it."""
     for name, within in members(tasks).items():
         if task := tasks.get(name):
             yield {
                 "name": name,
-                "actions": [_action(builder, task)],
+                "actions": [_action(builder, task, escaped)],
                 "uptodate": [_IsCurrent(builder, [task])],
                 "task_dep": [need.name for need in task.needs()],
                 "io": {"capture": False},  # With threads, capturing leaves sys.stdout swapped for good.
@@ -72,16 +75,23 @@ def doit_tasks(tasks: Mapping[str, Task], builder: Builder) -> Iterator[dict[str
 
 def schedule(tasks: Mapping[str, Task], builder: Builder, *, jobs: int, keep_going: bool) -> None:
     """Give every task its turn, as `doit` would."""
-    control = TaskControl([dict_to_task(task) for task in doit_tasks(tasks, builder) if task["actions"]])
+    escaped: list[Exception] = []
+    control = TaskControl([dict_to_task(it) for it in doit_tasks(tasks, builder, escaped) if it["actions"]])
     control.process(list(tasks))
     state = Dependency(SqliteDB, DOIT_SETTINGS["dep_file"])
     runner = MThreadRunner(state, ZeroReporter(sys.stderr, {}), continue_=keep_going, num_process=jobs)
     runner.run_all(control.task_dispatcher())
+    if escaped:
+        raise escaped[0]
 
 
-def _action(builder: Builder, task: Task) -> Callable[[], BaseFail | None]:
+def _action(builder: Builder, task: Task, escaped: list[Exception]) -> Callable[[], BaseFail | None]:
     def build() -> BaseFail | None:
-        result = builder.build(task)
+        try:
+            result = builder.build(task)
+        except Exception as exception:
+            escaped.append(exception)
+            return TaskError(str(exception), report=False)
         if result.error:
             return TaskError(str(result.error), report=False)
         return None if result.usable else TaskFailed("its gate failed", report=False)
@@ -99,4 +109,5 @@ class _IsCurrent:
     def __repr__(self) -> str:
         """`doit info` prints this as the reason."""
         stale = (task for task in self._tasks if not self._builder.is_current(task))
-        return next((f"{task.name}: {self._builder.why(task)}" for task in stale), "up to date")
+        reasons = (f"{task.name}: {self._builder.why(task) or 'its gate fails'}" for task in stale)
+        return next(reasons, "up to date")

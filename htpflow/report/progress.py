@@ -1,5 +1,6 @@
 """A run's lines as it goes: plain ones in CI, with spinners for the running tasks on a terminal."""
 
+import io
 import os
 import sys
 import threading
@@ -49,6 +50,13 @@ class Progress:
             self._spinners.console.out(printable(line), highlight=False)
         else:
             print(printable(line), file=self._stream, flush=True)
+
+
+def print_any_name() -> None:
+    """Tensor names outlive narrow locales."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def print_error(error: HtpflowError | str) -> None:

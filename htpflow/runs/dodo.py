@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,12 +16,13 @@ from doit.reporter import ConsoleReporter
 from htpflow.engine.scheduling import DOIT_SETTINGS, doit_tasks, matching, members
 from htpflow.engine.shelf import MANIFEST
 from htpflow.engine.store import Store, default_root
-from htpflow.errors import HtpflowError, explain
-from htpflow.report.progress import Progress, print_error
+from htpflow.errors import explain
+from htpflow.report.progress import Progress, print_any_name, print_error
 from htpflow.runs.closing import print_closing
 from htpflow.runs.doit_command import DoitCommand
 from htpflow.runs.executors import executor_for
 from htpflow.runs.run import Options, Run
+from htpflow.runs.settle import REPORT
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
 
@@ -38,6 +39,7 @@ class Pipelines:
     def __init__(self, *specs: str | os.PathLike[str]) -> None:
         self._specs = [Path(spec) for spec in specs or ["pipelines"]]
         self._command = DoitCommand.parse(sys.argv[1:])
+        self._escaped: list[Exception] = []
         # doit looks for this on every name in the dodo.py. On the class, it would find it twice.
         self.create_doit_tasks = self._create_doit_tasks
 
@@ -54,6 +56,7 @@ class Pipelines:
     @cached_property
     def _run(self) -> Run:
         exit_on_signals()
+        print_any_name()
         store = Store(default_root())
         pipelines = load_specs(self._specs, store.remember)
         options = Options(force=self._command.always)
@@ -65,9 +68,11 @@ class Pipelines:
             names = members(run.tasks)
             self._refuse_unknown(names)
         self._take_over_state(names)
-        for task in doit_tasks(run.tasks, run):
+        for task in doit_tasks(run.tasks, run, self._escaped):
             name = task.pop("name")
-            clean = [_Clean(run.options.build, name)]
+            # The stem of a matrix has no folder of its own.
+            groups = dict.fromkeys(run.tasks[member].group for member in names[name])
+            clean = [_Clean(run.options.build / group, name.split(":")[1:]) for group in groups]
             yield task | {"basename": name, "clean": clean, "meta": {"htpflow": True}}
 
     def _refuse_unknown(self, names: dict[str, list[str]]) -> None:
@@ -81,13 +86,13 @@ class Pipelines:
                 matching(name, names)
 
     def _take_over_state(self, names: dict[str, list[str]]) -> None:
-        """The store stands in for doit's database, so it hears when that forgets a task, or closes."""
+        """The store hears when doit's database forgets a task, or closes. The dodo's own tasks need both."""
         state = Globals.dep_manager
-        if self._command.name == "forget":
-            state.remove = lambda name: self._forget(names.get(name, []))
-            state.remove_all = lambda: self._forget(list(self._run.tasks))
+        if self._command.name in ("forget", "clean"):
+            state.remove = _both(state.remove, lambda name: self._forget(names.get(name, [])))
+            state.remove_all = _both(state.remove_all, lambda: self._forget(list(self._run.tasks)))
         elif self._command.name == "run":
-            state.close = self._finish
+            state.close = _both(state.close, self._finish)
 
     def _finish(self) -> None:
         interrupted = sys.exception() is not None
@@ -102,6 +107,8 @@ class Pipelines:
                 for match in matching(name, selected)
             )
             results = self._run.finish(self._run.tasks[task] for name in chosen for task in selected[name])
+            if self._escaped:
+                raise self._escaped[0]
             if not interrupted:
                 print_closing(self._run, results, sys.stdout)
 
@@ -114,21 +121,29 @@ class Pipelines:
                 session.store.forget(action)
 
 
+def _both(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
+    def call(*arguments: str) -> None:
+        first(*arguments)
+        second(*arguments)
+
+    return call
+
+
 @dataclass(frozen=True)
 class _Clean:
-    build: Path
-    name: str
+    pipeline: Path
+    within: list[str]
 
     def __call__(self, dryrun: bool) -> None:
-        group, _, within = self.name.partition(":")
-        folder = self.build.joinpath(group, *within.split(":"))
+        folder = self.pipeline.joinpath(*self.within)
         if folder.is_dir() and not dryrun:
-            (self.build / group / MANIFEST).unlink(missing_ok=True)
+            for name in (MANIFEST, REPORT):
+                (self.pipeline / name).unlink(missing_ok=True)
             shutil.rmtree(folder)
 
     def __repr__(self) -> str:
         """`doit clean` prints this without its first character."""
-        return f" remove {self.build.joinpath(*self.name.split(':'))}"
+        return f" remove {self.pipeline.joinpath(*self.within)}"
 
 
 class _Reporter(ConsoleReporter):  # type: ignore[misc]
@@ -158,7 +173,9 @@ def _plain_errors() -> Iterator[None]:
     except BrokenPipeError:  # As in `doit | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
-    except (HtpflowError, OSError) as exception:
+    except Exception as exception:
+        if os.environ.get("HTPFLOW_TRACEBACK"):
+            raise
         error = explain(exception)
         print_error(error)
         raise SystemExit(error.exit_code) from None

@@ -42,7 +42,7 @@ def test_clean_removes_a_folder_and_the_store_brings_it_back(built):
     built.doit("clean", "--dry-run", "net:context").ok()
     assert (built.build / "context").exists()
     built.doit("clean", "net:context").ok()
-    assert not {"context", "manifest.json"} & {path.name for path in built.build.iterdir()}
+    assert not {"context", "manifest.json", "report.html"} & {path.name for path in built.build.iterdir()}
     assert not ran(built.doit())
     assert (built.build / "context/SM8650/context.bin").exists()
 
@@ -58,6 +58,7 @@ def test_a_name_that_matches_no_task_is_an_error(built, arguments):
 def test_a_failed_gate_and_a_bad_spec_fail_doit(built):
     outcome = built.spec(**TWO_TARGETS, gates={"max_usec": 0.001}).doit()
     assert (outcome.code, "FAIL [latency]" in outcome.out) == (1, True)
+    assert "net:profile:SA8255: its gate fails" in built.doit("info", "net").out
     outcome = built.spec(targets=["SM0000"]).doit()
     assert (outcome.code, "unknown SoC" in outcome.err) == (2, True)
 
@@ -69,3 +70,32 @@ def test_a_dodo_may_have_tasks_of_its_own(built):
         )
     built.doit("ship").ok()
     assert (built / "shipped").exists()
+
+
+def test_its_own_tasks_keep_their_state_in_a_dep_file(built):
+    with (built / "dodo.py").open("a") as dodo:
+        dodo.write(
+            "DOIT_CONFIG['dep_file'] = 'own.db'\n"
+            "def task_ship():\n    return {'actions': ['echo >> shipped'], 'file_dep': ['net.yaml']}\n"
+        )
+    for arguments in (["ship"], ["ship"], ["forget", "ship"], ["ship"]):
+        built.doit(*arguments).ok()
+    assert (built / "shipped").read_text() == "\n" * 2
+
+
+def test_clean_takes_every_variant_of_a_matrix_and_can_forget(built):
+    built.spec(**TWO_TARGETS, matrix={"vtcm_mb": [4, 8]}).run("--stage", "model").ok()
+    built.doit("clean", "--forget", "net").ok()
+    assert not list((built / "build").iterdir())
+    assert built.status().tasks["model"]["status"] == "stale"
+
+
+@pytest.mark.parametrize("command", [["htpflow", "run", "net.yaml"], ["doit"]])
+def test_what_escapes_a_build_is_an_error_and_never_exit_0(built, command):
+    (built / "broken.py").write_text(
+        "import runpy, sys\nfrom htpflow.runs.run import Run\nRun.build = lambda *_: 1 / 0\n"
+        "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    )
+    (built.build / "bundle/bundle.dlc").unlink()
+    outcome = built.htpflow(*command, module="broken")
+    assert (outcome.code, outcome.err) == (3, "error: unexpected ZeroDivisionError: division by zero\n")
