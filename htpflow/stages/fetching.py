@@ -9,6 +9,11 @@ from typing import Any
 
 from htpflow.errors import InputError, ToolError
 
+_ADVICE = {
+    "No such file": " Its folder holds only what model.inputs lists.",
+    "No module named": " Install it in htpflow's Python, or list your own module under model.inputs.",
+}
+
 
 def download(repo: str, file: str, revision: str) -> dict[str, Any]:
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -49,7 +54,7 @@ def generate(script: str, args: list[str], label: str) -> dict[str, Any]:
     sys.stderr.write(complaints)
     if done.returncode:
         last = complaints.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        advice = " Its folder holds only what model.inputs lists." if "No such file" in last else ""
+        advice = "".join(text for symptom, text in _ADVICE.items() if symptom in last)
         raise (InputError if done.returncode > 0 else ToolError)(
             f"{label} failed: {last.rstrip('.')}.{advice}"
         )

@@ -16,9 +16,11 @@ from htpflow.stages.hub import hub_file
 
 def script_action(job: Job, pipeline: Pipeline) -> Action:
     assert pipeline.model.script
-    name, path = Path(pipeline.model.script).name, pipeline.resolve(pipeline.model.script)
+    name, path = _placed(pipeline.model.script), pipeline.resolve(pipeline.model.script)
     files = local_inputs(job, pipeline)
-    files |= {each.file: hub_file(job, each) for each in pipeline.model.inputs if isinstance(each, HubFile)}
+    hub = {index: each for index, each in enumerate(pipeline.model.inputs) if isinstance(each, HubFile)}
+    for index, each in hub.items():
+        _add(files, each.file, hub_file(job, each), pipeline.where(f"model.inputs.{index}"))
     code = {name: file for name, file in files.items() if name.endswith(".py")}
     key = ["imports", sorted(file.digest for file in code.values()), digest_json(installed())]
     return Action(
@@ -33,35 +35,40 @@ def script_action(job: Job, pipeline: Pipeline) -> Action:
 def local_inputs(job: Job, pipeline: Pipeline) -> dict[str, File]:
     """The script and its declared files, by their names in its folder."""
     assert pipeline.model.script
-    files = {Path(pipeline.model.script).name: job.source(pipeline.resolve(pipeline.model.script))}
+    files = {_placed(pipeline.model.script): job.source(pipeline.resolve(pipeline.model.script))}
     for index, pattern in enumerate(pipeline.model.inputs):
         if isinstance(pattern, str):
             place = pipeline.where(f"model.inputs.{index}")
             if not (found := _expand(pipeline, pattern)):
                 raise InputError(f"{place}: no file matches {pattern!r}. Paths are relative to the spec.")
             for name, path in found.items():
-                if files.setdefault(name, job.source(path)) != job.source(path):
-                    raise InputError(
-                        f"{place}: two inputs would be called {name} in the script's folder. Rename one."
-                    )
+                _add(files, name, job.source(path), place)
     return files
 
 
+def _add(files: dict[str, File], name: str, file: File, place: str) -> None:
+    if files.setdefault(name, file) != file:
+        raise InputError(
+            f"{place}: two inputs would be called {name} in the script's folder. Rename one, or leave it out."
+        )
+
+
+def _placed(path: str) -> str:
+    """A file keeps its path from the spec. One from elsewhere loses its "../", or all of its folders."""
+    if Path(path).expanduser().is_absolute():
+        return Path(path).name
+    return posixpath.normpath(f"/{path}").lstrip("/")
+
+
 def _expand(pipeline: Pipeline, pattern: str) -> dict[str, Path]:
-    """Inputs keep their path from the spec. One from elsewhere loses its "../", or all of its folders."""
     root = pipeline.spec.parent
     literal = pipeline.resolve(pattern).exists()
     found = {}
     for match in [pattern] if literal else sorted(glob.glob(pattern, root_dir=root, recursive=True)):  # noqa: PTH207
         top = pipeline.resolve(match)
-        name = (
-            top.name
-            if Path(match).expanduser().is_absolute()
-            else posixpath.normpath(f"/{match}").lstrip("/")
-        )
         for path in sorted(top.rglob("*")) if top.is_dir() else [top]:
             if path.is_file() and "__pycache__" not in path.parts:
-                found[(name / path.relative_to(top)).as_posix()] = path
+                found[(_placed(match) / path.relative_to(top)).as_posix()] = path
     return found
 
 

@@ -1,8 +1,14 @@
 """Models from scripts and from the hub, and inputs that cannot be used."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from htpflow.engine.action import File
+from htpflow.errors import InputError
+from htpflow.spec.load import load_specs
+from htpflow.stages import script
 from tests.support.small import samples, small_project
 
 SCRIPT = """
@@ -33,12 +39,32 @@ def test_a_script_sees_only_its_inputs_and_both_are_hashed(net):
     assert net.run("--stage", "calibrate").ok().ran == {"model", "calibrate"}
 
 
+def test_a_script_in_a_folder_imports_its_neighbour(net):
+    (net / "tools").mkdir()
+    (net / "tools/helper.py").write_text("raise SystemExit('imported')")
+    (net / "tools/make.py").write_text("import helper")
+    outcome = net.spec(model={"script": "tools/make.py", "inputs": ["tools/helper.py"]}).run()
+    assert "make.py failed: imported." in outcome.err
+
+
+def test_two_hub_files_of_one_name_do_not_replace_each_other(net, monkeypatch):
+    monkeypatch.setattr(script, "hub_file", lambda _, file: File(file.repo, 1))
+    inputs = [{"hub": repo, "revision": "main", "file": "config.json"} for repo in ("a/one", "a/two")]
+    [pipeline] = load_specs([net.spec(model={"script": "make.py", "inputs": inputs}) / "net.yaml"])
+    with pytest.raises(InputError, match=r"two inputs would be called config\.json"):
+        script.script_action(SimpleNamespace(source=lambda _: File("script", 1)), pipeline)
+
+
 @pytest.mark.parametrize(
-    ("script", "words"),
-    [("open('calib.npz')", "holds only what model.inputs lists"), ("pass", "did not write model.onnx")],
+    ("text", "words"),
+    [
+        ("open('calib.npz')", "holds only what model.inputs lists"),
+        ("import helper", "list your own module under model.inputs"),
+        ("pass", "did not write model.onnx"),
+    ],
 )
-def test_a_failing_script_gets_one_message(net, script, words):
-    (net / "make.py").write_text(script)
+def test_a_failing_script_gets_one_message(net, text, words):
+    (net / "make.py").write_text(text)
     outcome = net.spec(model={"script": "make.py"}).run()
     assert (outcome.code, outcome.err.count("error:"), words in outcome.err) == (2, 1, True)
 
