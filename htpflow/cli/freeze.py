@@ -13,11 +13,11 @@ from pathlib import Path
 from htpflow.checks import counted
 from htpflow.engine.task import with_needs
 from htpflow.errors import InputError
-from htpflow.runs.closing import print_closing
-from htpflow.runs.opening import open_run
-from htpflow.spec.load import load_specs
+from htpflow.report.summary import findings
+from htpflow.runs.offstage import offstage
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.calibrate import Calibrate
+from htpflow.stages.plan import final_stages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,26 +26,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    pipeline = load_specs([args.spec])[0]
-    with open_run([args.spec], adapt=_unpinned) as build:
-        every = [task for task in build.tasks.values() if isinstance(task, Calibrate)]
-        if not every:
+    with offstage(args.spec) as (bench, pipelines):
+        # All variants share their ranges.
+        pipeline, stages = next(
+            ((each, found) for each in pipelines if (found := _calibrations(each))), (pipelines[0], [])
+        )
+        if not stages:
             raise InputError(
                 f"{pipeline.where('encodings')}: nothing is calibrated here. "
                 "Ranges come from encodings.calibration, at a precision other than fp16."
             )
-        stages = [
-            stage for stage in every if stage.group == every[0].group
-        ]  # All variants share their ranges.
-        results = build.execute(with_needs(stages))
-        print_closing(build, results, sys.stdout, tables=False)
-        if status := max(result.exit_code for result in results):
-            return status
-        job = build.session.job()
+        results = bench.build(stages)
+        if said := findings(results.values()):
+            print(said, file=sys.stderr)
+        if not all(result.usable for result in results.values()):
+            return 1
         target = args.output or pipeline.resolve(
             pipeline.encodings.ranges or f"{pipeline.spec.stem}.ranges.json"
         )
-        count = _write(target, [job.path(job.made(stage).files["ranges.json"]) for stage in stages])
+        made = filter(None, (results[stage.name].made for stage in stages))
+        count = _write(target, [bench.store.path(each.files["ranges.json"]) for each in made])
     print(f"Pinned {counted(count, 'range')} in {target}.")
     if not pipeline.encodings.ranges or pipeline.resolve(pipeline.encodings.ranges) != target:
         name = Path(os.path.relpath(target, pipeline.spec.parent)).as_posix()
@@ -53,8 +53,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _unpinned(pipeline: Pipeline) -> Pipeline:
-    return replace(pipeline, encodings=replace(pipeline.encodings, ranges=None))
+def _calibrations(pipeline: Pipeline) -> list[Calibrate]:
+    """Those that it would have with no pinned ranges."""
+    unpinned = replace(pipeline, encodings=replace(pipeline.encodings, ranges=None))
+    return [task for task in with_needs(final_stages(unpinned)).values() if isinstance(task, Calibrate)]
 
 
 def _write(target: Path, sources: list[Path]) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TextIO
 
+from htpflow.checks import worst
 from htpflow.engine.action import File
 from htpflow.engine.digests import digest_bytes
 from htpflow.engine.result import Result
@@ -15,6 +16,8 @@ def print_closing(run: Run, results: list[Result], stream: TextIO, *, tables: bo
     moved = (f"{group}, since its previous build:\n{text}" for group, text in run.moved.items() if text)
     for block in filter(None, (*(_tables(run, results) if tables else ()), *moved, findings(results))):
         print(f"\n{block}", file=stream)
+    if run.options.strict and any(worst(result.checks) == "warn" for result in results):
+        print("With --strict, a warning fails its gate.", file=stream)
     stream.flush()
     for error in errors(results, run.options.build):
         print_error(error)

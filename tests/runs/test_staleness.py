@@ -149,10 +149,14 @@ def test_pinned_ranges_spare_an_edited_weight_the_calibration(built):
     built.spec(**TWO_TARGETS, encodings={"calibration": "calib.npz", "ranges": "net.ranges.json"})
     assert built.run().ok().ran <= {"encodings"}
     assert deliverables(built)["bundle/bundle.dlc"] == before
+    manifest = built.json("manifest.json")
+    built.htpflow("freeze", "net.yaml").ok()
+    assert built.json("manifest.json") == manifest
     onnx.save(small_model(gain=2), built / "model.onnx")
     assert built.run("--stage", "encodings").ok().ran == {"model", "encodings"}
     assert built.checks("encodings")["pinned-ranges"]["status"] == "warn"
-    assert built.run("--stage", "encodings", "--strict").code == 1
+    strict = built.run("--stage", "encodings", "--strict")
+    assert (strict.code, "With --strict" in strict.err) == (1, True)
     built.htpflow("freeze", "net.yaml").ok()
     built.run("--stage", "encodings", "--strict").ok()
 
