@@ -43,6 +43,10 @@ def run(args: argparse.Namespace) -> int:
 def _baselines(build: Run) -> dict[str, Path]:
     profiles = (task for task in build.tasks.values() if isinstance(task, ProfileStage))
     if baselines := {task.name: task.baseline_path for task in profiles if task.baseline_path}:
+        owners: dict[Path, str] = {}
+        for name, path in baselines.items():
+            if (owner := owners.setdefault(path.resolve(), name)) != name:
+                raise InputError(f"{owner} and {name} both have {path} as their baseline. Rename one.")
         return baselines
     where = next(iter(build.pipelines.values())).where("profile")
     raise InputError(f"{where}: no profile names a baseline. Add `baseline: baseline.json` to an entry.")

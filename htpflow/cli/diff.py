@@ -4,9 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from htpflow.checks import listing
+from htpflow.cli.profile import profile_file
 from htpflow.errors import InputError
-from htpflow.profiles.profile import Profile
 from htpflow.profiles.read import read_profile
 from htpflow.report.diff import Diff, diff_profiles, diff_snapshots
 from htpflow.report.snapshot import Snapshot
@@ -32,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 def _diff(before: Path, after: Path) -> Diff:
     if before.is_dir() and after.is_dir():
         return diff_snapshots(_snapshot(before), _snapshot(after))
-    return diff_profiles(_profile(before), _profile(after))
+    return diff_profiles(read_profile(profile_file(before)), read_profile(profile_file(after)))
 
 
 def _snapshot(folder: Path) -> Snapshot:
@@ -42,14 +41,3 @@ def _snapshot(folder: Path) -> Snapshot:
             f"{folder} holds no gate.json. Name a pipeline's build folder, such as build/resnet50."
         )
     return snapshot
-
-
-def _profile(path: Path) -> Profile:
-    """Against a file, a folder stands for its only profile."""
-    if not path.is_dir():
-        return read_profile(path)
-    files = sorted(path.rglob("profile.json"))
-    if len(files) != 1:
-        found = f"several profiles: {listing(map(str, files))}" if files else "no profile.json"
-        raise InputError(f"{path} holds {found}. Name one profile, or two build folders.")
-    return read_profile(files[0])

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import shlex
 from pathlib import Path
 
 from htpflow.errors import InputError
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     spec.parent.mkdir(parents=True, exist_ok=True)
     spec.write_text("\n".join(lines) + "\n", encoding="utf-8")
     print(f"Wrote {spec}.{' Set the sizes under model.dims.' if signature.free_dims else ''}")
-    print(f"Build it with: htpflow run {spec}")
+    print(f"Build it with: htpflow run {shlex.quote(str(spec))}")
     return 0
 
 
@@ -85,4 +86,5 @@ def _encodings(sources: dict[str, str]) -> list[str]:
 
 
 def _quoted(text: str) -> str:
-    return text if re.fullmatch(r"[A-Za-z_.][\w./-]*", text) and text.lower() != "null" else json.dumps(text)
+    plain = re.fullmatch(r"([A-Za-z_]|\.\./)[\w./-]*", text) and text.lower() not in ("null", "true", "false")
+    return text if plain else json.dumps(text, ensure_ascii=not text.isprintable())

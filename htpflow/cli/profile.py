@@ -4,7 +4,9 @@ import argparse
 import json
 import re
 import sys
+from pathlib import Path
 
+from htpflow.checks import listing
 from htpflow.errors import InputError
 from htpflow.profiles.markdown import profile_markdown, summary_blocks
 from htpflow.profiles.op_table import HEADINGS, Layout, op_table
@@ -16,7 +18,7 @@ from htpflow.profiles.tables import markdown_text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="a profile in any format, or - for standard input")
+    add("file", metavar="FILE", help="a profile in any format, a folder with one, or - for standard input")
     add("--json", action="store_true", help="print profile.json, with every row")
     add("-n", "--top", type=_positive, default=100, metavar="N", help="rows in a table (default: 100)")
     add("--sort", choices=HEADINGS, metavar="COLUMN", help=f"one of {', '.join(HEADINGS)}")
@@ -44,11 +46,20 @@ def run(args: argparse.Namespace) -> int:
     if args.file == "-":
         profile = read_profile(sys.stdin.buffer, selection, name="standard input")
     else:
-        profile = read_profile(args.file, selection)
+        profile = read_profile(profile_file(Path(args.file)), selection)
     if args.filter and not profile.ops:
         raise InputError(f"No op matches --filter {args.filter.pattern!r}.")
     print(json.dumps(profile.to_json(), indent=1) if args.json else _markdown(profile, layout))
     return 0
+
+
+def profile_file(path: Path) -> Path:
+    """A folder stands for its only profile."""
+    files = sorted(path.rglob("profile.json")) if path.is_dir() else [path]
+    if len(files) != 1:
+        found = f"several profiles: {listing(map(str, files))}" if files else "no profile.json"
+        raise InputError(f"{path} holds {found}. Name one profile.")
+    return files[0]
 
 
 def _markdown(profile: Profile, layout: Layout) -> str:

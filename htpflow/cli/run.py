@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from htpflow.engine.result import Result
+from htpflow.errors import InputError
 from htpflow.report.progress import print_error
 from htpflow.runs.closing import print_closing
 from htpflow.runs.executors import default_jobs
@@ -49,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.dry_run and args.json:
+        raise InputError("--dry-run prints a shell script. For JSON, use `htpflow status --json`.")
     stream = sys.stderr if args.json else sys.stdout
     jobs = args.jobs or default_jobs(args.scheduler)
     options = Options(jobs, args.force, args.keep_going, args.strict, args.scheduler)

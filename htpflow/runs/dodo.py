@@ -12,6 +12,7 @@ from typing import Any
 
 from doit import Globals
 from doit.reporter import ConsoleReporter
+from doit.runner import ERROR
 
 from htpflow.engine.scheduling import DOIT_SETTINGS, doit_tasks, matching, members
 from htpflow.engine.shelf import MANIFEST
@@ -111,6 +112,11 @@ class Pipelines:
                 raise self._escaped[0]
             if not interrupted:
                 print_closing(self._run, results, sys.stdout)
+            # doit saw these tasks succeed, before an edit overtook them.
+            if any(
+                result.error and result is not self._run.built.get(result.task.name) for result in results
+            ):
+                raise SystemExit(ERROR)
 
     def _forget(self, names: list[str]) -> None:
         session = self._run.session

@@ -35,6 +35,9 @@ def write_locks(run: Run, results: list[Result]) -> list[Path]:
 def drift_before(run: Run) -> list[str]:
     """What is known to differ before any tool runs: installed versions, and the users' files."""
     drift = []
+    for pipeline in {each.spec: each for each in run.pipelines.values()}.values():
+        dropped = (name for name in _read(lock_path(pipeline.spec)) if name not in run.pipelines)
+        drift += _sentences(pipeline, [f"variant {name} is gone" for name in dropped])
     for pipeline in run.pipelines.values():
         locks = _read(lock_path(pipeline.spec))
         if pipeline.name not in locks:

@@ -1,10 +1,12 @@
 import json
+import shutil
 import signal
 from xml.etree import ElementTree
 
 import jsonschema
 import onnx
 import pytest
+import yaml
 
 import htpflow
 from htpflow.cli import COMMANDS, main
@@ -44,6 +46,31 @@ def test_init_writes_a_spec_that_builds_and_never_overwrites(tmp_path):
     project.htpflow("run", "my model.yaml").ok()
     assert (project / "build/my model/context/SM8750/context.bin").exists()
     assert project.htpflow("init", "my model.onnx").code == 2
+
+
+def test_init_quotes_what_yaml_would_misread(project):
+    model = small_model()
+    for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim, ["true", ".5"], strict=False):
+        dim.dim_param = name
+    onnx.save(model, project / "🚀.onnx")
+    assert main(["init", str(project / "🚀.onnx"), "-o", str(project / "net.yaml")]) == 0
+    spec = yaml.safe_load((project / "net.yaml").read_bytes())
+    assert spec["model"] == {"path": "🚀.onnx", "dims": {"true": 1, ".5": 1}}
+
+
+def test_profile_takes_a_folder_for_its_only_profile(built):
+    assert "conv2" in built.htpflow("profile", "build/net").ok().out
+
+
+def test_a_dry_run_has_no_json(capsys):
+    assert (main(["run", "net.yaml", "--dry-run", "--json"]), capsys.readouterr().out) == (2, "")
+
+
+def test_accept_refuses_one_baseline_for_two_specs(project):
+    shutil.copy(
+        project.spec(profile={"route": "static", "baseline": "b.json"}) / "net.yaml", project / "b.yaml"
+    )
+    assert "both have b.json as their baseline" in project.htpflow("accept", ".").err
 
 
 def test_json_output_fits_its_schema(built):
@@ -93,6 +120,11 @@ def test_a_locked_run_names_what_drifted(built):
 
     (built / "net.lock").write_text(lock.replace('"2.7.0"', '"2.6.0"'))
     assert "tool onnxruntime-qnn is 2.7.0, locked at 2.6.0" in drift().err
+    variants = json.loads(lock)["pipelines"]
+    (built / "net.lock").write_text(
+        json.dumps({"schema": 1, "pipelines": variants | {"net@a": variants["net"]}})
+    )
+    assert "variant net@a is gone" in drift().err
     (built / "net.lock").write_text(lock)
     built.spec(**TWO_TARGETS, bundle=False)
     assert "artifact bundle/bundle.dlc is gone" in drift().err
