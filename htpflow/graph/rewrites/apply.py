@@ -43,6 +43,12 @@ def _suspect(
             return node.domain == CONTRIB
         case "Cast":
             return node.input[0] in floats and node.output[0] in floats
+        case "ArgMax" | "ArgMin":
+            return bool(int_attribute(node, "keepdims", 1)) and len(known.get(node.output[0], ())) > 2
+        case "AveragePool":
+            return bool(int_attribute(node, "ceil_mode", 0))
+        case "Gemm":
+            return any(each.name in ("alpha", "beta") and each.f != 1 for each in node.attribute)
         case "Softmax":
             return makers.get(node.input[0], "") not in _PLAIN_SCORES
         case "LayerNormalization" | "RMSNormalization":

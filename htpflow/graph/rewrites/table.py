@@ -21,6 +21,7 @@ class Rewrite:
 # In the order in which they run: a rule may take up what an earlier one wrote.
 REWRITES = (
     Rewrite("float_cast", ("Cast",)),
+    Rewrite("dropout", ("Dropout",)),
     Rewrite("matmul_nbits", ("MatMulNBits",)),
     Rewrite("group_query_attention", ("GroupQueryAttention",)),
     Rewrite("multi_head_attention", ("MultiHeadAttention",)),
@@ -36,6 +37,9 @@ REWRITES = (
     Rewrite("norm_weights", ("LayerNormalization", "RMSNormalization")),
     Rewrite("rms_norm_rank", ("RMSNormalization",)),
     Rewrite("batch_norm", ("BatchNormalization",)),
+    Rewrite("gemm_factors", ("Gemm",)),
+    Rewrite("pool_padding", ("AveragePool",)),
+    Rewrite("index_output", ("ArgMax", "ArgMin")),
     Rewrite("mask_constants", ("Softmax",)),
     Rewrite("high_rank", ()),
 )
