@@ -13,10 +13,7 @@ from htpflow.encodings.ops import RMS_NORMS, Role, channel_axis, takes_blocks
 from htpflow.encodings.ranges import Range, union
 from htpflow.encodings.rules import Rule, RuleError, stated_encoding
 from htpflow.encodings.sharing import find_leaders, with_implied
-from htpflow.encodings.steps import FIXED_OUTPUTS, bias_steps, plan_step, width
-
-# Half of int32 is left for the products that the accumulator adds to the bias.
-_BIAS_ROOM = 2**30
+from htpflow.encodings.steps import BIAS_ROOM, FIXED_OUTPUTS, bias_steps, plan_step, width
 
 
 @dataclass(frozen=True)
@@ -176,7 +173,7 @@ class _Assigner:
         for node, position in self.network.uses[name]:
             if position == 1 and (step := plan_step(self.network, self.result, node)).bias_scale is not None:
                 encoding = self.result[name]
-                excess = np.abs(bias_steps(self.network, step)) / _BIAS_ROOM
+                excess = np.abs(bias_steps(self.network, step)) / BIAS_ROOM
                 if excess.max(initial=0) > 1 and step.inputs[1] in (encoding, replace(encoding, signed=True)):
                     channels = 1 if encoding.per_tensor else len(encoding.scale)
                     factor = np.maximum(excess.reshape(-1, channels).max(axis=0), 1)

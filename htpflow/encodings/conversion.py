@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from htpflow.encodings.batch_norms import with_batch_norms_as_convs
 from htpflow.encodings.edges import (
     with_channels_last,
     with_float_edges,
@@ -25,7 +26,7 @@ OVERRIDES = "quantization_overrides.json"
 
 
 def convert(layout: str, dtype: str, embedded: bool) -> dict[str, Any]:
-    """With `embedded`, block weights take the one form that its provider compiles."""
+    """With `embedded`, block weights and batch norms take the forms that its provider gets right."""
     source, original = load(Path("model.onnx"))
     encodings = fitted(source, read_encodings(Path(OVERRIDES), OVERRIDES).encodings, OVERRIDES)
     facts = _node_facts(source, encodings)
@@ -35,6 +36,7 @@ def convert(layout: str, dtype: str, embedded: bool) -> dict[str, Any]:
     network = without_idle_clamps(with_folded_clamps(source, original, encodings, added), encodings)
     if embedded:
         network = with_block_gemms_as_convs(network, encodings, added)
+        network = with_batch_norms_as_convs(network, encodings, added)
     if layout == "channel_last":
         network, turned = with_channels_last(network, encodings, added)
     if dtype == "float":

@@ -10,14 +10,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from htpflow.encodings.blocks import channel_scale
-from htpflow.encodings.encoding import Encoding, affine, covering
+from htpflow.encodings.encoding import Encoding, affine, centre, covering
 from htpflow.encodings.network import Network
 from htpflow.encodings.ops import MOVERS, RMS_NORMS, Role, channel_axis, role
 from htpflow.graph.proto import pb
 from htpflow.graph.tensors import Array
 
 # The HTP's 16-bit kernels for these ops write no other encoding.
-FIXED_OUTPUTS = {"Sigmoid": affine(16, 2.0**-16, 0), "Tanh": affine(16, 2.0**-15, -32768)}
+FIXED_OUTPUTS = {
+    "Sigmoid": affine(16, 2.0**-16, 0),
+    "HardSigmoid": affine(16, 2.0**-16, 0),
+    "Tanh": affine(16, 2.0**-15, -32768),
+}
+# Half of int32 is left for the products that the accumulator adds to the bias.
+BIAS_ROOM = 2**30
+_CONVS = ("Conv", "ConvTranspose")
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ def _read_as(
     if use is Role.WEIGHT:
         if encoding.axis not in (None, channel_axis(node, len(network.types[name].shape))):
             encoding = covering(*network.value_span(name), 8, symmetric=True)
+        if encoding.bits == 4 and encoding.per_tensor and node.op_type in _CONVS and any(node.input[2:]):
+            encoding = _beside_a_bias(encoding, node, network.types[name].shape)
         return replace(encoding, signed=encoding.centred)
     if not encoding.per_tensor:
         # Only a weight can have several scales. This is a table, or a weight that another node shares.
@@ -78,6 +87,14 @@ def _read_as(
     if encoding.bits == 16 and node.op_type not in RMS_NORMS and not encoding.centred:
         return covering(*encoding.span, 16, symmetric=True)
     return encoding.widened(8)
+
+
+def _beside_a_bias(weight: Encoding, node: pb.NodeProto, shape: tuple[int, ...]) -> Encoding:
+    """The same values in another form: the provider refuses a bias beside a single 4-bit scale."""
+    axis = channel_axis(node, len(shape))
+    if weight.centred and axis is not None and shape[axis] > 1:
+        return affine(4, np.full(shape[axis], weight.scale), weight.offset, symmetric=True, axis=axis)
+    return affine(8, weight.scale, centre(8) if weight.centred else weight.offset)
 
 
 def _runtime_factor(encoding: Encoding) -> Encoding:
