@@ -12,6 +12,8 @@ Outputs = Mapping[str, Mapping[str, Any]]
 
 # The oracle this far ahead of the compiled model means that the encodings do not explain the loss.
 _COMPILER_LOSS_DB = 10
+# Below this, such a loss is worth a warning whatever the spec's bound.
+_SUSPECT_DB = 20
 # Quantization may cost this share of top-1 without a warning, and always one image.
 _USUAL_TOP1_LOSS = 0.05
 
@@ -64,6 +66,13 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
     figures = {name: output["sqnr_db"] for name, output in outputs.items()}
     lowest = min(figures, key=figures.__getitem__)
     data = {"sqnr_db": figures[lowest], "outputs": figures}
+    if figures[lowest] >= least and (suspects := [name for name in outputs if _lags_oracle(outputs[name])]):
+        name = min(suspects, key=figures.__getitem__)
+        message = (
+            f"{name} has only {figures[name]:.1f} dB against the float model for {where}, though that meets "
+            f"gates.min_sqnr_db. {_cause(outputs[name])}"
+        )
+        return warned("sqnr", message, suspects, **data)
     if figures[lowest] >= least:
         return passed("sqnr", f"{figures[lowest]:.1f} dB against the float model, for {where}.", **data)
     message = (
@@ -71,6 +80,12 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
         f"gates.min_sqnr_db is {least:g}. {_cause(outputs[lowest])}"
     )
     return failed("sqnr", message, [name for name, figure in figures.items() if figure < least], **data)
+
+
+def _lags_oracle(output: Mapping[str, Any]) -> bool:
+    """Indices are left out: a near tie falls either way, and their distance means nothing."""
+    bound = min(_SUSPECT_DB, output["oracle_sqnr_db"] - _COMPILER_LOSS_DB)
+    return not output["unequal"] and output["sqnr_db"] < bound
 
 
 def _cause(output: Mapping[str, Any]) -> str:

@@ -106,6 +106,13 @@ def test_a_wrong_kernel_fails_without_blaming_the_encodings(verify, net, spoil, 
     assert cause in verified.checks["sqnr"].message
 
 
+def test_a_wrong_kernel_that_meets_the_bound_is_still_a_warning(verify, net):
+    spec = net.spec(encodings=MENDED, gates={"min_sqnr_db": -50})
+    check = verify(spec, spoiling(lambda steps: steps // 2)).checks["sqnr"]
+    assert (check.status, check.subjects) == ("warn", ("y",))
+    assert "The encodings are not the cause" in check.message
+
+
 def test_float_channel_last_edges_are_written_as_compiled_and_read_as_onnx(verify, net):
     verified = verify(
         net.spec(encodings=MENDED, io={"layout": "channel_last", "dtype": "float"})
