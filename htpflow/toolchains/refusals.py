@@ -8,7 +8,8 @@ from htpflow.errors import ToolError
 from htpflow.spec.socs import Soc
 from htpflow.toolchains.evidence import Refusal
 
-_REFUSED_OP = re.compile(r'Failed to validate op (.+) with error|<E> "(.+)" generated:')
+_REFUSED_OP = re.compile(r"Failed to validate op (.+) with error")
+_GENERATED_BY = re.compile(r'<E> "(.+)" generated:')
 _NEEDS_ARCH = re.compile(r"has incorrect Value (\d\d), expected >= (\d\d)\.")
 _NEEDS_VTCM = re.compile(r"(?:named|op) \"?(q::[^\s\"]+).*?[Rr]equires (0x[0-9a-f]+|\d+) bytes")
 _NO_KERNEL = re.compile(r"(?:could not create op|no properties registered for):? (q::\S+)")
@@ -22,8 +23,9 @@ def compiler_refusal(log: str, soc: Soc, vtcm_mb: int, node_of: Callable[[str], 
     """`node_of` gives the user's node for the name of a QNN op. The reason ends with the remedy."""
     if shortage := _OUT_OF_MEMORY.search(log):
         raise ToolError(f"The compiler ran out of memory or disk ({shortage[0]}). Free some, or set `split`.")
-    blamed = _REFUSED_OP.search(log)
-    node = node_of(blamed[1] or blamed[2]) if blamed else None
+    # Ops that only share an input with the failed one are listed before it.
+    blamed = _REFUSED_OP.findall(log) or _GENERATED_BY.findall(log)[-1:]
+    node = node_of(blamed[0]) if blamed else None
     return {"node": node or None, "reason": _reason(log, soc, vtcm_mb)}
 
 

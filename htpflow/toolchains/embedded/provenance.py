@@ -49,7 +49,9 @@ class Provenance:
             node = self.source([name, *(member for _, member in group)]) or name
             tried = [operands for op, operands in _OP_CONFIG.findall(earlier) if op.startswith(name)]
             reasons.setdefault(node, _explained(reason, op_type, tried[-1] if tried else ""))
-        return [{"node": node, "reason": reason} for node, reason in reasons.items()]
+        # The provider's own layout Transposes fail along with the node that they serve.
+        own = {node: reason for node, reason in reasons.items() if node in self.nodes}
+        return [{"node": node, "reason": reason} for node, reason in (own or reasons).items()]
 
     def _known(self, name: str) -> str:
         while name not in self.nodes and name not in self.added:
