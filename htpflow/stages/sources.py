@@ -12,7 +12,7 @@ from htpflow.engine.digests import digest_bytes
 from htpflow.engine.task import Cause, Causes, Job
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import HubFile, Pipeline
-from htpflow.stages.hub import hub_file
+from htpflow.stages.hub import hub_action, hub_file
 from htpflow.stages.script import local_inputs, script_action
 
 if TYPE_CHECKING:
@@ -33,11 +33,14 @@ class Source:
 def model_source(job: Job, pipeline: Pipeline) -> Source:
     path = pipeline.model.path
     if isinstance(path, HubFile):
+        download = job.run(hub_action(path))
 
         def on_hub(name: str) -> File:
-            return hub_file(job, replace(path, file=posixpath.join(posixpath.dirname(path.file), name)))
+            """From the model's own commit, since a branch may have moved."""
+            file = posixpath.join(posixpath.dirname(path.file), name)
+            return hub_file(job, replace(path, file=file, revision=download.evidence["commit"]))
 
-        return _with_weights(job, hub_file(job, path), f"{path.repo}/{path.file}", on_hub)
+        return _with_weights(job, download.files["file"], f"{path.repo}/{path.file}", on_hub)
     if path:
         local = pipeline.resolve(path)
         return _with_weights(job, job.source(local), str(local), lambda name: job.source(local.parent / name))

@@ -1,0 +1,68 @@
+"""Models from a hub: a small server on loopback, and the real client."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import onnx
+import pytest
+
+from tests.support.small import small_model, small_project
+
+COMMIT = "c0ffee00" * 5
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.asked.append(self.path)
+        revision, _, name = self.path.removeprefix("/team/net/resolve/").partition("/")
+        path = self.server.folder / name
+        data = path.read_bytes() if path.is_file() else b""
+        self.send_response(200 if data else 404)
+        if not data:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        # Once the model is fetched, the branch moves on.
+        moved = revision == "main" and not name.endswith(".onnx")
+        self.send_header("X-Repo-Commit", COMMIT[::-1] if moved else COMMIT)
+        self.send_header("ETag", hashlib.sha256(data).hexdigest())
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        return data
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.asked = tmp_path / "hub", []
+        (server.folder / "onnx").mkdir(parents=True)
+        onnx.save(
+            small_model(), server.folder / "onnx/net.onnx", save_as_external_data=True, location="weights"
+        )
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def project_of(hub, folder, file):
+    project = small_project(folder, model={"hub": "team/net", "revision": "main", "file": file})
+    project.env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(folder / "hf")}
+    return project
+
+
+def test_a_revision_is_resolved_once_for_the_model_and_its_weights(hub, tmp_path):
+    project = project_of(hub, tmp_path / "project", "onnx/net.onnx")
+    assert project.run("--stage", "model").ok().ran == {"model"}
+    assert f"/team/net/resolve/{COMMIT}/onnx/weights" in hub.asked
+    hub.asked.clear()
+    assert (project.run("--stage", "model").ok().having("fresh"), hub.asked) == ({"model"}, [])
+
+
+def test_a_file_that_the_hub_lacks_is_named(hub, tmp_path):
+    outcome = project_of(hub, tmp_path / "project", "nope.onnx").run()
+    assert (outcome.code, "has no file 'nope.onnx' at main" in outcome.err) == (2, True)
