@@ -9,6 +9,7 @@ from htpflow.profiles.markdown import title, total_rows
 from htpflow.profiles.tables import Table, markdown_text, printable
 from htpflow.report.diff import diff_snapshots
 from htpflow.report.snapshot import Gate, Snapshot
+from htpflow.report.sweep import sweep_markdown
 from htpflow.report.tasks import Tasks, unfinished
 
 # The file, relative to the repository, and the line that a finding should point at.
@@ -46,6 +47,9 @@ def summary_markdown(
     blocks = [f"## htpflow: {'failed' if bad else 'passed'}"]
     rows = [(task.task, "blocked" if task.blocked else "broke", task.reason) for task in stopped]
     blocks += _capped(("Task", "Status", "Reason"), rows)
+    for stem in dict.fromkeys(each.name.partition("@")[0] for each in snapshots if "@" in each.name):
+        variants = (each for each in snapshots if each.name.startswith(f"{stem}@"))
+        blocks += [f"### {markdown_text(stem)}", sweep_markdown(variants, tasks)]
     for snapshot, previous in builds:
         blocks += _pipeline_blocks(snapshot, previous)
     return "\n\n".join(blocks) + "\n"

@@ -8,6 +8,7 @@ from htpflow.profiles.markdown import title
 from htpflow.profiles.profile import Profile, combined
 from htpflow.profiles.tables import Table
 from htpflow.report.snapshot import Gate, Snapshot
+from htpflow.report.tasks import Tasks
 
 _LEGEND = "front: no passing variant with the same profile is as good in every figure and better in one."
 
@@ -30,16 +31,16 @@ class Point(NamedTuple):
         return time, self.size_bytes, None if self.sqnr_db is None else -self.sqnr_db
 
 
-def sweep_text(snapshots: Iterable[Snapshot]) -> str:
-    return f"{sweep_table(snapshots).text()}\n{_LEGEND}"
+def sweep_text(snapshots: Iterable[Snapshot], tasks: Tasks | None = None) -> str:
+    return f"{sweep_table(snapshots, tasks).text()}\n{_LEGEND}"
 
 
-def sweep_markdown(snapshots: Iterable[Snapshot]) -> str:
-    return f"{sweep_table(snapshots).markdown()}\n\n{_LEGEND}"
+def sweep_markdown(snapshots: Iterable[Snapshot], tasks: Tasks | None = None) -> str:
+    return f"{sweep_table(snapshots, tasks).markdown()}\n\n{_LEGEND}"
 
 
-def sweep_table(snapshots: Iterable[Snapshot]) -> Table:
-    points = [point for snapshot in snapshots for point in _points(snapshot)]
+def sweep_table(snapshots: Iterable[Snapshot], tasks: Tasks | None = None) -> Table:
+    points = [point for snapshot in snapshots for point in _points(snapshot, tasks or ())]
     front = pareto_front(points)
     rows = [
         (
@@ -76,12 +77,22 @@ def _beats(one: list[float], other: list[float]) -> bool:
     return one != other and all(a <= b for a, b in zip(one, other, strict=True))
 
 
-def _points(snapshot: Snapshot) -> Iterator[Point]:
+def _status(snapshot: Snapshot, tasks: Tasks) -> str:
+    """The folder alone does not show a task that broke, never started, or failed by --strict."""
+    own = {task["status"] for task in tasks if task["name"].partition(":")[0] == snapshot.name}
+    if "failed" in own or snapshot.status == "fail":
+        return "fail"
+    if not snapshot.current():
+        return "not built"
+    return "unfinished" if "blocked" in own else snapshot.status
+
+
+def _points(snapshot: Snapshot, tasks: Tasks) -> Iterator[Point]:
     """One for each timed profile, or else one for the first static profile."""
     sqnr = min(
         (gate.sqnr_db for gate in snapshot.current("verify") if gate.sqnr_db is not None), default=None
     )
-    status = snapshot.status if snapshot.current() else "not built"
+    status = _status(snapshot, tasks)
     base = Point(
         snapshot.name.partition("@")[2] or snapshot.name, "", status, None, None, _size(snapshot), sqnr
     )

@@ -34,12 +34,14 @@ def _tables(run: Run, results: list[Result]) -> Iterator[str]:
 
 
 def _sweep(run: Run, results: list[Result]) -> str:
+    stopped = [{"name": it.task.name, "status": it.status} for it in results if not it.usable]
+
     def read() -> str:
         from htpflow.report.snapshot import Snapshot
         from htpflow.report.sweep import sweep_text
 
         groups = dict.fromkeys(result.task.group for result in results)
-        return sweep_text(Snapshot.read(run.options.build / group) for group in groups)
+        return sweep_text((Snapshot.read(run.options.build / group) for group in groups), stopped)
 
     groups = {result.task.group for result in results}
     shown = [
@@ -52,4 +54,4 @@ def _sweep(run: Run, results: list[Result]) -> str:
         for result in run.session.results.values()
         if result.task.group in groups
     ]
-    return str(run.session.store.remember(["sweep", sorted(shown)], read))
+    return str(run.session.store.remember(["sweep", sorted(shown), stopped], read))

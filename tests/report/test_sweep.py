@@ -1,4 +1,5 @@
 from htpflow.checks import failed
+from htpflow.report.ci import summary_markdown
 from htpflow.report.snapshot import Snapshot
 from htpflow.report.sweep import sweep_markdown, sweep_table, sweep_text
 from tests.support.builds import write_build, write_gate
@@ -36,6 +37,20 @@ def test_a_failed_or_unverified_variant_is_not_on_the_front(tmp_path):
     write_gate(tmp_path / "net@unverified", "profile:SA8255", profile=estimate(conv=1))
     others = (Snapshot.read(tmp_path / f"net@{name}") for name in ("failed", "unverified", "unbuilt"))
     assert front(variant(tmp_path, "base"), *others) == ["base"]
+
+
+def test_a_variant_that_broke_or_was_cut_short_does_not_pass(tmp_path):
+    tasks = [
+        {"name": "net@broke:bundle", "status": "failed"},
+        {"name": "net@cut:bundle", "status": "blocked"},
+    ]
+    rows = sweep_table([variant(tmp_path, name) for name in ("base", "broke", "cut")], tasks).rows
+    assert [row[-2:] for row in rows] == [("pass", "front"), ("fail", ""), ("unfinished", "")]
+
+
+def test_the_summary_for_a_pull_request_has_the_table(tmp_path):
+    snapshots = [variant(tmp_path, "a"), variant(tmp_path, "b")]
+    assert sweep_markdown(snapshots) in summary_markdown([(each, None) for each in snapshots])
 
 
 def test_latencies_of_different_socs_do_not_compete(tmp_path):
