@@ -32,6 +32,7 @@ REWRITES = (
     Rewrite("simplified_layer_norm", ("SimplifiedLayerNormalization",)),
     Rewrite("gelu_variants", ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")),
     Rewrite("gelu_fusion", ("Erf", "Tanh")),
+    Rewrite("hard_swish_fusion", ("HardSigmoid",)),
     Rewrite("layer_norm_fusion", ("Sqrt",)),
     Rewrite("rms_norm_fusion", ("Sqrt",)),
     Rewrite("norm_weights", ("LayerNormalization", "RMSNormalization")),

@@ -46,3 +46,14 @@ def test_only_an_output_gets_its_kept_axis_by_a_reshape():
     text = """(float[1,3,2,2] x) => (int64[1,1,2,2] y, float[1,1,2,2] z) {
         y = ArgMax<axis=1>(x)  i = ArgMin<axis=1>(x)  z = Cast<to=1>(i) }"""
     assert prepared_text(text).assert_fired("index_output").ops.count("Reshape") == 1
+
+
+@pytest.mark.parametrize("operands", ["x, g", "g, x"])
+def test_hard_swish_fuses(operands):
+    text = f"(float[64] x) => (float[64] y) {{ g = HardSigmoid<alpha=0.16666667>(x)  y = Mul({operands}) }}"
+    assert prepared_text(text, 13).assert_fired("hard_swish_fusion").ops == ["HardSwish"]
+
+
+def test_another_slope_is_no_hard_swish():
+    text = "(float[64] x) => (float[64] y) { g = HardSigmoid(x)  y = Mul(x, g) }"
+    prepared_text(text).assert_abstained("hard_swish_fusion")
