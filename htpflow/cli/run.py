@@ -4,16 +4,19 @@ import argparse
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from htpflow.engine.result import Result
-from htpflow.errors import InputError
+from htpflow.errors import InputError, SpecError
 from htpflow.report.progress import print_error
 from htpflow.runs.closing import print_closing
 from htpflow.runs.executors import default_jobs
 from htpflow.runs.opening import open_run
-from htpflow.runs.run import Options, Run
+from htpflow.runs.run import Options
+
+if TYPE_CHECKING:
+    from htpflow.runs.ci import CiOutput
 
 
 def add_specs(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +56,18 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run and args.json:
         raise InputError("--dry-run prints a shell script. For JSON, use `htpflow status --json`.")
     stream = sys.stderr if args.json else sys.stdout
+    try:
+        return _run(args, stream)
+    except SpecError as error:
+        if _wants_ci_output(args):
+            from htpflow.runs.ci import CiOutput
+
+            with suppress(InputError):  # The first error is the one to tell.
+                _write_ci_output(CiOutput.of_error(error), args, stream)
+        raise
+
+
+def _run(args: argparse.Namespace, stream: TextIO) -> int:
     jobs = args.jobs or default_jobs(args.scheduler)
     options = Options(jobs, args.force, args.keep_going, args.strict, args.scheduler)
     with open_run(args.specs, options, stream) as build:
@@ -71,8 +86,10 @@ def run(args: argparse.Namespace) -> int:
             results = build.execute(tasks)
             print_closing(build, results, stream)
             drift = drift_after(build, results, whole=args.stage is None) if args.locked else []
-        if args.junit or args.summary or args.annotations:
-            _write_ci_output(build, results, drift, args, stream)
+        if _wants_ci_output(args):
+            from htpflow.runs.ci import CiOutput
+
+            _write_ci_output(CiOutput.of_run(build, results, drift), args, stream)
     for line in drift:
         print_error(line)
     status = max([int(bool(drift)), *(result.exit_code for result in results)])
@@ -82,12 +99,11 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _write_ci_output(
-    build: Run, results: list[Result], drift: list[str], args: argparse.Namespace, stream: TextIO
-) -> None:
-    from htpflow.runs.ci import CiOutput
+def _wants_ci_output(args: argparse.Namespace) -> bool:
+    return bool(args.junit or args.summary or args.annotations)
 
-    output = CiOutput(build, results, drift)
+
+def _write_ci_output(output: "CiOutput", args: argparse.Namespace, stream: TextIO) -> None:
     if args.junit:
         output.write_junit(args.junit)
     if args.summary:

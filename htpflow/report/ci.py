@@ -1,5 +1,6 @@
 """A run's results for a CI system: JUnit XML, a Markdown summary, and GitHub annotations."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -71,7 +72,13 @@ def annotations(
         if check.status in ("fail", "warn")
     ]
     broken = (task for task in unfinished(snapshots, tasks) if not task.blocked)
-    return lines + [_command("error", None, task.task, task.reason) for task in broken]
+    return lines + [_command("error", _place(task.reason), task.task, task.reason) for task in broken]
+
+
+def _place(message: str) -> tuple[str, int] | None:
+    """An error that is about the spec starts with its file and line."""
+    match = re.match(r"([^:\n]+\.ya?ml):([0-9]+): ", message)
+    return (match[1], int(match[2])) if match else None
 
 
 def _gates(snapshots: Sequence[Snapshot]) -> Iterator[Gate]:

@@ -1,15 +1,18 @@
 """A run's results as the files and annotations that a CI system reads."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from htpflow.checks import Check
 from htpflow.engine.result import Result
-from htpflow.errors import InputError
-from htpflow.report.ci import annotations, junit_xml, summary_markdown
+from htpflow.errors import InputError, SpecError
+from htpflow.report.ci import Locate, annotations, junit_xml, summary_markdown
 from htpflow.report.snapshot import Gate
+from htpflow.report.tasks import Tasks
+from htpflow.runs.builds import Builds
 from htpflow.runs.reporting import builds_of, task_rows
 from htpflow.runs.run import Run
 from htpflow.spec.pipeline import Pipeline
@@ -24,26 +27,37 @@ _SECTIONS = {
 }
 
 
+@dataclass(frozen=True)
 class CiOutput:
-    def __init__(self, run: Run, results: list[Result], drift: list[str]) -> None:
-        self._run, self._tasks = run, task_rows(results)
-        if drift:
-            self._tasks.append({"name": "lock", "status": "failed", "error": "\n".join(drift)})
+    tasks: Tasks
+    builds: Sequence[Builds] = ()
+    strict: bool = False
+    locate: Locate = lambda gate, check: None
+
+    @classmethod
+    def of_run(cls, run: Run, results: list[Result], drift: list[str]) -> "CiOutput":
+        tasks = task_rows(results) + ([_failure("lock", "\n".join(drift))] if drift else [])
         groups = dict.fromkeys(result.task.group for result in results)
-        self._builds = [builds_of(run.options.build / group, run.session.store) for group in groups]
-        self._snapshots = [builds.latest for builds in self._builds]
+        builds = [builds_of(run.options.build / group, run.session.store) for group in groups]
+        return cls(tasks, builds, run.options.strict, partial(_locate, run))
+
+    @classmethod
+    def of_error(cls, error: SpecError) -> "CiOutput":
+        return cls([_failure("spec", str(error))])
 
     def write_junit(self, path: Path) -> None:
-        _write(path, junit_xml(self._snapshots, self._tasks, self._run.options.strict))
+        _write(path, junit_xml([each.latest for each in self.builds], self.tasks, self.strict))
 
     def write_summary(self, path: Path) -> None:
-        pairs = [(builds.latest, builds.previous) for builds in self._builds]
-        _write(path, summary_markdown(pairs, self._tasks, self._run.options.strict))
+        pairs = [(each.latest, each.previous) for each in self.builds]
+        _write(path, summary_markdown(pairs, self.tasks, self.strict))
 
     def annotations(self) -> list[str]:
-        return annotations(
-            self._snapshots, partial(_locate, self._run), self._tasks, self._run.options.strict
-        )
+        return annotations([each.latest for each in self.builds], self.locate, self.tasks, self.strict)
+
+
+def _failure(name: str, message: str) -> dict[str, str]:
+    return {"name": name, "status": "failed", "error": message}
 
 
 def _write(path: Path, text: str) -> None:

@@ -106,6 +106,12 @@ def test_ci_output_has_a_case_for_each_check_and_points_at_the_spec(built):
     assert [case.get("name") for case in cases if case.find("failure") is not None] == ["expected-kernels"]
 
 
+def test_a_bad_spec_is_in_the_ci_output_too(project):
+    outcome = project.spec(targets=["SM0000"]).run("--junit", "junit.xml", "--annotations")
+    assert (outcome.code, "::error file=net.yaml,line=5,title=spec::" in outcome.err) == (2, True)
+    assert "unknown SoC" in ElementTree.parse(project / "junit.xml").find(".//error").text
+
+
 def test_a_locked_run_names_what_drifted(built):
     assert built.run("--locked").code == 2
     built.htpflow("lock", "net.yaml").ok()
