@@ -17,7 +17,7 @@ from doit.runner import ERROR
 from htpflow.engine.scheduling import DOIT_SETTINGS, doit_tasks, matching, members
 from htpflow.engine.shelf import MANIFEST
 from htpflow.engine.store import Store, default_root
-from htpflow.errors import explain
+from htpflow.errors import InputError, explain
 from htpflow.report.progress import Progress, print_any_name, print_error
 from htpflow.runs.closing import print_closing
 from htpflow.runs.doit_command import DoitCommand
@@ -56,6 +56,8 @@ class Pipelines:
 
     @cached_property
     def _run(self) -> Run:
+        if self._command.processes:
+            raise InputError("leave out `-P process`: htpflow gives each tool a process of its own.")
         exit_on_signals()
         print_any_name()
         store = Store(default_root())

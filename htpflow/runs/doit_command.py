@@ -14,6 +14,7 @@ class DoitCommand:
     names: tuple[str, ...] = ()
     always: bool = False
     dodo_module: str = "dodo"
+    processes: bool = False
 
     @classmethod
     def parse(cls, arguments: list[str]) -> "DoitCommand":
@@ -24,9 +25,11 @@ class DoitCommand:
             return cls(name)
         options = (*command.base_options, *DodoTaskLoader.cmd_options, *command.cmd_options)
         parser = CmdParse([CmdOption(option | {"choices": []}) for option in options])
+        parser.overwrite_defaults({"par_type": "thread"})
         try:
             values, names = parser.parse([word for word in arguments if word != name])
         except CmdParseError:  # doit reports it.
             return cls(name)
         tasks = tuple(word for word in names if not word.startswith("-"))
-        return cls(name, tasks, values.get("always", False), Path(values["dodoFile"]).stem)
+        processes = values.get("par_type") == "process"
+        return cls(name, tasks, values.get("always", False), Path(values["dodoFile"]).stem, processes)

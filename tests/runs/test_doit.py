@@ -99,3 +99,8 @@ def test_what_escapes_a_build_is_an_error_and_never_exit_0(built, command):
     (built.build / "bundle/bundle.dlc").unlink()
     outcome = built.htpflow(*command, module="broken")
     assert (outcome.code, outcome.err) == (3, "error: unexpected ZeroDivisionError: division by zero\n")
+
+
+def test_doits_process_pool_is_refused(built):
+    outcome = built.doit("-P", "process")
+    assert (outcome.code, "leave out `-P process`" in outcome.err) == (2, True)
