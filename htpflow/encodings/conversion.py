@@ -6,6 +6,7 @@ from typing import Any
 
 from htpflow.encodings.batch_norms import with_batch_norms_as_convs
 from htpflow.encodings.edges import (
+    widened_between_products,
     with_channels_last,
     with_float_edges,
     with_folded_clamps,
@@ -26,7 +27,7 @@ OVERRIDES = "quantization_overrides.json"
 
 
 def convert(layout: str, dtype: str, embedded: bool) -> dict[str, Any]:
-    """With `embedded`, block weights and batch norms take the forms that its provider gets right."""
+    """With `embedded`, some nodes take the only form that its provider and compiler get right."""
     source, original = load(Path("model.onnx"))
     encodings = fitted(source, read_encodings(Path(OVERRIDES), OVERRIDES).encodings, OVERRIDES)
     facts = _node_facts(source, encodings)
@@ -35,6 +36,7 @@ def convert(layout: str, dtype: str, embedded: bool) -> dict[str, Any]:
     turned: set[str] = set()
     network = without_idle_clamps(with_folded_clamps(source, original, encodings, added), encodings)
     if embedded:
+        encodings |= widened_between_products(network, encodings)
         network = with_block_gemms_as_convs(network, encodings, added)
         network = with_batch_norms_as_convs(network, encodings, added)
     if layout == "channel_last":

@@ -8,6 +8,7 @@ import numpy as np
 from htpflow.encodings.encoding import Encoding, Span
 from htpflow.encodings.network import Network, TensorType, renamed, rewired
 from htpflow.encodings.ops import CLAMPS, MOVERS, make_node
+from htpflow.encodings.steps import width
 from htpflow.graph.proto import pb
 
 
@@ -73,6 +74,20 @@ def with_folded_clamps(
 
 def _within(inner: Encoding, outer: Encoding) -> bool:
     return not inner.is_float and not inner.offset and inner.span[1] <= outer.span[1] + float(outer.scale) / 2
+
+
+def widened_between_products(network: Network, encodings: Mapping[str, Encoding]) -> dict[str, Encoding]:
+    """16 bits for each 8-bit tensor that only passes from one 16-bit Mul to another.
+
+    In a gated MLP, the compiler lowers the trip through 8 bits to kernels that get all rows but one wrong.
+    """
+    return {
+        name: encodings[name].widened(16)
+        for name, writer in network.producers.items()
+        if name in encodings
+        and (reader := network.only_reader(name))
+        and all(node.op_type == "Mul" and width(node, encodings) == 16 for node in (writer, reader))
+    }
 
 
 def with_channels_last(

@@ -54,3 +54,20 @@ def test_one_4_bit_scale_beside_a_bias_and_a_16_bit_hard_sigmoid_output_build(ve
     options = {"precision": "w4a8", "granularity": "per_tensor", "overrides": {"gate": {"bits": 16}}}
     gaps = built(verify, tmp_path, model, **options).assert_quiet(15).checks["oracle-lsb"].data["outputs"]
     assert max(gaps["wide"], gaps["single"]) <= 1
+
+
+def test_a_16_bit_gated_mlp_survives_an_8_bit_activation(verify, tmp_path):
+    model = model_of(
+        """(float[1,8,64] x) => (float[1,8,64] y) {
+            n = RMSNormalization(x, gain)  g = MatMul(n, G)  u = MatMul(n, U)
+            s = Sigmoid(g)  a = Mul(g, s)  m = Mul(a, u)  d = MatMul(m, D)  y = Add(x, d)
+        }""",
+        23,
+        gain=(64,),
+        G=(64, 128),
+        U=(64, 128),
+        D=(128, 64),
+    )
+    overrides = {"s": {"bits": 8}, "a": {"bits": 8}}
+    encodings = {"calibration": "calib.npz", "precision": "w8a16", "overrides": overrides}
+    verify(save(Project(tmp_path), model, x=normal(2, 1, 8, 64)).spec(encodings=encodings)).assert_quiet(30)
