@@ -22,7 +22,10 @@ install() {
   wanted=$({ pwd && cat pyproject.toml; } | cksum)
   [ "$(cat ".venv/installed-$1" 2>/dev/null)" = "$wanted" ] && return
   echo "Installing htpflow[$1] into .venv" >&2
-  [ -x .venv/bin/python ] || { python=$(find_python) && "$python" -m venv .venv; }
+  if [ ! -x .venv/bin/pip ]; then
+    python=$(find_python)
+    "$python" -m venv --clear .venv
+  fi
   .venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$1]"
   .venv/bin/python -m compileall -q htpflow # as pip does for a wheel
   echo "$wanted" >".venv/installed-$1"

@@ -44,9 +44,7 @@ def estimate():
 
     system, htp, soc = System(), Htp(), find_soc("SA8255")
     context = htp.context(soc.id)
-    (graph,) = system.compose(
-        system.open_dlc(Path("model.dlc")), htp.backend, context, htp.provider
-    )
+    (graph,) = system.compose(system.open_dlc(Path("model.dlc")), htp.backend, context, htp.provider)
     htp.finalize(context, graph.name.decode(), Target(soc, soc.vtcm_mb))
 
 

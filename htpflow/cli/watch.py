@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
             # Marked before the run, so that a save during it is not missed.
             before = marks(watcher.files)
             watcher.rebuild()
-            wait_for_change(marks(watcher.files) | before)
+            wait_for_change(marks(watcher.files) | before | watcher.hashed)
     finally:
         watcher.close()
 
@@ -37,12 +37,14 @@ def run(args: argparse.Namespace) -> int:
 class _Watcher:
     def __init__(self, specs: list[Path], stage: str | None) -> None:
         self.files = {*specs, *spec_files(specs)}
+        self.hashed: dict[Path, str] = {}
         self._specs, self._stage = specs, stage
         self._store = Store(default_root())
         self._executor: Executor | None = None
         self._last: object = None
 
     def rebuild(self) -> None:
+        self.hashed = {}
         try:
             self.files |= set(spec_files(self._specs))
             pipelines = load_specs(self._specs, self._store.remember)
@@ -50,6 +52,8 @@ class _Watcher:
             build = Run(pipelines, self._store, self._executor, Options(), Progress(sys.stdout))
             self._report(build)
         except (HtpflowError, OSError) as exception:
+            if isinstance(exception, OSError):  # It may have stopped the run, and so the workers.
+                self.close()
             if self._is_news(str(exception)):
                 print_error(explain(exception))
                 print("Watching for changes.", flush=True)
@@ -57,11 +61,13 @@ class _Watcher:
     def close(self) -> None:
         if self._executor:
             self._executor.close()
+        self._executor = None
 
     def _report(self, build: Run) -> None:
         first = self._last is None
         results = build.execute(build.select(self._stage))
         self.files |= build.session.sources.asked
+        self.hashed = build.session.sources.signatures
         if self._is_news([(result.task.name, result.checks, str(result.error)) for result in results]) or any(
             result.status in ("ran", "restored") for result in results
         ):

@@ -33,6 +33,11 @@ class Sources:
             self._seen.setdefault(path, (file, signature(found)))
         return self._seen[path][0]
 
+    @property
+    def signatures(self) -> dict[Path, str]:
+        """Of each file, as it was when it was hashed."""
+        return {path: known for path, (_, known) in self._seen.items()}
+
     def confirm(self, files: Iterable[File]) -> None:
         """Raise if one of the users' files was written since it was hashed, even to put its bytes back."""
         for file in files:

@@ -137,6 +137,7 @@ class Run:
         results = [self._result(task) for name, task in self.tasks.items() if name in taking_part]
         # Files may have changed while tools ran, so after any work the folders are judged afresh.
         judge = self._session(self.session.store, self.tasks.values()) if self.built else self.session
+        results = [_unless_overtaken(result, judge) for result in results]
         groups: dict[str, list[Result]] = {}
         for result in results:
             groups.setdefault(result.task.group, []).append(result)
@@ -179,3 +180,12 @@ class Run:
             self.reasons.why(result) if result.status == "blocked" else "not started, because the run stopped"
         )
         return Result(task, "blocked", why=why)
+
+
+def _unless_overtaken(result: Result, judge: Session) -> Result:
+    """A result that was right when it was made is a failure if its inputs have changed since."""
+    now = judge.probe(result.task)
+    if not result.usable or now.waits_for or (now.made and now.artifacts_in_place):
+        return result
+    error = InputError("an input changed during the run, so build/ does not hold this result. Run again.")
+    return Result(result.task, "failed", error=error)

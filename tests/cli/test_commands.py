@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import signal
+from contextlib import suppress
 from xml.etree import ElementTree
 
 import jsonschema
@@ -161,6 +163,20 @@ def test_repro_names_the_first_artifact_and_member_that_differ(tmp_path):
     outcome = project.htpflow("repro", "net.yaml")
     assert outcome.code == 1
     assert "net/calibrate/ranges.json is the first that differs, at /tensors/x/max" in outcome.out
+
+
+def test_a_terminal_gets_spinners_and_the_same_lines(built):
+    built.env |= {"CI": "", "TERM": "xterm"}
+    ours, theirs = os.openpty()
+    with built.start("run", "net.yaml", "--force", "--stage", "quantize", stdout=theirs), suppress(OSError):
+        os.close(theirs)
+        shown = b""
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    os.close(ours)
+    assert b"\x1b[" in shown
+    assert b"ran      net:quantize" in shown
+    assert b"running" not in shown
 
 
 def test_watch_rebuilds_on_save_and_survives_a_broken_spec(built, tmp_path):

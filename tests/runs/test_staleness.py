@@ -100,6 +100,16 @@ def test_force_with_a_stage_runs_that_stage_alone(built):
     assert built.run("--force", "--stage", "profile").ok().ran == {"profile:SA8255"}
 
 
+def test_an_input_saved_while_a_later_stage_runs_fails_the_run(built):
+    built.spec(**TWO_TARGETS, encodings=FOUR_BIT)
+    with built.start("run", "net.yaml") as run:
+        next(line for line in run.stdout if line.split() == ["running", "net:quantize"])
+        onnx.save(small_model(gain=2), built / "model.onnx")
+        errors = run.communicate()[1]
+    assert (run.returncode, "changed during the run" in errors) == (2, True)
+    assert not (built.build / "manifest.json").exists()
+
+
 def test_a_new_last_target_compiles_for_that_soc_alone(built):
     records = set((built / ".htpflow/v1/records").iterdir())
     outcome = built.spec(**TWO_TARGETS | {"targets": ["SM8550", "SM8650", "SM8750"]}).run().ok()

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from htpflow.engine.action import Action, Failure, File, Record
@@ -94,7 +95,7 @@ class Service:
 
 
 def _cache_address(request: Request) -> Address:
-    address = Address.in_force(Address(request.cache) if request.cache else None)
+    address = Address.in_force(Address.of(request.cache, Path()) if request.cache else None)
     if address is None or address.read_only:
         raise ToolError("it has no shared cache that it may write to. Start it with HTPFLOW_REMOTE set.")
     return address

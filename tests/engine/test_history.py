@@ -1,0 +1,21 @@
+from htpflow.engine.history import History, tool_causes
+from htpflow.engine.memo import Memo
+from htpflow.engine.task import Cause
+
+
+def changes(tmp_path, before, after):
+    History(Memo(tmp_path), "net").save(["task"], {"task": {"task": before}})
+    return History(Memo(tmp_path), "net").changes("task", {"task": after})
+
+
+def test_a_new_tool_version_is_named(tmp_path):
+    before, after = (tool_causes({"onnxruntime-qnn": version}) for version in ("2.6.0", "2.7.0"))
+    assert changes(tmp_path, before, after) == ["onnxruntime-qnn version 2.6.0 -> 2.7.0"]
+
+
+def test_a_tool_that_was_not_reached_is_no_change(tmp_path):
+    assert changes(tmp_path, tool_causes({"numpy": "2"}), {}) == []
+
+
+def test_a_removed_override_goes_back_to_its_default(tmp_path):
+    assert changes(tmp_path, {"fc bits": Cause(4, default=8)}, {}) == ["fc bits 4 -> 8"]
