@@ -1,5 +1,5 @@
 """`python -m htpflow`."""
 
-from htpflow.cli import main
+from htpflow.cli import program
 
-raise SystemExit(main())
+raise SystemExit(program())

@@ -1,6 +1,7 @@
 """The commands, which turn errors into exit codes."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -15,7 +16,16 @@ COMMANDS = (
     "init", "run", "status", "watch", "freeze", "accept", "debug", "tune", "profile", "diff", "report",
     "inspect", "package", "lock", "check", "repro", "cache", "worker", "devices", "doctor",
 )  # fmt: skip
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _EPILOG = "Exit codes: 0 success, 1 a gate failed, 2 a bad spec or input, 3 a tool or device broke."
+
+
+def program() -> int:
+    """`main` as a whole process, which has no use for collecting garbage as it starts or ends."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    status = main()
+    gc.freeze()
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,6 +7,7 @@ A call is a private folder: `call.json` goes in, `work/` is the working director
 come out.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -29,6 +30,7 @@ def serve(descriptor: int, preload: list[str]) -> NoReturn:
     """Each request is a socket, on which the call's folder arrives and its exit status goes back."""
     requests = socket.socket(fileno=descriptor)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.set_threshold(100_000)  # A collection in a worker copies every page that it shares with the server.
     while True:
         while preload and not select.select([requests], [], [], 0)[0]:
             _import_quietly(preload.pop(0))
