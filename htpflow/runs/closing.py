@@ -9,7 +9,7 @@ from htpflow.engine.digests import digest_bytes
 from htpflow.engine.result import Result
 from htpflow.report.progress import print_error
 from htpflow.report.summary import errors, findings, stage_table
-from htpflow.runs.run import Run
+from htpflow.runs.run import NOT_STARTED, Run
 
 
 def print_closing(run: Run, results: list[Result], stream: TextIO, *, tables: bool = True) -> None:
@@ -18,6 +18,8 @@ def print_closing(run: Run, results: list[Result], stream: TextIO, *, tables: bo
         print(f"\n{block}", file=stream)
     if run.options.strict and any(worst(result.checks) == "warn" for result in results):
         print("With --strict, a warning fails its gate.", file=stream)
+    if any(result.why == NOT_STARTED for result in results):
+        print("The run stopped at the first failure. --keep-going (doit: --continue) does not.", file=stream)
     stream.flush()
     for error in errors(results, run.options.build):
         print_error(error)

@@ -22,6 +22,7 @@ from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.plan import final_stages
 
 BUILD = Path("build")
+NOT_STARTED = "not started, because the run stopped"
 
 
 @dataclass(frozen=True)
@@ -176,9 +177,7 @@ class Run:
         result = self.session.probe(task)
         if result.status == "fresh":
             return result
-        why = (
-            self.reasons.why(result) if result.status == "blocked" else "not started, because the run stopped"
-        )
+        why = self.reasons.why(result) if result.status == "blocked" else NOT_STARTED
         return Result(task, "blocked", why=why)
 
 
