@@ -92,7 +92,7 @@ def measure(folder, args):
 
 
 def add_arguments(parser):
-    for name, default in {"rounds": 3, "layers": 16, "width": 128, "tokens": 2048}.items():
+    for name, default in {"rounds": 3, "layers": 16, "width": 128, "tokens": 3072}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
 
 
