@@ -77,7 +77,13 @@ def test_the_page_of_checks_has_every_check_and_no_other():
     source = "".join(path.read_text() for path in (ROOT / "htpflow").rglob("*.py"))
     in_code = set(re.findall(r'\b(?:passed|failed|warned|skipped|Check)\(\s*"([a-z0-9-]+)"', source))
     assert (
-        set(re.findall(r"^\| `([a-z0-9-]+)` \|", (ROOT / "docs/checks.md").read_text(), re.MULTILINE))
+        set(
+            re.findall(
+                r"^\| `([a-z0-9-]+)` \|",
+                (ROOT / "docs/checks.md").read_text().partition("\n## ")[2],
+                re.MULTILINE,
+            )
+        )
         == in_code
     )
 

@@ -42,7 +42,14 @@ def estimate():
     from htpflow.toolchains.embedded.htp import Htp
     from htpflow.toolchains.embedded.system import System
 
-    system, htp, soc = System(), Htp(), find_soc("SA8255")
+    class Untraced(Htp):
+        """The totals need no trace, so the floor makes none."""
+
+        def call(self, call, *arguments):
+            if call.name != "profileSetConfig":
+                super().call(call, *arguments)
+
+    system, htp, soc = System(), Untraced(), find_soc("SA8255")
     context = htp.context(soc.id)
     (graph,) = system.compose(system.open_dlc(Path("model.dlc")), htp.backend, context, htp.provider)
     htp.finalize(context, graph.name.decode(), Target(soc, soc.vtcm_mb))

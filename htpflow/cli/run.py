@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace, stream: TextIO) -> int:
     jobs = args.jobs or default_jobs(args.scheduler)
     options = Options(jobs, args.force, args.keep_going, args.strict, args.scheduler)
-    with open_run(args.specs, options, stream) as build:
+    with open_run(args.specs, options, stream, eager=not args.dry_run) as build:
         tasks = build.select(args.stage)
         if args.dry_run:
             from htpflow.runs.dry_run import print_dry_run

@@ -16,11 +16,11 @@ from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.fitting import fitted
 from htpflow.encodings.formats import read_encodings
 from htpflow.encodings.gemms import with_block_gemms_as_convs
-from htpflow.encodings.jsonfile import write_rows
 from htpflow.encodings.lifting import load
 from htpflow.encodings.network import Network
 from htpflow.encodings.qdq import QdqWriter
 from htpflow.encodings.steps import width
+from htpflow.engine.jsontext import write_json
 from htpflow.graph.tensors import DTYPES, write_model
 
 OVERRIDES = "quantization_overrides.json"
@@ -50,7 +50,7 @@ def convert(layout: str, dtype: str, embedded: bool) -> dict[str, Any]:
         "inputs": [_io_entry(writer, name, name in turned) for name in network.inputs],
         "outputs": [_io_entry(writer, name, name in turned) for name in network.outputs],
     }
-    write_rows(Path("io.json"), {"schema": 1, **io})
+    write_json(Path("io.json"), {"schema": 1, **io})
     return {
         **facts,
         "io": io,

@@ -37,24 +37,6 @@ def read_json(path: Path, label: str) -> Any:
         raise InputError(f"{label}: {error}") from None
 
 
-def write_rows(path: Path, document: dict[str, Any]) -> None:
-    """One line for each member of a top-level list or object, so that a diff shows whole tensors."""
-    sections = ",\n".join(f" {_dump(key)}: {_rows(value)}" for key, value in document.items())
-    path.write_bytes(f"{{\n{sections}\n}}\n".encode())
-
-
-def _rows(value: Any) -> str:
-    if value and isinstance(value, dict):
-        return "{\n" + ",\n".join(f"  {_dump(key)}: {_dump(row)}" for key, row in value.items()) + "\n }"
-    if value and isinstance(value, list):
-        return "[\n" + ",\n".join(f"  {_dump(row)}" for row in value) + "\n ]"
-    return _dump(value)
-
-
-def _dump(value: Any) -> str:
-    return json.dumps(value, allow_nan=False)
-
-
 def _as_utf8(data: bytes) -> bytes:
     if (encoding := json.detect_encoding(data)) != "utf-8":
         return data.decode(encoding, "replace").encode()

@@ -7,14 +7,14 @@ from typing import Any
 from htpflow.encodings.blocks import channel_scale, is_on_grid, multipliers
 from htpflow.encodings.encoding import Encoding, centre
 from htpflow.encodings.formats import ACTIVATIONS, PARAMETERS
-from htpflow.encodings.jsonfile import write_rows
+from htpflow.engine.jsontext import write_json
 
 
 def write_overrides(path: Path, encodings: Mapping[str, Encoding], constants: Container[str]) -> None:
     sections: dict[str, list[Any]] = {ACTIVATIONS: [], PARAMETERS: []}
     for name, encoding in encodings.items():
         sections[PARAMETERS if name in constants else ACTIVATIONS].append({"name": name, **_entry(encoding)})
-    write_rows(path, {"version": "1.0.0", **sections})
+    write_json(path, {"version": "1.0.0", **sections})
 
 
 def _entry(encoding: Encoding) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from htpflow.encodings.encoding import Span
-from htpflow.encodings.jsonfile import read_json, write_rows
+from htpflow.encodings.jsonfile import read_json
 from htpflow.encodings.network import Network
 from htpflow.encodings.ops import Role
+from htpflow.engine.jsontext import write_json
 from htpflow.errors import InputError
 from htpflow.graph.tensors import Array
 
@@ -67,7 +68,7 @@ def write_ranges(path: Path, ranges: Ranges, method: str, samples: int) -> None:
         for name, found in ranges.tensors.items()
     }
     header = {"schema": 1, "method": method, "samples": samples}
-    write_rows(path, {**header, "tensors": tensors, "weights": dict(ranges.weights)})
+    write_json(path, {**header, "tensors": tensors, "weights": dict(ranges.weights)})
 
 
 def _short(value: float) -> float:

@@ -8,9 +8,9 @@ from typing import Any
 
 from htpflow.checks import listing
 from htpflow.encodings.formats import ACTIVATIONS, PARAMETERS
-from htpflow.encodings.jsonfile import write_rows
 from htpflow.encodings.lifting import lifted_names, load
 from htpflow.encodings.network import Network
+from htpflow.engine.jsontext import write_json
 from htpflow.errors import InputError, SpecError
 from htpflow.graph.proto import pb, read_model
 from htpflow.graph.split import Plan, Splitter, write_parts
@@ -67,7 +67,7 @@ def slice_encodings() -> dict[str, Any]:
             PARAMETERS: [entry for name, entry in own.items() if name in sizes],
         }
         Path(part).mkdir()
-        write_rows(Path(part, _OVERRIDES), {"version": whole["version"], **sections})
+        write_json(Path(part, _OVERRIDES), {"version": whole["version"], **sections})
         parts[part] = {
             "io": {end: [_encoded(port, own) for port in ports] for end, ports in contents["io"].items()},
             "weight_bytes": sum(_bits(own[name]) * sizes[name] for name in sizes if name in own) // 8,

@@ -1,6 +1,5 @@
 """Where one task stands."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,8 +11,6 @@ from htpflow.errors import HtpflowError
 
 # "stale" is only seen before a task has had its turn.
 Status = Literal["ran", "restored", "fresh", "failed", "blocked", "stale"]
-
-_ONE_LINE = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass(frozen=True)
@@ -76,22 +73,3 @@ def gate_report(task: Task, made: Made, checks: tuple[Check, ...]) -> Json:
         "figure": task.figure(made),
         "checks": [check.to_json() for check in checks],
     }
-
-
-def json_bytes(value: Json, levels: int = 2) -> bytes:
-    """JSON with a line for each member, down to `levels`: easy to diff, and far faster than `indent`."""
-    return f"{_laid_out(value, levels, '')}\n".encode(errors="backslashreplace")
-
-
-def _laid_out(value: Json, levels: int, margin: str) -> str:
-    if not (levels and value and isinstance(value, dict | list)):
-        return _ONE_LINE(value)
-    inner = f"{margin}  "
-    if isinstance(value, list):
-        ends, lines = "[]", [_laid_out(member, levels - 1, inner) for member in value]
-    else:
-        ends, lines = (
-            "{}",
-            [f"{_ONE_LINE(key)}: {_laid_out(it, levels - 1, inner)}" for key, it in value.items()],
-        )
-    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{margin}{ends[1]}"

@@ -12,8 +12,9 @@ from htpflow.checks import worst
 from htpflow.engine.action import Action, Failure, Record
 from htpflow.engine.executor import Executor
 from htpflow.engine.job import Stale, TaskJob
+from htpflow.engine.jsontext import json_bytes
 from htpflow.engine.records import Records, Turn
-from htpflow.engine.result import Result, gate_report, json_bytes
+from htpflow.engine.result import Result, gate_report
 from htpflow.engine.shelf import GATE, Contents, Shelf
 from htpflow.engine.sources import Sources
 from htpflow.engine.store import Lost, Store

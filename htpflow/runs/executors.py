@@ -16,12 +16,17 @@ PRELOAD = ("numpy", "htpflow.graph.tensors", "onnxruntime")
 _CLUSTER_THREADS = 256
 
 
-def executor_for(store: Store, pipelines: Sequence[Pipeline], scheduler: str | None = None) -> Executor:
+def executor_for(
+    store: Store,
+    pipelines: Sequence[Pipeline],
+    scheduler: str | None = None,
+    local: LocalExecutor | None = None,
+) -> Executor:
     """Also gives the store its shared caches. Starts and imports nothing slow until an Action needs it."""
     addresses = {pipeline.name: _address(pipeline) for pipeline in pipelines}
     _share(store, {name: address for name, address in addresses.items() if address})
     if scheduler is None:
-        return LocalExecutor(store, PRELOAD)
+        return local or LocalExecutor(store, PRELOAD)
     from htpflow.engine.cluster.executor import ClusterExecutor
 
     return ClusterExecutor(store, scheduler, _common(addresses.values()), _warn)

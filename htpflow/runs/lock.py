@@ -7,7 +7,8 @@ from pathlib import Path
 from htpflow.checks import listing
 from htpflow.engine.action import Json
 from htpflow.engine.identity import installed
-from htpflow.engine.result import Result, json_bytes
+from htpflow.engine.jsontext import json_bytes
+from htpflow.engine.result import Result
 from htpflow.errors import InputError
 from htpflow.runs.manifest import content_sha256, manifest
 from htpflow.runs.run import Run

@@ -6,9 +6,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from htpflow.engine.action import Json
+from htpflow.engine.executor import LocalExecutor
 from htpflow.engine.store import Store, default_root
 from htpflow.report.progress import Progress
-from htpflow.runs.executors import executor_for
+from htpflow.runs.executors import PRELOAD, executor_for
 from htpflow.runs.run import Options, Run
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
@@ -21,10 +23,27 @@ def open_run(
     options: Options | None = None,
     stream: TextIO | None = None,
     adapt: Callable[[Pipeline], Pipeline] = lambda pipeline: pipeline,
+    *,
+    eager: bool = False,
 ) -> Iterator[Run]:
-    """`adapt` changes each pipeline for this run alone."""
+    """
+    Args:
+        adapt: Changes each pipeline for this run alone.
+        eager: An edited spec nearly always means work, so start the workers while it is validated.
+    """
     exit_on_signals()
     options, store = options or Options(), Store(default_root())
-    pipelines = [adapt(pipeline) for pipeline in load_specs(specs, store.remember)]
-    with closing(executor_for(store, pipelines, options.scheduler)) as executor:
-        yield Run(pipelines, store, executor, options, Progress(stream or sys.stdout))
+    local = LocalExecutor(store, PRELOAD)
+
+    def remember(key: Json, validate: Callable[[], Json]) -> Json:
+        def on_edit() -> Json:
+            if eager and options.scheduler is None:
+                local.processes.warm_up()
+            return validate()
+
+        return store.remember(key, on_edit)
+
+    with closing(local.processes):
+        pipelines = [adapt(pipeline) for pipeline in load_specs(specs, remember)]
+        with closing(executor_for(store, pipelines, options.scheduler, local)) as executor:
+            yield Run(pipelines, store, executor, options, Progress(stream or sys.stdout))

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from htpflow.engine.result import Result, json_bytes
+from htpflow.engine.jsontext import json_bytes
+from htpflow.engine.result import Result
 from htpflow.engine.session import Session
 from htpflow.engine.shelf import GATE, MANIFEST, Shelf
 from htpflow.runs.manifest import manifest

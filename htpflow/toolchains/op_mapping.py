@@ -1,11 +1,11 @@
 """op_mapping.json: which kernels each of the user's nodes became, and the bytes that they move."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from htpflow.engine.jsontext import write_json
 from htpflow.toolchains.lowered import CONSTANT, LoweredGraph, LoweredOp, Traffic
 
 OP_MAPPING = "op_mapping.json"
@@ -19,7 +19,7 @@ def write_op_mapping(soc: str, graphs: Mapping[str, LoweredGraph]) -> None:
             name: {"before": _before(graph), "ops": kernel_rows(graph)} for name, graph in graphs.items()
         },
     }
-    Path(OP_MAPPING).write_text(json.dumps(mapping, indent=1) + "\n", encoding="utf-8")
+    write_json(Path(OP_MAPPING), mapping, levels=4)
 
 
 def kernel_rows(graph: LoweredGraph) -> list[dict[str, Any]]:

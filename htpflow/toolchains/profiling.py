@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from htpflow.engine.jsontext import write_json
 from htpflow.profiles.markdown import profile_markdown
 from htpflow.profiles.profile import Op, Profile, Total, combined
 from htpflow.toolchains.lowered import FILL, SPILL, Traffic
@@ -13,7 +14,7 @@ from htpflow.toolchains.op_mapping import OP_MAPPING
 
 def write_profile(profile: Profile) -> None:
     """profile.json and profile.md, in the working directory."""
-    Path("profile.json").write_text(json.dumps(profile.to_json(), indent=1) + "\n", encoding="utf-8")
+    write_json(Path("profile.json"), profile.to_json())
     Path("profile.md").write_text(profile_markdown(profile), encoding="utf-8")
 
 

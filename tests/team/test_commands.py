@@ -93,7 +93,9 @@ def test_ctrl_c_does_not_wait_for_a_silent_cache(built):
         silent.settimeout(60)
         with built.start("run", "net.yaml") as run, silent.accept()[0]:
             run.send_signal(signal.SIGINT)
-            assert (run.communicate(timeout=30)[1], run.returncode) == ("", 130)
+            said = run.communicate(timeout=30)[1].strip()
+            assert said == "Stopped by Ctrl-C. Finished stages are kept for the next run."
+            assert run.returncode == 130
     assert not list(built.folder.glob(".htpflow/v1/tmp/*"))
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from htpflow.engine.action import Json
-from htpflow.engine.result import Result, json_bytes
+from htpflow.engine.jsontext import json_bytes
+from htpflow.engine.result import Result
 from htpflow.engine.shelf import MANIFEST
 from htpflow.engine.task import Job
 from htpflow.errors import ToolError

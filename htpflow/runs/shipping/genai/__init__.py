@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from htpflow.engine.result import json_bytes
+from htpflow.engine.jsontext import json_bytes
 from htpflow.engine.task import Job
 from htpflow.errors import InputError
 from htpflow.runs.shipping.genai.companions import CONFIG, TOKENIZER, companions, read_config
