@@ -94,7 +94,9 @@ def loop(folder, rounds):
 
 def _watched(folder, rounds, floor):
     command = [*HTPFLOW, "watch", "net.yaml", "--stage", "profile"]
-    with subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True) as watch:
+    with subprocess.Popen(
+        command, cwd=folder, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as watch:
 
         def override(number):
             write_spec(folder, overrides={TENSORS[-1 - number]: {"bits": 16}})
