@@ -1,7 +1,6 @@
 """doit schedules and keeps no state: a task has no `file_dep`, and its one `uptodate` asks the store."""
 
 import fnmatch
-import heapq
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Protocol
@@ -81,34 +80,9 @@ def schedule(tasks: Mapping[str, Task], builder: Builder, *, jobs: int, keep_goi
     control.process(list(tasks))
     state = Dependency(SqliteDB, DOIT_SETTINGS["dep_file"])
     runner = MThreadRunner(state, ZeroReporter(sys.stderr, {}), continue_=keep_going, num_process=jobs)
-    dispatcher = control.task_dispatcher()
-    dispatcher.ready = _LongestChainFirst(tasks)
-    runner.run_all(dispatcher)
+    runner.run_all(control.task_dispatcher())
     if escaped:
         raise escaped[0]
-
-
-class _LongestChainFirst:
-    """In place of doit's queue of ready tasks, whose order is a set's. It starts `verify` early."""
-
-    def __init__(self, tasks: Mapping[str, Task]) -> None:
-        needs = {name: [need.name for need in task.needs()] for name, task in tasks.items()}
-        before, after = dict.fromkeys(needs, 0), dict.fromkeys(needs, 0)
-        for name in needs:  # Each comes after its needs.
-            before[name] = max((before[need] + 1 for need in needs[name]), default=0)
-        for name in reversed(needs):
-            after |= {need: max(after[need], after[name] + 1) for need in needs[name]}
-        self._ranks = {name: (-after[name], -before[name], place) for place, name in enumerate(needs)}
-        self._heap: list[tuple[tuple[int, int, int], Any]] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._heap)
-
-    def append(self, node: Any) -> None:
-        heapq.heappush(self._heap, (self._ranks[node.task.name], node))
-
-    def popleft(self) -> Any:
-        return heapq.heappop(self._heap)[1]
 
 
 def _action(builder: Builder, task: Task, escaped: list[Exception]) -> Callable[[], BaseFail | None]:
