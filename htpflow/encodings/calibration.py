@@ -73,24 +73,28 @@ class _Meter:
         self._opening = threading.Lock()
 
     def measure_all(self, samples: Iterator[Sample]) -> Iterator[Statistics]:
+        # Decoded in this thread: numpy parses its headers with `ast`, which is not thread-safe in 3.11.
+        return map(Statistics.from_bytes, self._encoded(samples))
+
+    def _encoded(self, samples: Iterator[Sample]) -> Iterator[bytes]:
         size = 4 * sum(math.prod(self.source.types[name].shape) for name in self.tensors)
         threads = max(1, min(os.cpu_count() or 1, _ACTIVATION_BUDGET_BYTES // max(size, 1)))
         with ThreadPoolExecutor(threads) as pool:
-            running: deque[Future[Statistics]] = deque()
+            running: deque[Future[bytes]] = deque()
             for sample in samples:
                 running.append(pool.submit(self._remembered, sample))
                 if len(running) > threads:
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
-    def _remembered(self, sample: Sample) -> Statistics:
+    def _remembered(self, sample: Sample) -> bytes:
         hasher = xxhash.xxh3_128(b"histograms" if self.histograms else b"extremes")
         for array in sample.arrays.values():
             hasher.update(array.tobytes())
         if stored := self.memo.get(hasher.hexdigest()):
-            return Statistics.from_bytes(stored)
-        statistics = measure(self._run(sample), histograms=self.histograms)
-        self.memo.put(hasher.hexdigest(), statistics.to_bytes())
+            return stored
+        statistics = measure(self._run(sample), histograms=self.histograms).to_bytes()
+        self.memo.put(hasher.hexdigest(), statistics)
         return statistics
 
     def _run(self, sample: Sample) -> Sequence[Any]:

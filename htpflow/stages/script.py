@@ -3,6 +3,7 @@
 import glob
 import posixpath
 import sys
+import threading
 from pathlib import Path
 
 from htpflow.engine.action import Action, File, Files, under
@@ -12,6 +13,8 @@ from htpflow.engine.task import Job
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import HubFile, Pipeline
 from htpflow.stages.hub import hub_file
+
+_PARSING = threading.Lock()  # `ast` is not thread-safe in 3.11.
 
 
 def script_action(job: Job, pipeline: Pipeline) -> Action:
@@ -79,7 +82,8 @@ def _imported_distributions(job: Job, code: Files) -> list[str]:
     modules = set()
     for file in code.values():
         try:
-            nodes = list(ast.walk(ast.parse(job.path(file).read_bytes())))
+            with _PARSING:
+                nodes = list(ast.walk(ast.parse(job.path(file).read_bytes())))
         except (SyntaxError, ValueError):  # Running it gives the better message.
             continue
         modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
