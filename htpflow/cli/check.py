@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from htpflow.checks import counted
+from htpflow.engine.digests import sha256_of
 from htpflow.engine.shelf import MANIFEST
 from htpflow.errors import InputError
 from htpflow.profiles.tables import printable
-from htpflow.runs.manifest import sha256_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,5 @@
 """One attached device: its shell, its files and its SoC."""
 
-import hashlib
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from htpflow.devices.adb import calling
 from htpflow.devices.address import Server
 from htpflow.devices.identify import identify
 from htpflow.devices.shell import ShellCommand
+from htpflow.engine.digests import sha256_of
 from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import Soc
 
@@ -63,7 +63,7 @@ class Device:
 
     def push(self, files: Mapping[str, Path], folder: str) -> list[str]:
         """Make `folder` hold `files`, and return the names of those that it did not hold already."""
-        wanted = {name: _sha256(path) for name, path in files.items()}
+        wanted = {name: sha256_of(path) for name, path in files.items()}
         total_bytes = sum(path.stat().st_size for path in files.values())
         stale = self._differing(wanted, folder, total_bytes)
         if not stale:
@@ -156,8 +156,3 @@ class Device:
     def _adb(self, doing: str, seconds: float) -> Iterator[Any]:
         with calling(self.server, f"device {self}", doing, round(self.patience + seconds, 1)) as client:
             yield client.device(self.serial)
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -26,6 +26,11 @@ def digest_file(path: Path) -> str:
     return hasher.hexdigest()
 
 
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 class Fingerprint:
     """The digest, size and SHA-256 of bytes that pass by."""
 

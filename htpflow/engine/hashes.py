@@ -16,6 +16,14 @@ def signature(stat: os.stat_result) -> str:
     return f"{stat.st_dev}:{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
 
+def signature_now(path: Path) -> str | None:
+    """None for a file that is gone."""
+    try:
+        return signature(path.stat())
+    except OSError:
+        return None
+
+
 class Hashes:
     """Digests by file signature. Losing an entry costs one more read and nothing else."""
 

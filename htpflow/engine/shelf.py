@@ -34,7 +34,7 @@ class Shelf:
         return [
             name
             for name, content in contents.items()
-            if not self._store.hashes.holds(self.folder / name, _digest(content))
+            if not self._store.hashes.holds(self.folder / name, content_digest(content))
         ]
 
     def show(self, contents: Contents) -> None:
@@ -63,7 +63,7 @@ class Shelf:
             else:
                 shutil.copyfile(self._store.path(content), partial)
             self.remove(name)
-            self._store.hashes.note(partial.replace(path), _digest(content))
+            self._store.hashes.note(partial.replace(path), content_digest(content))
         finally:
             partial.unlink(missing_ok=True)
 
@@ -102,5 +102,5 @@ class Shelf:
                 yield f"{name}/{entry.name}"
 
 
-def _digest(content: File | bytes) -> str:
+def content_digest(content: File | bytes) -> str:
     return digest_bytes(content) if isinstance(content, bytes) else content.digest

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from htpflow.engine.action import File
-from htpflow.engine.hashes import Hashes, signature
+from htpflow.engine.hashes import Hashes, signature, signature_now
 from htpflow.errors import InputError, did_you_mean
 
 
@@ -41,14 +41,7 @@ class Sources:
     def confirm(self, files: Iterable[File]) -> None:
         """Raise if one of the users' files was written since it was hashed, even to put its bytes back."""
         for file in files:
-            if file.source and _signature_now(file.source) != self._seen[file.source][1]:
+            if file.source and signature_now(file.source) != self._seen[file.source][1]:
                 raise InputError(
                     f"{file.source} changed during the run, so nothing was kept of it. Run again."
                 )
-
-
-def _signature_now(path: Path) -> str | None:
-    try:
-        return signature(path.stat())
-    except OSError:
-        return None

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from htpflow.checks import worst
-from htpflow.engine.action import File
-from htpflow.engine.digests import digest_bytes
 from htpflow.engine.result import Result
+from htpflow.engine.shelf import content_digest
 from htpflow.report.progress import print_error
 from htpflow.report.summary import errors, findings, stage_table
 from htpflow.runs.run import NOT_STARTED, Run
@@ -52,7 +51,7 @@ def _sweep(run: Run, results: list[Result]) -> str:
             result.status == "blocked",
             result.artifacts_in_place or result.task.name in run.built,
         ]
-        + [each.digest if isinstance(each, File) else digest_bytes(each) for each in result.contents.values()]
+        + [content_digest(each) for each in result.contents.values()]
         for result in run.session.results.values()
         if result.task.group in groups
     ]

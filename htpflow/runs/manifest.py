@@ -1,11 +1,11 @@
 """manifest.json: every deliverable of a pipeline, with its SHA-256, its inputs and the tools that made it."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from htpflow import __version__
 from htpflow.engine.action import File, Json
+from htpflow.engine.digests import sha256_of
 from htpflow.engine.identity import code_digest
 from htpflow.engine.result import Result
 from htpflow.engine.session import Session
@@ -35,11 +35,6 @@ def manifest(pipeline: Pipeline, results: list[Result], session: Session) -> Jso
     }
 
 
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
 def content_sha256(file: File, store: Store) -> str:
     return file.sha256 or str(store.remember(["sha256", file.digest], lambda: sha256_of(store.path(file))))
 
@@ -50,7 +45,7 @@ def _deliverables(results: Iterable[Result], store: Store) -> Iterator[Json]:
             "task": result.task.name,
             "inputs": [need.name for need in result.task.needs()],
             "tools": result.tools,
-            "measured": any(need.startswith("device:") for action in result.actions for need in action.needs),
+            "measured": any(action.devices for action in result.actions),
         }
         for path, file in sorted(result.contents.items()):
             # Logs and schematics hold times and addresses, and nobody ships them.

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from htpflow.engine.hashes import signature
+from htpflow.engine.hashes import signature_now
 
 _POLL_S = 0.02
 # With a great many files, polling may take this share of a core at most.
@@ -15,7 +15,7 @@ Marks = dict[Path, str | None]
 
 def marks(files: Iterable[Path]) -> Marks:
     """Of the files and their folders, where a new file shows."""
-    return {path: _mark(path) for file in files for path in (file, file.parent)}
+    return {path: signature_now(path) for file in files for path in (file, file.parent)}
 
 
 def wait_for_change(since: Marks) -> None:
@@ -23,15 +23,8 @@ def wait_for_change(since: Marks) -> None:
     last = since
     while True:
         started = time.perf_counter()
-        now = {path: _mark(path) for path in since}
+        now = {path: signature_now(path) for path in since}
         if now == last != since:
             return
         last = now
         time.sleep(max(_POLL_S, (time.perf_counter() - started) / _LOAD))
-
-
-def _mark(path: Path) -> str | None:
-    try:
-        return signature(path.stat())
-    except OSError:
-        return None

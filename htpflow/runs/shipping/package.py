@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from htpflow.engine.action import Json
+from htpflow.engine.digests import sha256_of
 from htpflow.engine.jsontext import json_bytes
 from htpflow.engine.result import Result
 from htpflow.engine.shelf import MANIFEST
 from htpflow.engine.task import Job
 from htpflow.errors import ToolError
-from htpflow.runs.manifest import manifest, sha256_of
+from htpflow.runs.manifest import manifest
 from htpflow.runs.run import Run
 from htpflow.runs.shipping.folder import replacing
 from htpflow.runs.shipping.genai import genai_files
