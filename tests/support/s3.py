@@ -61,7 +61,8 @@ def rclone():
 def s3_server(program, folder):
     (folder / "bucket").mkdir(parents=True)
     port = free_port()
-    options = ["--addr", f"127.0.0.1:{port}", "--auth-key", f"{KEY},{SECRET}", "--dir-cache-time", "0s"]
+    # Keep rclone's directory cache: at `--dir-cache-time 0s` its timers spin, and requests starve.
+    options = ["--addr", f"127.0.0.1:{port}", "--auth-key", f"{KEY},{SECRET}"]
     options += ["--etag-hash", ""]  # Or it hashes the whole object for each request, which S3 does not.
     command = [program, "serve", "s3", folder, *options, "--config", os.devnull]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:

@@ -33,7 +33,8 @@ def warnings(outcome):
 
 def test_a_checkout_with_no_compiler_builds_from_s3_and_then_imports_no_extra(tmp_path, built, s3):
     built.env = s3.env
-    assert not built.run().ok().ran
+    published = built.run().ok()
+    assert (published.ran, warnings(published)) == (set(), [])
     second = checkout(
         built, tmp_path / "second", **s3.env, PYTHONPATH=without(tmp_path / "path", "onnxruntime_qnn")
     )
