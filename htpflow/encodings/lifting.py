@@ -83,9 +83,9 @@ class _Lifter:
 
     def _transpose(self, node: pb.NodeProto, weight: str) -> None:
         """PyTorch transposes a weight after its DQ. Folded, it keeps a scale for each channel."""
-        values, encoding, name = self._value(weight), self.encodings[weight], node.output[0]
-        order = next((list(each.ints) for each in node.attribute), list(range(values.ndim))[::-1])
-        self.constants[name] = np.ascontiguousarray(values.transpose(order))
+        rank, encoding, name = len(self.types[weight].shape), self.encodings[weight], node.output[0]
+        order = next((list(each.ints) for each in node.attribute), list(range(rank))[::-1])
+        self.constants[name] = lambda: np.ascontiguousarray(self._value(weight).transpose(order))
         axis = None if encoding.axis is None else order.index(encoding.axis)
         self.stands_for[name] = self._declare(name, name, replace(encoding, axis=axis))
 
@@ -120,7 +120,9 @@ class _Lifter:
         if not name or (name in self.types and name != stored) or name in self.encodings:
             name = node.output[0]
         if encoding is not _INT32:
-            self.constants[name] = replace(encoding, signed=steps.dtype.kind == "i").dequantize(steps)
+            # On demand, since all the weights as floats may not fit in memory.
+            grid = replace(encoding, signed=steps.dtype.kind == "i")
+            self.constants[name] = lambda: grid.dequantize(self.source.value(stored))
         else:
             self.constants[name] = self._bias(node, steps)
         return self._declare(name, stored, encoding)

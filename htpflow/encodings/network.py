@@ -1,7 +1,7 @@
 """A float graph, indexed for the questions that quantization asks."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,7 +41,7 @@ class Network:
     inputs: Sequence[str]
     outputs: Sequence[str]
     types: Mapping[str, TensorType]
-    constants: Mapping[str, pb.TensorProto | Array]
+    constants: Mapping[str, pb.TensorProto | Array | Callable[[], Array]]
 
     @cached_property
     def uses(self) -> Mapping[str, list[Use]]:
@@ -86,6 +86,8 @@ class Network:
 
     def value(self, name: str) -> Array:
         constant = self.constants[name]
+        if callable(constant):
+            return constant()
         return constant if isinstance(constant, np.ndarray) else to_array(constant, self.folder)
 
     def value_span(self, name: str) -> Span:
