@@ -13,7 +13,7 @@ from htpflow.errors import InputError
 from htpflow.profiles.tables import printable
 from htpflow.runs.closing import print_closing
 from htpflow.runs.opening import open_run
-from htpflow.runs.run import BUILD
+from htpflow.runs.options import BUILD
 from htpflow.runs.shipping.folder import require_replaceable
 from htpflow.runs.shipping.graphs import Choice, choose
 

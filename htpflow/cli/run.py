@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, TextIO
 
 from htpflow.errors import InputError, SpecError
 from htpflow.report.progress import print_error
-from htpflow.runs.closing import print_closing
 from htpflow.runs.executors import default_jobs
 from htpflow.runs.opening import open_run
-from htpflow.runs.run import Options
+from htpflow.runs.options import Options
 
 if TYPE_CHECKING:
     from htpflow.runs.ci import CiOutput
@@ -71,6 +70,8 @@ def _run(args: argparse.Namespace, stream: TextIO) -> int:
     jobs = args.jobs or default_jobs(args.scheduler)
     options = Options(jobs, args.force, args.keep_going, args.strict, args.scheduler)
     with open_run(args.specs, options, stream, eager=not args.dry_run) as build:
+        from htpflow.runs.closing import print_closing  # As late as `open_run` imports the stages.
+
         tasks = build.select(args.stage)
         if args.dry_run:
             from htpflow.runs.dry_run import print_dry_run

@@ -11,7 +11,8 @@ from htpflow.errors import HtpflowError, explain
 from htpflow.report.progress import Progress, print_error
 from htpflow.runs.closing import print_closing
 from htpflow.runs.executors import executor_for
-from htpflow.runs.run import Options, Run
+from htpflow.runs.options import Options
+from htpflow.runs.run import Run
 from htpflow.runs.signals import exit_on_signals
 from htpflow.runs.watching import marks, wait_for_change
 from htpflow.spec.load import load_specs, spec_files

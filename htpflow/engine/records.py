@@ -16,12 +16,18 @@ Origin = Literal["shared", "other run", "ran"]
 
 @dataclass(frozen=True)
 class Turn:
-    """One task's turn to build. `origins` tells, by key, what was not in the store."""
+    """One task's turn to build.
+
+    Attributes:
+        origins: By key, what was not in the store.
+        failures: By key, what failed in its head start, and so is not tried again.
+    """
 
     executor: Executor
     force: bool
     origins: dict[str, Origin] = field(default_factory=dict)
     remade: set[str] = field(default_factory=set)
+    failures: dict[str, Failure] = field(default_factory=dict)
 
 
 class Records:
@@ -53,6 +59,8 @@ class Records:
         return record
 
     def obtain(self, action: Action, group: str, turn: Turn) -> Record | Failure:
+        if failure := turn.failures.get(action.key):
+            return failure
         with self._lock(action):
             # Tasks that share an Action force it once between them.
             if turn.force and action.key not in self._redone:

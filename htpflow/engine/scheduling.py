@@ -17,6 +17,7 @@ from htpflow.engine.task import Task
 from htpflow.errors import InputError, did_you_mean
 
 DOIT_SETTINGS = {"backend": "sqlite3", "dep_file": ":memory:", "par_type": "thread"}
+_UNCAPTURED = {"capture": False}  # With threads, capturing leaves sys.stdout swapped for good.
 
 
 class Builder(Protocol):
@@ -25,6 +26,10 @@ class Builder(Protocol):
     def why(self, task: Task) -> str: ...
 
     def build(self, task: Task) -> Result: ...
+
+    def can_start_ahead(self, task: Task) -> bool: ...
+
+    def start_ahead(self, task: Task) -> None: ...
 
 
 def prefixes(name: str) -> Iterator[str]:
@@ -61,12 +66,17 @@ def doit_tasks(
     """What a build raises goes into `escaped`, for the caller to raise: doit would swallow it."""
     for name, within in members(tasks).items():
         if task := tasks.get(name):
+            needs = [need.name for need in task.needs()]
+            if task.awaits():
+                ahead = _head_start(builder, task)
+                needs.append(ahead["name"])
+                yield ahead
             yield {
                 "name": name,
                 "actions": [_action(builder, task, escaped)],
                 "uptodate": [_IsCurrent(builder, [task])],
-                "task_dep": [need.name for need in task.needs()],
-                "io": {"capture": False},  # With threads, capturing leaves sys.stdout swapped for good.
+                "task_dep": needs,
+                "io": _UNCAPTURED,
             }
         else:
             current = _IsCurrent(builder, [tasks[member] for member in within])
@@ -83,6 +93,19 @@ def schedule(tasks: Mapping[str, Task], builder: Builder, *, jobs: int, keep_goi
     runner.run_all(control.task_dispatcher())
     if escaped:
         raise escaped[0]
+
+
+def _head_start(builder: Builder, task: Task) -> dict[str, Any]:
+    """It is due when the tasks that `task` awaits are. The underscore keeps it out of `doit list`."""
+    awaited = {gate.name for gate in task.awaits()}
+    needs = (need.name for each in (task, *task.awaits()) for need in each.needs())
+    return {
+        "name": f"_ahead:{task.name}",
+        "actions": [lambda: builder.start_ahead(task)],
+        "uptodate": [lambda: not builder.can_start_ahead(task)],
+        "task_dep": [name for name in dict.fromkeys(needs) if name not in awaited],
+        "io": _UNCAPTURED,
+    }
 
 
 def _action(builder: Builder, task: Task, escaped: list[Exception]) -> Callable[[], BaseFail | None]:

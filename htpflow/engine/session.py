@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -46,6 +47,7 @@ class Session:
             self.groups.setdefault(task.group, []).append(task)
         self.shelves = {group: Shelf(build / group, store) for group in self.groups}
         self.results: dict[str, Result] = {}
+        self.head_starts: dict[str, tuple[Turn, float]] = {}
         self._failing = {"fail", "warn"} if strict else {"fail"}
         self._records = Records(store, self.sources)
         self._revision = 0
@@ -68,9 +70,36 @@ class Session:
             self.results[task.name] = result
         return self.results[task.name]
 
+    def lacks_records(self, task: Task) -> bool:
+        """Whatever the gates that it awaits will say."""
+        with suppress(Exception):
+            task.make(self.job(group=task.group))
+            return False
+        return True
+
+    def start_ahead(self, task: Task, executor: Executor, *, force: bool = False) -> None:
+        """Run its Actions into the store, until a gate that it awaits fails. Only `build` shows them."""
+        started, turn = time.perf_counter(), Turn(executor, force)
+
+        def obtain(action: Action) -> Record | Failure | None:
+            if self.is_barred(task):
+                return None
+            if isinstance(outcome := self._records.obtain(action, task.group, turn), Failure):
+                turn.failures[action.key] = outcome
+            return outcome
+
+        with suppress(Exception):  # `build` meets the same trouble, and mends or reports it.
+            task.make(replace(self.job(group=task.group), obtain=obtain))
+        self.head_starts[task.name] = turn, time.perf_counter() - started
+
+    def is_barred(self, task: Task) -> bool:
+        """Whether a gate that it awaits has failed."""
+        return any(self.probe(gate).status in ("failed", "blocked") for gate in task.awaits())
+
     def build(self, task: Task, executor: Executor, *, force: bool = False) -> Result:
         """Run what has no record, or everything with `force`, and put the files in place."""
-        started, turn = time.perf_counter(), Turn(executor, force)
+        turn, spent = self.head_starts.pop(task.name, (Turn(executor, force), 0))
+        started = time.perf_counter() - spent
         try:
             result = self._persist(task, turn)
         except (HtpflowError, OSError) as error:

@@ -102,6 +102,10 @@ class Task(ABC):
         """The tasks whose gates must not fail before this one starts."""
         return ()
 
+    def awaits(self) -> Iterable["Task"]:
+        """Those of its needs whose output it never reads. Its Actions may get a head start beside theirs."""
+        return ()
+
     @abstractmethod
     def make(self, job: Job) -> Made: ...
 

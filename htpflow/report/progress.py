@@ -30,11 +30,15 @@ class Progress:
             else:
                 self._print(f"{'running':9}{name}")
 
-    def finished(self, result: Result) -> None:
-        name = result.task.name
+    def paused(self, name: str) -> None:
         with self._mutex:
             if self._spinners and name in self._rows:
                 self._spinners.remove_task(self._rows.pop(name))
+
+    def finished(self, result: Result) -> None:
+        name = result.task.name
+        self.paused(name)
+        with self._mutex:
             if result.status != "fresh":
                 time = f"  {result.seconds:.1f} s" if result.status != "restored" else ""
                 self._print(f"{result.status:9}{name}{time}{f'  ({result.why})' if result.why else ''}")

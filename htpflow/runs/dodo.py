@@ -14,6 +14,7 @@ from doit import Globals
 from doit.reporter import ConsoleReporter
 from doit.runner import ERROR
 
+from htpflow.engine.admission import usable_cores
 from htpflow.engine.scheduling import DOIT_SETTINGS, doit_tasks, matching, members
 from htpflow.engine.shelf import MANIFEST
 from htpflow.engine.store import Store, default_root
@@ -22,7 +23,8 @@ from htpflow.report.progress import Progress, print_any_name, print_error
 from htpflow.runs.closing import print_closing
 from htpflow.runs.doit_command import DoitCommand
 from htpflow.runs.executors import executor_for
-from htpflow.runs.run import Options, Run
+from htpflow.runs.options import Options
+from htpflow.runs.run import Run
 from htpflow.runs.settle import REPORT
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
@@ -62,7 +64,8 @@ class Pipelines:
         print_any_name()
         store = Store(default_root())
         pipelines = load_specs(self._specs, store.remember)
-        options = Options(force=self._command.always)
+        jobs = self._command.jobs
+        options = Options(usable_cores() if jobs is None else max(jobs, 1), force=self._command.always)
         return Run(pipelines, store, executor_for(store, pipelines), options, Progress(sys.stdout))
 
     def _create_doit_tasks(self) -> Iterator[dict[str, Any]]:
@@ -74,7 +77,7 @@ class Pipelines:
         for task in doit_tasks(run.tasks, run, self._escaped):
             name = task.pop("name")
             # The stem of a matrix has no folder of its own.
-            groups = dict.fromkeys(run.tasks[member].group for member in names[name])
+            groups = dict.fromkeys(run.tasks[member].group for member in names.get(name, ()))
             clean = [_Clean(run.options.build / group, name.split(":")[1:]) for group in groups]
             yield task | {"basename": name, "clean": clean, "meta": {"htpflow": True}}
 

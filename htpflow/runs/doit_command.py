@@ -15,6 +15,7 @@ class DoitCommand:
     always: bool = False
     dodo_module: str = "dodo"
     processes: bool = False
+    jobs: int | None = None
 
     @classmethod
     def parse(cls, arguments: list[str]) -> "DoitCommand":
@@ -25,11 +26,12 @@ class DoitCommand:
             return cls(name)
         options = (*command.base_options, *DodoTaskLoader.cmd_options, *command.cmd_options)
         parser = CmdParse([CmdOption(option | {"choices": []}) for option in options])
-        parser.overwrite_defaults({"par_type": "thread"})
+        parser.overwrite_defaults({"par_type": "thread", "num_process": None})
         try:
             values, names = parser.parse([word for word in arguments if word != name])
         except CmdParseError:  # doit reports it.
             return cls(name)
         tasks = tuple(word for word in names if not word.startswith("-"))
         processes = values.get("par_type") == "process"
-        return cls(name, tasks, values.get("always", False), Path(values["dodoFile"]).stem, processes)
+        module = Path(values["dodoFile"]).stem
+        return cls(name, tasks, values.get("always", False), module, processes, values.get("num_process"))

@@ -4,17 +4,20 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from htpflow.engine.action import Json
 from htpflow.engine.executor import LocalExecutor
 from htpflow.engine.store import Store, default_root
 from htpflow.report.progress import Progress
 from htpflow.runs.executors import PRELOAD, executor_for
-from htpflow.runs.run import Options, Run
+from htpflow.runs.options import Options
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
 from htpflow.spec.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from htpflow.runs.run import Run
 
 
 @contextmanager
@@ -25,7 +28,7 @@ def open_run(
     adapt: Callable[[Pipeline], Pipeline] = lambda pipeline: pipeline,
     *,
     eager: bool = False,
-) -> Iterator[Run]:
+) -> Iterator["Run"]:
     """
     Args:
         adapt: Changes each pipeline for this run alone.
@@ -45,5 +48,9 @@ def open_run(
 
     with closing(local.processes):
         pipelines = [adapt(pipeline) for pipeline in load_specs(specs, remember)]
+        from htpflow.runs.run import (
+            Run,
+        )  # Only now, so that the workers start while doit and the stages load.
+
         with closing(executor_for(store, pipelines, options.scheduler, local)) as executor:
             yield Run(pipelines, store, executor, options, Progress(stream or sys.stdout))

@@ -1,11 +1,10 @@
 """One run over some pipelines, whether `doit` or a command schedules it."""
 
 import threading
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
-from htpflow.engine.admission import usable_cores
 from htpflow.engine.executor import Executor
 from htpflow.engine.reasons import Reasons
 from htpflow.engine.records import Turn
@@ -16,23 +15,13 @@ from htpflow.engine.store import Store
 from htpflow.engine.task import Job, Task, with_needs
 from htpflow.errors import InputError, did_you_mean
 from htpflow.report.progress import Progress
+from htpflow.runs.options import Options
 from htpflow.runs.receipt import ReportReceipt
 from htpflow.runs.settle import holding, remove_dropped_variants, settle
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.plan import final_stages
 
-BUILD = Path("build")
 NOT_STARTED = "not started, because the run stopped"
-
-
-@dataclass(frozen=True)
-class Options:
-    jobs: int = field(default_factory=usable_cores)
-    force: bool = False
-    keep_going: bool = False
-    strict: bool = False
-    scheduler: str | None = None
-    build: Path = BUILD
 
 
 class Run:
@@ -98,20 +87,19 @@ class Run:
     def is_current(self, task: Task) -> bool:
         self._asked[task.name] = task
         result = self.session.probe(task)
-        return result.status == "fresh" and not result.outdated and task.name not in self._forced
+        due = task.name in self._forced or task.name in self.session.head_starts
+        return result.status == "fresh" and not result.outdated and not due
 
     def why(self, task: Task) -> str:
         result = self.session.probe(task)
         return str(result.error) if result.error else self.reasons.why(result)
 
     def build(self, task: Task) -> Result:
-        with self._idle:
+        with self._working():
             if self._stopping:
                 return Result(task, "blocked")
-            self._building += 1
-        try:
             forced = task.name in self._forced
-            if forced or self.session.probe(task).status == "stale":
+            if self._will_run(task) and task.name not in self.session.head_starts:
                 self._progress.started(task.name)
             result = self.session.build(task, self._executor, force=forced)
             if result.usable or not self._stopping:
@@ -119,10 +107,22 @@ class Run:
                 self.built[task.name] = result = replace(result, why=why)
                 self._progress.finished(result)
             return result
-        finally:
-            with self._idle:
-                self._building -= 1
-                self._idle.notify_all()
+
+    def can_start_ahead(self, task: Task) -> bool:
+        """Only beside a tool that is about to run, so a gate that is known to fail costs nothing."""
+        return (
+            self.options.jobs > 1
+            and any(map(self._will_run, task.awaits()))
+            and not self.session.is_barred(task)
+            and (task.name in self._forced or self.session.lacks_records(task))
+        )
+
+    def start_ahead(self, task: Task) -> None:
+        with self._working():
+            if not self._stopping and not self.session.is_barred(task):
+                self._progress.started(task.name)
+                self.session.start_ahead(task, self._executor, force=task.name in self._forced)
+                self._progress.paused(task.name)
 
     def stop(self) -> None:
         """End the tools that are running, and wait until their folders are cleared."""
@@ -150,6 +150,20 @@ class Run:
         finally:
             self.session.store.close()
         return results
+
+    def _will_run(self, task: Task) -> bool:
+        return task.name in self._forced or self.session.probe(task).status == "stale"
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._idle:
+            self._building += 1
+        try:
+            yield
+        finally:
+            with self._idle:
+                self._building -= 1
+                self._idle.notify_all()
 
     def _settle(self, pipeline: Pipeline, results: list[Result], judge: Session) -> None:
         worked = any(result.status != "fresh" or result.outdated for result in results)

@@ -19,7 +19,7 @@ from htpflow.stages.context import (
 )
 from htpflow.stages.context_checks import compiles
 from htpflow.stages.stage import Stage
-from htpflow.stages.verify import verify_stages
+from htpflow.stages.verify import Verify, verify_stages
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import ContextInfo
 from htpflow.toolchains.runtime_libraries import SHARED_LIBRARIES, arch_libraries
@@ -39,7 +39,10 @@ class Bundle(Stage):
         return (self.part,)
 
     def needs(self) -> list[Task]:
-        return [*self._contexts, *verify_stages(self.pipeline)]
+        return [*self._contexts, *self.awaits()]
+
+    def awaits(self) -> list[Verify]:
+        return verify_stages(self.pipeline)
 
     def make(self, job: Job) -> Made:
         pipeline, graphs = self.pipeline, quantize_stages(self.pipeline, self.part)
