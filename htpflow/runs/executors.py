@@ -11,7 +11,13 @@ from htpflow.errors import InputError
 from htpflow.profiles.tables import printable
 from htpflow.spec.pipeline import Pipeline
 
-PRELOAD = ("numpy", "htpflow.graph.tensors", "onnxruntime")
+# The Actions that follow an override, in their order.
+PRELOAD = (
+    "htpflow.encodings.encode",
+    "htpflow.encodings.conversion",
+    "htpflow.toolchains.embedded.quantize",
+    "htpflow.toolchains.embedded.hextimate",
+)
 # Not more, because doit wakes every idle thread whenever a task ends.
 _CLUSTER_THREADS = 256
 
