@@ -7,7 +7,7 @@ from pathlib import Path
 
 from htpflow.checks import counted
 from htpflow.engine.digests import sha256_of
-from htpflow.engine.shelf import MANIFEST
+from htpflow.engine.shelf import MANIFEST, REPORT
 from htpflow.errors import InputError
 from htpflow.profiles.tables import printable
 
@@ -33,7 +33,7 @@ def _folders(folder: Path) -> list[Path]:
     if (folder / MANIFEST).is_file():
         return [folder]
     # A pipeline without a manifest must be an error, not passed over.
-    pipelines = [each for each in sorted(folder.glob("*")) if {MANIFEST, "report.html"} & set(_names(each))]
+    pipelines = [each for each in sorted(folder.glob("*")) if {MANIFEST, REPORT} & set(_names(each))]
     return pipelines or [folder]
 
 

@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from htpflow.encodings.encoding import Encoding, covering
-from htpflow.encodings.network import Network, TensorType
+from htpflow.encodings.network import Network, TensorType, add_constant
 from htpflow.encodings.ops import make_node
 from htpflow.encodings.steps import BIAS_ROOM, width
 from htpflow.graph.proto import pb
-from htpflow.graph.tensors import CODES, Array
+from htpflow.graph.tensors import Array
 
 
 def with_batch_norms_as_convs(
@@ -18,10 +19,7 @@ def with_batch_norms_as_convs(
 ) -> Network:
     """For those that no layer absorbed, as in DenseNet or a QDQ model. The Conv keeps the node's name."""
     nodes, types, constants = [], dict(network.types), dict(network.constants)
-
-    def constant(name: str, values: Array) -> str:
-        constants[name], types[name] = values, TensorType(CODES[values.dtype], values.shape)
-        return name
+    constant = partial(add_constant, constants, types)
 
     for node in network.nodes:
         if not (bits := _integer_bits(network, encodings, node)):

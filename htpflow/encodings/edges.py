@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from htpflow.encodings.encoding import Encoding, Span
-from htpflow.encodings.network import Network, TensorType, renamed, rewired
+from htpflow.encodings.network import Network, TensorType, add_constant, renamed, rewired
 from htpflow.encodings.ops import CLAMPS, MOVERS, make_node
 from htpflow.encodings.steps import width
 from htpflow.graph.proto import pb
@@ -65,7 +65,7 @@ def with_folded_clamps(
             continue
         inner, bounds = f"{name}/unclamped", [f"{name}/min", f"{name}/max"]
         for bound, value in zip(bounds, before.span, strict=True):
-            constants[bound], types[bound] = np.array(value, np.float32), TensorType(pb.TensorProto.FLOAT, ())
+            add_constant(constants, types, bound, np.array(value, np.float32))
         types[inner], encodings[inner], added[f"{name}/clamp"] = types[name], after, node.name
         nodes.append(rewired(node, node.input, [inner, *node.output[1:]]))
         nodes.append(make_node("Clip", f"{name}/clamp", [inner, *bounds], name))

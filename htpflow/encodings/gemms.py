@@ -1,14 +1,14 @@
 """A Gemm with block weights crashes the provider. As a 1x1 Conv it compiles, and keeps its int32 bias."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from htpflow.encodings.encoding import Encoding
-from htpflow.encodings.network import Network, TensorType
+from htpflow.encodings.network import Network, TensorType, add_constant
 from htpflow.encodings.ops import attribute, make_node
 from htpflow.graph.proto import pb
-from htpflow.graph.tensors import CODES, Array
 
 
 def with_block_gemms_as_convs(
@@ -16,10 +16,7 @@ def with_block_gemms_as_convs(
 ) -> Network:
     """The Conv keeps the Gemm's name. The compiler cancels the Transposes around it against its own."""
     nodes, types, constants = [], dict(network.types), dict(network.constants)
-
-    def constant(name: str, values: Array) -> str:
-        constants[name], types[name] = values, TensorType(CODES[values.dtype], values.shape)
-        return name
+    constant = partial(add_constant, constants, types)
 
     def activation(name: str, like: str, *shape: int) -> str:
         types[name], encodings[name] = TensorType(pb.TensorProto.FLOAT, shape), encodings[like]

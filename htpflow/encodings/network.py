@@ -12,7 +12,7 @@ import numpy as np
 from htpflow.encodings.encoding import Span
 from htpflow.encodings.ops import Role, role
 from htpflow.graph.proto import pb, read_model
-from htpflow.graph.tensors import Array, to_array
+from htpflow.graph.tensors import CODES, Array, to_array
 
 FLOAT_TYPES = frozenset({pb.TensorProto.FLOAT, pb.TensorProto.FLOAT16, pb.TensorProto.DOUBLE})
 
@@ -109,6 +109,14 @@ def read_network(path: Path) -> Network:
     inputs = [value.name for value in graph.input if value.name not in constants]
     outputs = [value.name for value in graph.output]
     return Network(model, path.parent, list(graph.node), inputs, outputs, types, constants)
+
+
+def add_constant(
+    constants: dict[str, pb.TensorProto | Array], types: dict[str, TensorType], name: str, values: Array
+) -> str:
+    """To the copies from which a changed Network is made."""
+    constants[name], types[name] = values, TensorType(CODES[values.dtype], values.shape)
+    return name
 
 
 def rewired(node: pb.NodeProto, inputs: Sequence[str], outputs: Sequence[str]) -> pb.NodeProto:

@@ -13,6 +13,7 @@ from htpflow.engine.store import Store
 
 GATE = "gate.json"
 MANIFEST = "manifest.json"
+REPORT = "report.html"
 _PARTIAL = ".partial"
 
 Contents = Mapping[str, File | bytes]

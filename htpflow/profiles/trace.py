@@ -20,12 +20,16 @@ class Span(NamedTuple):
 
     @property
     def kernel(self) -> str:
-        step = self.name.endswith(")") and _STEP.fullmatch(self.name)
-        return step[1] if step else self.name
+        return kernel_of(self.name)
 
     @property
     def node(self) -> str | None:
         return name_of(self.args.get("node") or self.args.get("QNN Op Name"))
+
+
+def kernel_of(event: str) -> str:
+    step = event.endswith(")") and _STEP.fullmatch(event)
+    return step[1] if step else event
 
 
 def is_hextimate(trace: Mapping[str, Any]) -> bool:

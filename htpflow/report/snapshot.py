@@ -10,11 +10,9 @@ from typing import Any
 from htpflow.checks import Check, Status, worst
 from htpflow.errors import InputError
 from htpflow.profiles.profile import Profile
+from htpflow.stages.stage import ARTIFACTS
 
-_STAGES = (
-    "model", "calibrate", "encodings", "split", "convert", "quantize", "context", "verify", "bundle",
-    "profile",
-)  # fmt: skip
+_STAGES = tuple(ARTIFACTS)
 _SIZED = ("context.bin", "bundle.dlc")
 
 

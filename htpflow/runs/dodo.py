@@ -16,7 +16,7 @@ from doit.runner import ERROR
 
 from htpflow.engine.admission import usable_cores
 from htpflow.engine.scheduling import DOIT_SETTINGS, doit_tasks, matching, members
-from htpflow.engine.shelf import MANIFEST
+from htpflow.engine.shelf import MANIFEST, REPORT
 from htpflow.engine.store import Store, default_root
 from htpflow.errors import InputError, explain
 from htpflow.report.progress import Progress, print_any_name, print_error
@@ -25,7 +25,6 @@ from htpflow.runs.doit_command import DoitCommand
 from htpflow.runs.executors import executor_for
 from htpflow.runs.options import Options
 from htpflow.runs.run import Run
-from htpflow.runs.settle import REPORT
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
 

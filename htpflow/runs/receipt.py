@@ -4,7 +4,7 @@ from htpflow.engine.action import File
 from htpflow.engine.digests import digest_bytes, digest_json
 from htpflow.engine.history import note_name
 from htpflow.engine.session import Session
-from htpflow.runs.settle import REPORT
+from htpflow.engine.shelf import REPORT
 
 
 class ReportReceipt:

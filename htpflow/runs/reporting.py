@@ -6,12 +6,12 @@ from pathlib import Path
 from htpflow.engine.action import Json
 from htpflow.engine.history import note_name
 from htpflow.engine.result import Result
+from htpflow.engine.shelf import REPORT
 from htpflow.engine.store import Store
 from htpflow.report.diff import diff_snapshots
 from htpflow.report.html import write_report
 from htpflow.report.snapshot import Snapshot
 from htpflow.runs.builds import BuildLog, Builds
-from htpflow.runs.settle import REPORT
 
 
 def report_on(folder: Path, store: Store, planned: list[str], results: Iterable[Result]) -> str:

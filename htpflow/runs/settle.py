@@ -8,12 +8,11 @@ from pathlib import Path
 from htpflow.engine.jsontext import json_bytes
 from htpflow.engine.result import Result
 from htpflow.engine.session import Session
-from htpflow.engine.shelf import GATE, MANIFEST, Shelf
+from htpflow.engine.shelf import GATE, MANIFEST, REPORT, Shelf
 from htpflow.runs.manifest import manifest
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.stage import ARTIFACTS
 
-REPORT = "report.html"
 _PARTIAL_REPORTS = ".report.*"
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from htpflow.checks import byte_size
+from htpflow.engine.shelf import REPORT
 from htpflow.profiles.figures import total_of, written
 from htpflow.profiles.markdown import title
 from htpflow.report.html import results
@@ -27,7 +28,7 @@ def write_report(
     own = [task for task in tasks or () if task["name"].startswith(f"{snapshot.name}:")]
     page = _page(folder, snapshot, previous, own) + _stamp(snapshot)
     folder.mkdir(parents=True, exist_ok=True)
-    report, partial = folder / "report.html", folder / f".report.{os.getpid()}"
+    report, partial = folder / REPORT, folder / f".report.{os.getpid()}"
     try:
         partial.write_bytes(page.encode())
         partial.replace(report)
@@ -41,7 +42,7 @@ def refresh_report(folder: Path) -> Path:
 
     One that shows this very build stays, since only the run that wrote it knew what moved and what broke.
     """
-    snapshot, report = Snapshot.read(folder), folder / "report.html"
+    snapshot, report = Snapshot.read(folder), folder / REPORT
     if report.is_file() and report.read_bytes().endswith(_stamp(snapshot).encode()):
         return report
     return write_report(folder, snapshot)

@@ -10,6 +10,7 @@ from typing import Any
 
 from htpflow.errors import ToolError
 from htpflow.profiles.profile import Op, Profile
+from htpflow.profiles.trace import kernel_of
 from htpflow.toolchains.embedded.compiler import Compilation, RefusedError
 from htpflow.toolchains.evidence import NO_NODE, Compiled
 from htpflow.toolchains.lowered import LoweredGraph
@@ -18,8 +19,6 @@ from htpflow.toolchains.profiling import traffic_profile, write_profile
 from htpflow.toolchains.schematic import op_owners
 
 _TRACE, _CYCLES, _CYCLES_LOW, _CYCLES_HIGH, _OPS_WITHOUT_COST = 600, 2006, 2007, 2008, 2017
-# The scheduler's own steps carry the kernel that they serve: "default_dma (q::*InputSlice)".
-_STEP = re.compile(r"\w+ \((.+)\)")
 
 
 def estimate(graph: str, target: Mapping[str, Any]) -> Compiled:
@@ -64,7 +63,7 @@ def _attribute(
             if op := lowered.ops.get(op_id):
                 node, kernel = op.node, op.kernel
             else:
-                node, kernel = owner(op_id), _STEP.sub(r"\1", event["name"])
+                node, kernel = owner(op_id), kernel_of(event["name"])
             arguments.pop("func", None)  # A mangled C++ name, and a third of the file.
             if node != NO_NODE:
                 event["args"] = {**arguments, "node": node}
