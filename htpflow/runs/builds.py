@@ -22,6 +22,10 @@ class BuildLog:
     def read(self, now: Snapshot) -> Builds:
         return Builds(now, self._snapshot("previous"))
 
+    def is_latest(self, now: Snapshot) -> bool:
+        latest = self._snapshot("latest")
+        return latest is not None and latest.current() == now.current()
+
     def add(self, now: Snapshot, planned: list[str]) -> Builds:
         previous = self._snapshot("latest")
         latest = now.carried_over(previous, planned)

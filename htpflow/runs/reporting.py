@@ -1,6 +1,6 @@
 """A pipeline's report.html, and what moved since its previous build. An idle run never imports this."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from htpflow.engine.action import Json
@@ -14,15 +14,18 @@ from htpflow.report.snapshot import Snapshot
 from htpflow.runs.builds import BuildLog, Builds
 
 
-def report_on(folder: Path, store: Store, planned: list[str], results: Iterable[Result]) -> str:
+def report_on(folder: Path, store: Store, planned: list[str], results: Sequence[Result]) -> str:
     """Record a rebuild and write its report. Returns what moved, for the terminal."""
-    builds = _log(folder, store).add(Snapshot.read(folder), planned)
+    log, now = _log(folder, store), Snapshot.read(folder)
+    # A run that only fails again is no new build, and its report still shows what led to the failure.
+    repeated = not any(result.status in ("ran", "restored") for result in results) and log.is_latest(now)
+    builds = log.read(now) if repeated else log.add(now, planned)
     try:
         write_report(folder, builds.latest, builds.previous, task_rows(results))
     except OSError:
         (folder / REPORT).unlink(missing_ok=True)  # It shows another build.
         raise
-    diff = diff_snapshots(builds.previous, builds.latest) if builds.previous else None
+    diff = diff_snapshots(builds.previous, builds.latest) if builds.previous and not repeated else None
     return diff.brief() if diff and diff.changed else ""
 
 

@@ -89,6 +89,32 @@ def test_an_override_reprofiles_alone_says_why_and_is_undone_for_free(built):
     assert deliverables(built) == before
 
 
+def test_a_run_that_only_fails_again_keeps_the_diff_in_its_report(built):
+    def moved():
+        return (built.build / "report.html").read_text().split('id="diff"')[1].split("</section>")[0]
+
+    built.spec(**TWO_TARGETS, encodings=FOUR_BIT, gates={"max_usec": 0.001})
+    first = built.run("--stage", "profile")
+    shown = moved()
+    again = built.run("--stage", "profile")
+    assert (first.code, again.code, again.ran) == (1, 1, set())
+    assert "conv2" in shown
+    assert moved() == shown
+    assert "since its previous build" not in again.err
+
+
+def test_a_folder_that_holds_only_a_report_goes_when_the_spec_becomes_a_matrix(built):
+    (built / "model.onnx").write_bytes(b"")
+    assert built.run().code == 2
+    assert (built.build / "report.html").exists()
+    foreign = built / "build/net@mine/report.html"
+    foreign.parent.mkdir()
+    foreign.write_text("<p>not htpflow's</p>")
+    built.spec(matrix={"precision": ["w8a8", "w8a16"]}).run()
+    assert not built.build.exists()
+    assert foreign.exists()
+
+
 def test_an_override_that_changes_no_encoding_stops_at_encodings(built):
     built.spec(
         **TWO_TARGETS, encodings={"calibration": "calib.npz", "overrides": {"conv2.weight": {"bits": 8}}}

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from htpflow.report.snapshot import Snapshot
 from htpflow.report.tasks import Tasks, unfinished
 
 _HERE = Path(__file__).parent
+_ANY_STAMP = re.compile(rb"<!-- build [0-9a-f]{64} -->\n$")
 
 
 def write_report(
@@ -46,6 +48,11 @@ def refresh_report(folder: Path) -> Path:
     if report.is_file() and report.read_bytes().endswith(_stamp(snapshot).encode()):
         return report
     return write_report(folder, snapshot)
+
+
+def has_report(folder: Path) -> bool:
+    """Of any build."""
+    return (folder / REPORT).is_file() and bool(_ANY_STAMP.search((folder / REPORT).read_bytes()))
 
 
 def _stamp(snapshot: Snapshot) -> str:
