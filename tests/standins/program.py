@@ -16,7 +16,8 @@ SETTINGS = {
 
 def main(module, root, on_device):
     """Faults: "lose:GLOB" and "cut:GLOB" spoil what it wrote, "say:TEXT" adds to its log, "fail:TEXT" is
-    all that it prints, "old:FLAG" hides a flag, and "hang" never ends.
+    all that it prints, "old:FLAG" hides a flag, "slow:TEXT" doubles the cycles of nodes with that in their
+    name, and "hang" never ends.
     """
     tool, root = Path(sys.argv[0]).name, Path(root)
     with (root / "calls.jsonl").open("a") as calls:
@@ -27,7 +28,8 @@ def main(module, root, on_device):
     for flags, options in module.FLAGS.items():
         if not (fault == "old" and detail == flags):
             parser.add_argument(*flags.split(), **options)
-    args = parser.parse_args(namespace=argparse.Namespace(on_device=on_device))
+    slow = detail if fault == "slow" else None
+    args = parser.parse_args(namespace=argparse.Namespace(on_device=on_device, slow=slow))
     if fault == "fail":
         sys.exit(detail)
     if fault == "hang":

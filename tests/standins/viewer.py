@@ -44,6 +44,7 @@ def _write_reports(args, log):
     spans = [span for span in (invented if log["spans"] is None else log["spans"]) if span[0] in ops]
     if not spans:
         sys.exit("Error: the log holds no optrace payload")
+    spans = _slowed(spans, {op_id for op_id, op in ops.items() if args.slow and args.slow in op.node})
     events = [
         {"ph": "X", "name": ops[op_id].kernel, "pid": pid, "tid": 256, "ts": start, "dur": cycles}
         | {"args": {"ID": f"0x{op_id:016x}", "QNN Op Name": ops[op_id].node, "Dims": ops[op_id].dims}}
@@ -60,6 +61,15 @@ def _write_reports(args, log):
     if features.get("qhas_json"):
         Path(f"{stem}_qnn_htp_analysis_summary.json").write_text(_qhas(log, spans))
     print("[12/12]\tQHAS JSON Generation |\b\b 0.52 ms\nComplete!")
+
+
+def _slowed(spans, slow):
+    """The `slow` ops take twice as long, and delay all that start after their end."""
+    delays = [(start + cycles, cycles) for op_id, start, cycles in spans if op_id in slow]
+    return [
+        [op_id, start + sum(more for end, more in delays if end <= start), cycles * (1 + (op_id in slow))]
+        for op_id, start, cycles in spans
+    ]
 
 
 def _qhas(log, spans):

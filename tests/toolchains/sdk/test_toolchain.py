@@ -7,6 +7,8 @@ import sys
 
 from htpflow.spec.load import load_specs
 from htpflow.stages.dry_run import dry_run
+from tests.support.accuracy import normal, save
+from tests.support.onnx_text import model_of
 from tests.support.sdk_project import TARGETS
 
 KERNELS = {"kernels": {"/block/conv": ["Conv2d_w_scale", "q::ConvLayer_s1.opt"]}, "max_lsb": 2}
@@ -41,9 +43,51 @@ def test_a_build_matches_the_embedded_one_and_the_dry_run_and_is_keyed_by_the_sd
     assert stale() == set()
     (tmp_path / "moved/lib/x86_64-linux-clang/libQnnHtpOptraceProfilingReader.so").write_text("patched")
     assert stale() == {"profile:SA8255"}
-    project.env["QAIRT_SDK_ROOT"] = str(sdk.root)
-    sdk.become("2.52.0")
-    assert "convert" in stale()
+
+
+def test_a_new_sdk_rebuilds_and_its_slower_node_fails_the_regression_gate(project, sdk):
+    profile = {"route": "hextimate", "soc": "SA8255"}
+    sdk.become("2.42.0")
+    project.spec(toolchain="sdk", profile=profile).run("--stage", "profile").ok()
+    shutil.copy(project.build / "profile/SA8255/profile.json", project / "baseline.json")
+    profile["baseline"] = "baseline.json"
+    project.spec(toolchain="sdk", profile=profile, gates={"max_regression_percent": 5})
+    with sdk.broken("qnn-profile-viewer", "slow:conv"):
+        assert not project.run("--stage", "profile").ok().ran
+        assert project.checks("profile:SA8255")["regression"]["status"] == "pass"
+        sdk.become("2.50.0")
+        outcome = project.run("--stage", "profile")
+    assert (outcome.code, outcome.ran) == (1, {"convert", "quantize"})
+    assert "2.42.0" in outcome.tasks["convert"]["why"]
+    regression = project.checks("profile:SA8255")["regression"]
+    assert (regression["status"], regression["subjects"]) == ("fail", ["/block/conv"])
+
+
+def test_an_old_sdk_never_gets_a_newer_encodings_format_than_it_reads(project, sdk):
+    """Format 2.0.0 leaves out the tensors of the fp16 layer."""
+    shape = "float[1,8,16,16]"
+    text = f"({shape} x) => ({shape} y) {{ a = Conv(x, u)  [middle] b = Conv(a, v)  y = Conv(b, w) }}"
+    save(project, model_of(text, **dict.fromkeys("uvw", (8, 8, 1, 1))), x=normal(1, 1, 8, 16, 16))
+    scales = {"x": 0.03, "a": 0.06, "b": 0.1, "y": 0.2}
+    entries = [
+        *({"name": n, "output_dtype": "uint8", "y_scale": s, "y_zero_point": 128} for n, s in scales.items()),
+        *({"name": name, "output_dtype": "int8", "y_scale": 1 / 127} for name in "uw"),
+    ]
+    (project / "model.encodings").write_text(json.dumps({"version": "2.0.0", "encodings": entries}))
+    encodings = {"file": "model.encodings", "overrides": {"v": {"float": True}}}
+    project.spec(toolchain="sdk", model="model.onnx", encodings=encodings, verify={"inputs": "calib.npz"})
+
+    sdk.become("2.24.0")
+    outcome = project.run()
+    assert (outcome.code, sdk.take_calls()) == (2, [])
+    assert "Encodings format 1.0.0 needs SDK 2.25" in outcome.tasks["convert"]["error"]
+
+    sdk.become("2.33.0")
+    project.run().ok()
+    assert project.json("encodings/quantization_overrides.json")["version"] == "1.0.0"
+    kernels = project.json("context/SM8650/op_mapping.json")["graphs"]["model"]["ops"]
+    assert {op["node"] for op in kernels if "ConvLayer.fp16" in op["kernel"]} == {"middle"}
+    assert project.checks("verify:SM8650")["sqnr"]["data"]["sqnr_db"] > 25
 
 
 def test_a_tool_that_misbehaves_gives_a_clear_error_and_caches_nothing(project, sdk):
