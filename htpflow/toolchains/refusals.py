@@ -39,11 +39,13 @@ def _reason(log: str, soc: Soc, vtcm_mb: int) -> str:
         return f"it runs in fp16, which {soc.name} lacks. Quantize its tensors, or drop this target"
     if vtcm := _NEEDS_VTCM.search(log):
         more = f"Raise vtcm_mb (up to {soc.vtcm_mb}), or make" if vtcm_mb < soc.vtcm_mb else "Make"
-        what = "reading its input" if "InputSlice" in vtcm[1] else vtcm[1]
-        return (
-            f"{what} needs {byte_size(int(vtcm[2], 0))} of VTCM at once, and {byte_size(vtcm_mb << 20)} "
-            f"is available. {more} its tensors smaller or 8-bit"
-        )
+        sizes = f"{byte_size(int(vtcm[2], 0))} of VTCM at once, and {byte_size(vtcm_mb << 20)} is available"
+        if "InputSlice" in vtcm[1]:
+            return (
+                f"reading an input needs {sizes}. {more} that input smaller or 8-bit. "
+                "A reflect or edge Pad reads its input whole: pad with a constant, or on the host"
+            )
+        return f"{vtcm[1]} needs {sizes}. {more} its tensors smaller or 8-bit"
     if kernel := _NO_KERNEL.search(log):
         return (
             f"{kernel[1]} has no kernel for these types and shapes. Try another precision, or replace the op"

@@ -205,6 +205,23 @@ def test_a_refusal_names_node_soc_and_cause(bench, model, soc, words):
     assert set(bench.make(context(soc)).files) == {"context.log"}
 
 
+def padded_frame(mode):
+    qdq = Qdq("uint16")
+    x, pads = qdq.input("x", (1, 3, 1080, 1920)), qdq.constant("pads", np.array([0, 0, 1, 1] * 2))
+    padded = qdq.encoded(qdq.node("Pad", "pad", x, pads, mode=mode))
+    return qdq.output(qdq.conv("conv", padded, (3, 8), kernel=3), "y", (1, 8, 1082, 1922))
+
+
+def test_a_frame_too_large_to_reflect_gives_both_sizes_the_log_and_a_remedy_that_works(bench):
+    (check,) = bench.given(padded_frame("reflect")).faults(context()).values()
+    assert "needs 12.4 MB of VTCM at once, and 8.4 MB is available" in check.message
+    assert "pad with a constant" in check.message
+    log = bench.path(context(), "context.log").read_text()
+    assert "err=1002" in log
+    assert "Requires 12441600 bytes" in log
+    assert bench.given(padded_frame("constant")).faults(context()) == {}
+
+
 def test_graphs_share_their_weights_and_each_has_a_runnable_twin(bench):
     graphs = (Graph("prefill"), Graph("decode"))
     task = context(fields={"graphs": graphs}, kernels={"step": ("Conv2d_w_scale",)})
