@@ -1,15 +1,14 @@
-import copy
 import re
 from dataclasses import replace
 
-import pytest
-
+from htpflow.engine.task import Made
 from htpflow.spec import pipeline as spec
 from htpflow.stages.bundle import Bundle
+from htpflow.stages.quantize import Quantize
 from htpflow.toolchains.container import members
 from htpflow.toolchains.embedded import EmbeddedToolchain
 from tests.support.bench import Bench, bench_fixture, pipeline
-from tests.support.qdq_graphs import float_conv, one_conv
+from tests.support.qdq_graphs import float_bias, float_conv, one_conv
 
 bench = bench_fixture()
 SOCS = ("SM8550", "SM8650")
@@ -90,34 +89,30 @@ def test_a_refusal_names_its_soc_and_leaves_no_fcb(bench):
     assert "bundle.dlc" not in made.files
 
 
-def drop_a_context(evidence):
-    del evidence["contexts"][1]
-
-
-def change_a_scale(evidence):
-    evidence["contexts"][1]["graphs"][0]["outputs"][0]["scale"] = 1.0
-
-
-def fall_back(evidence):
-    evidence["lowerings"]["SM8650"]["model"]["float_kernels"] = {"conv": {"q::ConvLayer.fp16.s1.tcm": 1}}
-
-
-def save_nothing(evidence):
-    evidence["separate_bytes"] = [520_000, 520_000]
-
-
-@pytest.mark.parametrize(
-    ("damage", "ids"),
-    [
-        (drop_a_context, {"one-per-target"}),
-        (change_a_scale, {"same-io", "bundled-contexts"}),
-        (fall_back, {"bundled-contexts"}),
-        (save_nothing, {"bytes-saved"}),
-    ],
-)
-def test_each_check_sees_its_fault(bench, damage, ids):
+def test_an_fcb_that_lacks_a_target_fails(bench):
     made = bench.given(heavy()).make(bundle())
-    evidence = copy.deepcopy(made.evidence)
-    damage(evidence)
-    checks = bundle().check(replace(made, evidence=evidence))
-    assert {check.id for check in checks if check.status in ("fail", "warn")} == ids
+    (check,) = (check for check in bundle(*SOCS, "SM8750").check(made) if check.status == "fail")
+    assert (check.id, check.subjects) == ("one-per-target", ("SM8750",))
+
+
+def test_a_context_of_another_model_fails(bench):
+    """The library appends it without a word."""
+    other = bench.given(one_conv(channels=1024, size=2)).make(Quantize(pipeline())).files["model.dlc"]
+    task = bundle(sharing=False)
+    made = bench.given(heavy()).make(task)
+    append = next(action for action in reversed(bench.job.actions) if "base.dlc" in action.inputs)
+    mixed = bench.job.run(replace(append, inputs={**append.inputs, "model/model.dlc": other}))
+    made = Made(mixed.files, {**made.evidence, "contexts": mixed.evidence["contexts"]})
+    failed = {check.id: check.subjects for check in task.check(made) if check.status == "fail"}
+    assert failed == {"same-io": ("SM8650",), "bundled-contexts": ("SM8650",)}
+
+
+def test_a_float_kernel_in_a_bundled_context_fails(bench):
+    (check,) = bench.given(float_bias()).faults(bundle("SM8650")).values()
+    assert check.id == "bundled-contexts"
+    assert "In the FCB's SM8650 context: add_bias runs as q::Add.fp16" in check.message
+
+
+def test_targets_that_can_share_no_weights_are_a_warning(bench):
+    (check,) = bench.given(heavy()).faults(bundle("SM8450", "SM8650")).values()
+    assert (check.id, check.status) == ("bytes-saved", "warn")

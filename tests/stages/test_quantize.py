@@ -1,6 +1,4 @@
-import copy
 import time
-from dataclasses import replace
 
 import pytest
 
@@ -105,15 +103,34 @@ def test_a_missing_activation_encoding_blames_the_tensor_not_the_weights(bench):
     assert "no encoding for first.out" in check.message
 
 
+def class_map():
+    qdq = Qdq()
+    scores = qdq.encoded(qdq.conv("conv", qdq.input("x", SHAPE), (64, 64)))
+    return qdq.output(qdq.node("ArgMax", "best", scores, axis=1), "y", (1, 1, 8, 8), "int64")
+
+
+def sigmoid_16():
+    qdq = Qdq("uint16")
+    return qdq.output(qdq.node("Sigmoid", "gate", qdq.input("x", (4, 32))), "y", (4, 32))
+
+
 @pytest.mark.parametrize(
-    "change", [{"dtype": "uint16"}, {"shape": [1, 8, 8, 64]}, {"scale": 0.06}, {"offset": 0}]
+    ("model", "words"),
+    [(class_map, "y is int32 [1, 1, 8, 8], not int64"), (sigmoid_16, "scale 1.525879e-05, offset 0, not")],
 )
-def test_an_output_that_is_not_as_declared_fails(bench, change):
-    made = bench.given(one_conv()).make(QUANTIZE)
-    evidence = copy.deepcopy(made.evidence)
-    evidence["source"]["io"]["outputs"][0] |= change
-    _, check = QUANTIZE.check(replace(made, evidence=evidence))
+def test_an_output_that_the_provider_changes_fails(bench, model, words):
+    (check,) = bench.given(model()).faults(QUANTIZE).values()
     assert (check.id, check.status, check.subjects) == ("io-as-declared", "fail", ("y",))
+    assert words in check.message
+
+
+@pytest.mark.parametrize("change", [{"shape": [1, 8, 8, 64]}, {"scale": 0.06}, {"offset": 0}])
+def test_a_dlc_that_is_not_of_the_declared_model_fails(bench, change):
+    qdq = one_conv()
+    model = qdq.model()
+    qdq.model = lambda: model
+    qdq.facts["io"]["outputs"][0] |= change
+    assert bench.given(qdq).faults(QUANTIZE)["io-as-declared"].subjects == ("y",)
 
 
 def test_an_input_that_nothing_reads_is_a_warning(bench):
