@@ -14,6 +14,7 @@ from numpy.lib import format as npy
 from htpflow.encodings.io import IoEntry, from_native
 from htpflow.encodings.raw_samples import Grids, real
 from htpflow.encodings.samples import Input
+from htpflow.graph.indices import index_powers, scores_file
 from htpflow.graph.sqnr import Powers, powers, sqnr_db
 from htpflow.graph.tensors import Array
 
@@ -35,6 +36,7 @@ def compare(
     """Reads "<float, oracle or compiled>/<sample>/<index in entries>.raw", and writes outputs.npz.
 
     That holds the compiled model's outputs as real values, with samples along a new first axis.
+    An output of indices is judged by the float model's scores, in its `scores_file`.
     """
     declared = {each["name"]: each for each in float_outputs}
     outputs = [
@@ -68,6 +70,15 @@ class _Output:
         """Indices or flags, which are right or wrong."""
         return self.grid is None and np.dtype(self.declared["dtype"]).kind != "f"
 
+    @property
+    def holds_indices(self) -> bool:
+        return Path(scores_file(self.name, 0)).exists()
+
+    def error(self, number: int, exact: Array, other: Array) -> Powers:
+        if self.holds_indices:
+            return index_powers(np.load(scores_file(self.name, number)), exact, other)
+        return powers(exact, other)
+
     def values(self, run: str) -> Iterator[Array]:
         for number in range(self.count):
             path = Path(run, str(number), f"{self.index}.raw")
@@ -79,25 +90,31 @@ class _Output:
                 yield from_native(np.fromfile(path, self.entry["dtype"]), self.entry)
 
     def figures(self, step: float | None) -> dict[str, Any]:
-        error, oracle_error, gap, unequal = Powers(), Powers(), 0.0, 0
+        error, oracle_error, gap, unequal, unlike_oracle = Powers(), Powers(), 0.0, 0, 0
         constant, varies, not_finite = True, False, set()
-        for exact, oracle, compiled in zip(*map(self.values, ("float", "oracle", "compiled")), strict=True):
-            error += powers(exact, compiled)
-            oracle_error += powers(exact, oracle)
+        runs = zip(*map(self.values, ("float", "oracle", "compiled")), strict=True)
+        for number, (exact, oracle, compiled) in enumerate(runs):
+            error += self.error(number, exact, compiled)
+            oracle_error += self.error(number, exact, oracle)
             gap = max(gap, _largest_gap(oracle, compiled))
             unequal += int(np.count_nonzero(exact != compiled))
+            unlike_oracle += int(np.count_nonzero(oracle != compiled))
             constant &= bool((compiled == compiled.ravel()[:1]).all())
             varies |= _varies(exact)
             if np.isnan(exact).any():
                 not_finite.add("float")
             elif (np.isfinite(exact) & ~np.isfinite(compiled)).any():
                 not_finite.add("compiled")
+        size = self.count * math.prod(self.entry["shape"])
+        agreement = {"float": 1 - unequal / (size or 1), "oracle": 1 - unlike_oracle / (size or 1)}
         return {
             "sqnr_db": error.db,
             "oracle_sqnr_db": oracle_error.db,
             "max_lsb": round(min(gap / step, _MAX_LSB)) if step else None,
-            "unequal": [unequal, self.count * math.prod(self.entry["shape"])] if self.is_exact else None,
-            "collapsed": constant and varies,
+            "unequal": [unequal, size] if self.is_exact else None,
+            "agreement": agreement if self.holds_indices else None,
+            # Indices that differ by ties alone have no noise.
+            "collapsed": constant and varies and error.noise != 0,
             "not_finite": sorted(not_finite),
             "transposed": _transposition(next(self.values("oracle")), next(self.values("compiled"))),
         }

@@ -65,7 +65,9 @@ def _oracle_lsb(outputs: Outputs, limit: int | None, runner: str) -> Check:
 def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
     figures = {name: output["sqnr_db"] for name, output in outputs.items()}
     lowest = min(figures, key=figures.__getitem__)
-    data = {"sqnr_db": figures[lowest], "outputs": figures}
+    data: dict[str, Any] = {"sqnr_db": figures[lowest], "outputs": figures}
+    if agreement := {name: each["agreement"] for name, each in outputs.items() if each["agreement"]}:
+        data["agreement"] = agreement
     if figures[lowest] >= least and (suspects := [name for name in outputs if _lags_oracle(outputs[name])]):
         name = min(suspects, key=figures.__getitem__)
         message = (
@@ -74,7 +76,11 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
         )
         return warned("sqnr", message, suspects, **data)
     if figures[lowest] >= least:
-        return passed("sqnr", f"{figures[lowest]:.1f} dB against the float model, for {where}.", **data)
+        message = f"{figures[lowest]:.1f} dB against the float model, for {where}."
+        if agreement:
+            name = min(agreement, key=figures.__getitem__)
+            message += f" In {name}, {_agrees(agreement[name])}."
+        return passed("sqnr", message, **data)
     message = (
         f"{lowest} has {figures[lowest]:.1f} dB against the float model for {where}, and "
         f"gates.min_sqnr_db is {least:g}. {_cause(outputs[lowest])}"
@@ -83,9 +89,15 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
 
 
 def _lags_oracle(output: Mapping[str, Any]) -> bool:
-    """Indices are left out: a near tie falls either way, and their distance means nothing."""
+    """Integers are left out: a few near ties that fall the other way may be all their noise."""
     bound = min(_SUSPECT_DB, output["oracle_sqnr_db"] - _COMPILER_LOSS_DB)
     return not output["unequal"] and output["sqnr_db"] < bound
+
+
+def _agrees(shares: Mapping[str, float]) -> str:
+    return (
+        f"{shares['float']:.1%} of the indices are the float model's, and {shares['oracle']:.1%} the oracle's"
+    )
 
 
 def _cause(output: Mapping[str, Any]) -> str:
@@ -97,6 +109,8 @@ def _cause(output: Mapping[str, Any]) -> str:
     if axes := output["transposed"]:
         return f"Its values are right, but its axes are in the order {axes}, unlike in io.json."
     count = "{:,} of its {:,} integers differ. ".format(*output["unequal"]) if output["unequal"] else ""
+    if output["agreement"]:
+        count = f"That is by the scores that it points to: {_agrees(output['agreement'])}. "
     if oracle - output["sqnr_db"] < _COMPILER_LOSS_DB:
         return f"{count}The encodings cause this: the oracle has {oracle:.1f} dB on the CPU."
     if output["max_lsb"] is None and not count:
