@@ -5,27 +5,39 @@ from typing import Any
 
 import numpy as np
 
+from htpflow.graph.indices import find_picks, scores_file
 from htpflow.graph.proto import pb, read_model
 from htpflow.graph.runtime import open_session
 from htpflow.graph.tensors import DTYPES, to_array
 from htpflow.graph.topology import shape_of
 
 
-def run_raw(model: str, inputs: list[str], outputs: list[str]) -> dict[str, Any]:
-    """From "inputs/<sample>/<index>.raw" to "<sample>/<index>.raw", by index in the given names."""
+def run_raw(model: str, inputs: list[str], outputs: list[str], with_scores: bool) -> dict[str, Any]:
+    """From "inputs/<sample>/<index>.raw" to "<sample>/<index>.raw", by index in the given names.
+
+    `with_scores` also keeps what each output of indices chose from.
+    """
     proto = read_model(Path(model))
     declared = {value.name: value for value in proto.graph.input}
     forms = {
         name: (DTYPES[value.type.tensor_type.elem_type], shape_of(value)) for name, value in declared.items()
     }
-    session = open_session(proto)
+    picks = find_picks(proto.graph.node, outputs) if with_scores else {}
+    scores = [pick.scores for pick in picks.values() if pick.scores not in declared]
+    wanted = list(dict.fromkeys((*outputs, *scores)))
+    session = open_session(proto, extra_outputs=scores)
     for folder in sorted(Path("inputs").iterdir()):
         feed = {name: np.zeros(shape or (), dtype) for name, (dtype, shape) in forms.items()}  # Unused inputs
         for index, name in enumerate(inputs):
             feed[name] = np.fromfile(folder / f"{index}.raw", feed[name].dtype).reshape(feed[name].shape)
         Path(folder.name).mkdir()
-        for index, result in enumerate(session.run(outputs, feed)):
-            result.tofile(Path(folder.name, f"{index}.raw"))
+        results = feed | dict(zip(wanted, session.run(wanted, feed), strict=True))
+        for index, name in enumerate(outputs):
+            results[name].tofile(Path(folder.name, f"{index}.raw"))
+        for name, pick in picks.items():
+            path = Path(scores_file(name, int(folder.name)))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            np.save(path, pick.candidates(results[pick.scores]))
     return {"steps": _steps(proto.graph, outputs)}
 
 

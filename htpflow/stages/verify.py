@@ -53,20 +53,22 @@ class Verification(Stage):
         floats = _unpack(within("float", samples.files), io["inputs"], count)
         oracle, compiled = _unpack(native, io["inputs"], count), _unpack(native, io["inputs"], count)
         files: dict[str, File] = {}
+        scores: dict[str, File] = {}
         steps: dict[str, float] = {}
         for part in self.pipeline.parts:
             converted = job.made(Convert(self.pipeline, graph=self.graph, part=part))
             own = converted.evidence["io"]
             quantized = within("oracle", converted.kept)
             source = part_files(job, self.pipeline, self.graph, part)
-            _advance(floats, own, count, partial(_on_cpu, job, source, "model.onnx"))
+            ran = _advance(floats, own, count, partial(_on_cpu, job, source, "model.onnx", with_scores=True))
+            scores |= named("scores/", ran.files)
             ran = _advance(oracle, own, count, partial(_on_cpu, job, quantized, "model_encoded.onnx"))
             steps |= ran.evidence["steps"]
             files |= self._replay_files(job, part, converted, _pack(compiled, own["inputs"], count), count)
             ran = _advance(compiled, own, count, partial(self.execute, job, part))
             files[f"{part or self.stage}.log"] = ran.log
         results = {"float": floats, "oracle": oracle, "compiled": compiled}
-        compared = self._compare(job, results, io, steps, samples.evidence)
+        compared = self._compare(job, results, scores, io, steps, samples.evidence)
         diagnosis = Diagnosis(job, self.pipeline, self.graph, samples)
         loses = loses_accuracy(compared.evidence, self.pipeline.gates)
         evidence = {
@@ -114,19 +116,21 @@ class Verification(Stage):
         self,
         job: Job,
         results: Mapping[str, Tensors],
+        scores: Files,
         io: Io,
         steps: Mapping[str, float],
         samples: Mapping[str, Any],
     ) -> Record:
         count = samples["count"]
+        outputs = {
+            f"{source}/{name}": file
+            for source, tensors in results.items()
+            for name, file in _pack(tensors, io["outputs"], count).items()
+        }
         return job.run(
             Action(
                 "htpflow.encodings.verification:compare",
-                inputs={
-                    f"{source}/{name}": file
-                    for source, tensors in results.items()
-                    for name, file in _pack(tensors, io["outputs"], count).items()
-                },
+                inputs={**outputs, **scores},
                 params={
                     "entries": io["outputs"],
                     "float_outputs": job.made(Model(self.pipeline, graph=self.graph)).evidence["outputs"],
@@ -163,7 +167,7 @@ def verify_stages(pipeline: Pipeline) -> list[Verify]:
     ]
 
 
-def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io) -> Record:
+def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io, *, with_scores: bool = False) -> Record:
     model = named(name, files)
     names = {
         "inputs": [each["name"] for each in io["inputs"]],
@@ -173,7 +177,7 @@ def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io) -> Record:
         Action(
             "htpflow.graph.raw_run:run_raw",
             inputs={**model, **under("inputs", raw)},
-            params={"model": name, **names},
+            params={"model": name, **names, "with_scores": with_scores},
             tools=versions("numpy", "onnxruntime"),
             memory_bytes=5 * total_size(model),
         )

@@ -1,7 +1,6 @@
 """The verify stage on the real emulator."""
 
 import json
-from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -9,10 +8,8 @@ import pytest
 import yaml
 from PIL import Image
 
-from htpflow.engine.action import Record
 from htpflow.graph.runtime import open_session
 from htpflow.graph.sqnr import sqnr_db
-from htpflow.stages.verify import Verify
 from htpflow.stages.verify_samples import input_list
 from tests.support.accuracy import (
     CULPRIT,
@@ -22,6 +19,7 @@ from tests.support.accuracy import (
     outlier_project,
     renamed,
     save,
+    spoiling,
     verifier,
 )
 from tests.support.onnx_text import model_of
@@ -39,23 +37,6 @@ def verify(tmp_path_factory):
 @pytest.fixture
 def net(tmp_path):
     return outlier_project(tmp_path)
-
-
-@dataclass(frozen=True, eq=False)
-class Faulty(Verify):
-    """The emulator's outputs, spoilt as a wrong kernel would."""
-
-    spoil: object = field(kw_only=True)
-
-    def execute(self, job, part, inputs, io):
-        record, [entry] = super().execute(job, part, inputs, io), io["outputs"]
-        read = {name: np.fromfile(job.path(file), entry["dtype"]) for name, file in record.files.items()}
-        spoilt = {name: self.spoil(values.reshape(entry["shape"])) for name, values in read.items()}
-        return Record({name: job.put(values.tobytes()) for name, values in spoilt.items()}, {}, record.log)
-
-
-def spoiling(spoil):
-    return lambda task: Faulty(task.pipeline, target=task.target, graph=task.graph, spoil=spoil)
 
 
 def test_a_good_build_is_quiet_and_has_each_tensors_own_figure(verify, net):

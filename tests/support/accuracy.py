@@ -2,16 +2,18 @@
 
 import io
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 
+from htpflow.engine.action import Record
 from htpflow.engine.store import Store
 from htpflow.report.progress import Progress
 from htpflow.runs.executors import executor_for
 from htpflow.runs.offstage import Offstage
 from htpflow.spec.load import load_specs
-from htpflow.stages.verify import verify_stages
+from htpflow.stages.verify import Verify, verify_stages
 from tests.support.onnx_text import model_of
 from tests.support.project import Project
 
@@ -21,8 +23,8 @@ SHAPE = (1, 8, 4, 6)
 
 def renamed(model, **names):
     for node in model.graph.node:
-        for field in (node.input, node.output):
-            field[:] = [names.get(name, name) for name in field]
+        for side in (node.input, node.output):
+            side[:] = [names.get(name, name) for name in side]
     for value in (*model.graph.input, *model.graph.output):
         value.name = names.get(value.name, value.name)
     return model
@@ -56,6 +58,23 @@ def save(project, model, **samples):
 
 def outlier_project(folder):
     return save(Project(folder), outlier_model(), x=normal(4, *SHAPE))
+
+
+@dataclass(frozen=True, eq=False)
+class Faulty(Verify):
+    """The emulator's outputs, spoilt as a wrong kernel would."""
+
+    spoil: object = field(kw_only=True)
+
+    def execute(self, job, part, inputs, io):
+        record, [entry] = super().execute(job, part, inputs, io), io["outputs"]
+        read = {name: np.fromfile(job.path(file), entry["dtype"]) for name, file in record.files.items()}
+        spoilt = {name: self.spoil(values.reshape(entry["shape"])) for name, values in read.items()}
+        return Record({name: job.put(values.tobytes()) for name, values in spoilt.items()}, {}, record.log)
+
+
+def spoiling(spoil):
+    return lambda task: Faulty(task.pipeline, target=task.target, graph=task.graph, spoil=spoil)
 
 
 class Verified:

@@ -17,7 +17,9 @@ from htpflow.encodings.formats import read_encodings
 from htpflow.encodings.lifting import load
 from htpflow.encodings.samples import Input
 from htpflow.encodings.sharing import find_leaders
+from htpflow.graph.indices import find_picks, index_powers
 from htpflow.graph.sqnr import BEST_DB, Powers, powers
+from htpflow.graph.tensors import Array
 
 _OVERRIDES = "quantization_overrides.json"
 _MAX_THREADS = 4
@@ -42,6 +44,7 @@ class Study:
         self.samples = list(samples)
         self._inputs = inputs
         self._references: dict[int, Arrays] = {}
+        self._picks = find_picks(self.network.nodes, self.network.outputs)
 
     def sample(self, number: int) -> Arrays:
         arrays = {}
@@ -67,11 +70,20 @@ class Study:
     def errors(self, number: int, encodings: Encodings) -> dict[str, Powers]:
         """Of each output, on one sample."""
         sample = self.sample(number)
-        reference = self._references.get(number) or self.simulator.outputs(sample, self.source)
+        reference = self._references.get(number) or self._reference(sample)
         if number in self.samples:
             self._references[number] = reference
         results = self.simulator.outputs(sample, encodings)
-        return {name: powers(reference[name], values) for name, values in results.items()}
+        return {name: self._error(name, reference, values) for name, values in results.items()}
+
+    def _reference(self, sample: Arrays) -> Arrays:
+        kept = {*self.network.outputs, *(pick.scores for pick in self._picks.values())}
+        return {name: values for name, values in self.simulator.trace(sample, self.source) if name in kept}
+
+    def _error(self, name: str, reference: Arrays, values: Array) -> Powers:
+        if pick := self._picks.get(name):
+            return index_powers(pick.candidates(reference[pick.scores]), reference[name], values)
+        return powers(reference[name], values)
 
     def _sqnr_db(self, encodings: Encodings) -> float:
         """As the gate has it: pooled over the samples, for the worst output."""
