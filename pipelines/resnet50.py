@@ -1,5 +1,6 @@
 """microsoft/resnet-50 as ONNX, straight from its safetensors, and scikit-image's photographs as its data."""
 
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,14 @@ from safetensors.numpy import load_file
 BLOCKS = (3, 4, 6, 3)
 SIDE = 224
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-# Photographs that ship inside scikit-image. The first three show one ImageNet class clearly.
-CLEAR = ("chelsea.png", "coffee.png", "camera.png")
-PHOTOGRAPHS = (
-    *CLEAR, "astronaut.png", "rocket.jpg", "motorcycle_left.png", "motorcycle_right.png", "brick.png",
-    "grass.png", "gravel.png", "coins.png", "clock_motion.png", "hubble_deep_field.jpg", "ihc.png",
-    "moon.png", "retina.jpg",
+# Photographs that ship inside scikit-image. These show one ImageNet class clearly, and calibrate nothing.
+HELD_OUT = ("chelsea.png", "coffee.png", "camera.png")
+CALIBRATION = (
+    "astronaut.png", "rocket.jpg", "motorcycle_left.png", "motorcycle_right.png", "brick.png", "grass.png",
+    "gravel.png", "coins.png", "clock_motion.png", "hubble_deep_field.jpg", "ihc.png", "moon.png",
+    "retina.jpg",
 )  # fmt: skip
+CROPS = 32
 
 source = load_file("model.safetensors")
 nodes, weights = [], []
@@ -86,5 +88,6 @@ def crop(name, across=0.5, down=0.5):
 
 random = np.random.default_rng(0)
 onnx.save(resnet(), "model.onnx")
-np.savez("calibration.npz", image=[crop(name, *random.random(2)) for name in PHOTOGRAPHS * 2])
-np.savez("photographs.npz", image=[crop(name) for name in CLEAR])
+crops = [crop(name, *random.random(2)) for name in islice(cycle(CALIBRATION), CROPS)]
+np.savez("calibration.npz", image=crops)
+np.savez("photographs.npz", image=[crop(name) for name in HELD_OUT])

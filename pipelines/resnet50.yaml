@@ -8,5 +8,5 @@ encodings:
   calibration: calibration.npz   # 32 crops, written by the script
 targets: [SM8550, SM8650, SM8750, SM8850]
 verify:
-  inputs: photographs.npz        # a cat, an espresso and a tripod
+  inputs: photographs.npz        # a cat, an espresso and a tripod, held out of calibration
 profile: {route: hextimate, soc: SA8255}
