@@ -15,6 +15,7 @@ from htpflow.graph.proto import pb, read_model
 from htpflow.graph.tensors import CODES, Array, to_array
 
 FLOAT_TYPES = frozenset({pb.TensorProto.FLOAT, pb.TensorProto.FLOAT16, pb.TensorProto.DOUBLE})
+Constant = pb.TensorProto | Array | Callable[[], Array]
 
 
 class TensorType(NamedTuple):
@@ -41,7 +42,7 @@ class Network:
     inputs: Sequence[str]
     outputs: Sequence[str]
     types: Mapping[str, TensorType]
-    constants: Mapping[str, pb.TensorProto | Array | Callable[[], Array]]
+    constants: Mapping[str, Constant]
 
     @cached_property
     def uses(self) -> Mapping[str, list[Use]]:
@@ -112,7 +113,7 @@ def read_network(path: Path) -> Network:
 
 
 def add_constant(
-    constants: dict[str, pb.TensorProto | Array], types: dict[str, TensorType], name: str, values: Array
+    constants: dict[str, Constant], types: dict[str, TensorType], name: str, values: Array
 ) -> str:
     """To the copies from which a changed Network is made."""
     constants[name], types[name] = values, TensorType(CODES[values.dtype], values.shape)
