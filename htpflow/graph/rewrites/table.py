@@ -35,6 +35,7 @@ REWRITES = (
     Rewrite("hard_swish_fusion", ("HardSigmoid",)),
     Rewrite("layer_norm_fusion", ("Sqrt",)),
     Rewrite("rms_norm_fusion", ("Sqrt",)),
+    Rewrite("l2_norm_fusion", ("ReduceL2",)),
     Rewrite("norm_weights", ("LayerNormalization", "RMSNormalization")),
     Rewrite("rms_norm_rank", ("RMSNormalization",)),
     Rewrite("batch_norm", ("BatchNormalization",)),

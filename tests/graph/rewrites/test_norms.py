@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.support.onnx_text import model_of, prepared, prepared_text
@@ -111,3 +112,30 @@ def test_a_norm_whose_statistics_are_used_stays_and_the_gate_says_why(call, rule
 def test_simplified_layer_norm_takes_its_onnx_name_from_an_old_opset():
     text = "(float[1,3,8] x) => (float[1,3,8] y) { y = SimplifiedLayerNormalization<epsilon=0.1>(x, g) }"
     assert prepared_text(text, 14, g=(8,)).assert_fired("simplified_layer_norm").ops == ["RMSNormalization"]
+
+
+def normalised(body, shape="2,4,8", outputs="", axes=(1,), floor=1e-12):
+    text = f"(float[{shape}] x) => (float[{shape}] y{outputs}) {{ n = ReduceL2(x, axes)  {body} }}"
+    return prepared_text(text, axes=np.array(axes), floor=floor)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Div(x, n)",
+        'c = Clip(n, floor, "")  s = Shape(x)  e = Expand(c, s)  y = Div(x, e)',
+        "c = Max(n, floor)  y = Div(x, c)",
+        "c = Add(floor, n)  y = Div(x, c)",
+    ],
+)
+def test_a_division_by_the_l2_norm_fuses(body):
+    assert normalised(body).assert_fired("l2_norm_fusion").ops == ["LpNormalization"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"floor": 0.1}, {"axes": (1, 2)}, {"shape": "1,2,3,4,5"}, {"outputs": ", float[2,1,8] n"}],
+    ids=str,
+)
+def test_an_l2_norm_stays_unless_one_op_does_the_same_on_htp(change):
+    normalised("c = Clip(n, floor)  y = Div(x, c)", **change).assert_abstained("l2_norm_fusion")
