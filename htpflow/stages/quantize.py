@@ -55,7 +55,16 @@ def _runs_on_htp(
         "runs-on-htp",
         f"HTP refuses {counted(len(reasons), 'node')}, which would split the graph and run on the CPU: "
         f"{listing(f'{node} ({reason})' for node, reason in reasons.items())}. "
-        "Replace each in the model, or change its tensors' precision under encodings.overrides.",
+        f"{_remedy(reasons, nodes)}",
         reasons,
         reasons=reasons,
     )
+
+
+def _remedy(reasons: Mapping[str, str], nodes: Mapping[str, str]) -> str:
+    lacking = [nodes.get(node) for node, why in reasons.items() if f"HTP has no {nodes.get(node)} op" in why]
+    if len(lacking) < len(reasons):
+        remedy = "Replace each in the model, or change its tensors' precision under encodings.overrides."
+    else:
+        remedy = "No precision helps: replace each in the model, or do that step on the host."
+    return remedy + " tanh(1.1284 x + 0.1009 x^3) is within 0.0004 of Erf." * ("Erf" in lacking)
