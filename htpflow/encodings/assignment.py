@@ -13,7 +13,7 @@ from htpflow.encodings.ops import RMS_NORMS, Role, channel_axis, takes_blocks
 from htpflow.encodings.ranges import Range, union
 from htpflow.encodings.rules import Rule, RuleError, stated_encoding
 from htpflow.encodings.sharing import find_leaders, with_implied
-from htpflow.encodings.steps import BIAS_ROOM, FIXED_OUTPUTS, bias_steps, plan_step, width
+from htpflow.encodings.steps import BIAS_ROOM, FIXED_OUTPUTS, bias_steps, plan_step, width, writable
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,10 @@ class _Assigner:
         producer = self.network.producers.get(source)
         if producer and producer.op_type in FIXED_OUTPUTS and bits == 16 and not symmetric:
             return FIXED_OUTPUTS[producer.op_type]
-        span = self._span(source, bits)
-        return covering(*span, bits, symmetric=symmetric) if span else None
+        if not (span := self._span(source, bits)):
+            return None
+        encoding = covering(*span, bits, symmetric=symmetric)
+        return writable(producer, encoding) if producer else encoding
 
     def _span(self, name: str, bits: int) -> Span | None:
         if name in self.ranges:

@@ -13,7 +13,7 @@ from htpflow.encodings.formats import ACTIVATIONS, PARAMETERS, EncodingsFile
 from htpflow.encodings.network import Network
 from htpflow.encodings.ops import LINEAR, NORMS, RMS_NORMS, Role
 from htpflow.encodings.ranges import Ranges, drift, is_masked, sketch_weights
-from htpflow.encodings.steps import Step, bias_steps, plan_step
+from htpflow.encodings.steps import FAILING_LOG_STEP, Step, bias_steps, plan_step
 from htpflow.errors import nearest
 
 _INT32_MAX = 2**31 - 1
@@ -125,6 +125,10 @@ def _features(network: Network, encodings: Encodings, step: Step) -> Iterator[tu
                 name for name in (*node.output, *node.input) if name in encodings and encodings[name].is_float
             ),
         )
+    elif node.op_type == "Log" and (result := encodings.get(node.output[0])):
+        # The step could write coarser and convert, but the two 16-bit encodings would be folded into one.
+        if result.bits == 16 and result.scale <= FAILING_LOG_STEP:
+            yield "fine logarithm", node.output[0]
     elif node.op_type in LINEAR | NORMS and len(step.inputs) > 1 and (weight := step.inputs[1]):
         name = node.input[1]
         if weight.bits == 16 and node.op_type not in RMS_NORMS:

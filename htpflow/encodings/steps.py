@@ -22,6 +22,9 @@ FIXED_OUTPUTS = {
     "HardSigmoid": affine(16, 2.0**-16, 0),
     "Tanh": affine(16, 2.0**-15, -32768),
 }
+# Its 16-bit Log writes one value throughout if the output's step is this fine, or finer.
+FAILING_LOG_STEP = 2.0**-14
+_SAFE_LOG_STEP = np.float32(1.02 * FAILING_LOG_STEP)
 # Half of int32 is left for the products that the accumulator adds to the bias.
 BIAS_ROOM = 2**30
 _CONVS = ("Conv", "ConvTranspose")
@@ -112,7 +115,14 @@ def _written_as(node: pb.NodeProto, stored: Encoding, inputs: list[Encoding | No
         return inputs[0]
     if bits == 16 and node.op_type in FIXED_OUTPUTS:
         return FIXED_OUTPUTS[node.op_type]
-    return stored.widened(bits)
+    return writable(node, stored.widened(bits))
+
+
+def writable(node: pb.NodeProto, encoding: Encoding) -> Encoding:
+    """`encoding`, with coarser steps if the node's kernel cannot write such fine ones."""
+    if node.op_type == "Log" and encoding.bits == 16 and encoding.scale < _SAFE_LOG_STEP:
+        return replace(encoding, scale=np.full_like(encoding.scale, _SAFE_LOG_STEP))
+    return encoding
 
 
 def _bias_scale(network: Network, node: pb.NodeProto, inputs: list[Encoding | None]) -> Array | None:

@@ -41,6 +41,11 @@ _LIMITS = {
         "a weight with a scale for each channel must be symmetric",
         "Give those weights symmetric: true under encodings.overrides.",
     ),
+    "fine logarithm": Limit(
+        lambda soc: False,
+        "a 16-bit Log writes one value throughout if its output's range spans 4 or less",
+        "Give those tensors a range that spans 4.1 or more under encodings.overrides, or float: true.",
+    ),
 }
 
 
