@@ -16,6 +16,7 @@ from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.fitting import fitted
 from htpflow.encodings.formats import read_encodings
 from htpflow.encodings.gemms import with_block_gemms_as_convs
+from htpflow.encodings.last_axis import with_last_axes_mended
 from htpflow.encodings.lifting import load
 from htpflow.encodings.network import Network
 from htpflow.encodings.qdq import QdqWriter
@@ -39,6 +40,7 @@ def convert(layout: str, dtype: str, embedded: bool) -> dict[str, Any]:
         encodings |= widened_between_products(network, encodings)
         network = with_block_gemms_as_convs(network, encodings, added)
         network = with_batch_norms_as_convs(network, encodings, added)
+        network = with_last_axes_mended(network, encodings, added)
     if layout == "channel_last":
         network, turned = with_channels_last(network, encodings, added)
     if dtype == "float":

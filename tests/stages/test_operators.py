@@ -1,8 +1,12 @@
 """Ordinary operators that the provider refuses or gets wrong, on the real compiler and emulator."""
 
 import numpy as np
+import onnx
 import pytest
 
+from htpflow.encodings.encoding import FLOAT, covering
+from htpflow.encodings.last_axis import with_last_axes_mended
+from htpflow.encodings.network import read_network
 from tests.support.accuracy import normal, save, verifier
 from tests.support.onnx_text import model_of
 from tests.support.project import Project
@@ -71,3 +75,58 @@ def test_a_16_bit_gated_mlp_survives_an_8_bit_activation(verify, tmp_path):
     overrides = {"s": {"bits": 8}, "a": {"bits": 8}}
     encodings = {"calibration": "calib.npz", "precision": "w8a16", "overrides": overrides}
     verify(save(Project(tmp_path), model, x=normal(2, 1, 8, 64)).spec(encodings=encodings)).assert_quiet(30)
+
+
+def test_a_normalised_vector_a_narrow_log_and_a_lone_prelu_run_at_16_bits(verify, tmp_path):
+    model = model_of(
+        f"""({IMAGE} x) => ({IMAGE} unit, {IMAGE} log, {IMAGE} leaky) {{
+            n = ReduceL2(x, axes)  c = Clip(n, floor)  e = Expand(c, shape)  unit = Div(x, e)
+            positive = Add(x, shift)  log = Log(positive)
+            leaky = PRelu(x, slopes)
+        }}""",
+        axes=np.array([1]),
+        floor=1e-12,
+        shape=np.array([1, 4, 8, 8]),
+        shift=6.0,
+        slopes=(4, 1, 1),
+    )
+    built(verify, tmp_path, model, precision="w8a16").assert_quiet(70)
+
+
+def test_a_log_that_is_given_too_fine_steps_is_refused_with_a_remedy_that_works(verify, tmp_path):
+    model = model_of(f"({IMAGE} x) => ({IMAGE} y) {{ p = Add(x, shift)  [log] y = Log(p) }}", shift=6.0)
+    with pytest.raises(AssertionError, match=r"cannot run log \(y\).*spans 4\.1 or more"):
+        built(verify, tmp_path, model, precision="w8a16", overrides={"y": {"range": [0, 3]}})
+    built(verify, tmp_path, model, precision="w8a16", overrides={"y": {"range": [0, 4.1]}}).assert_quiet(70)
+
+
+def test_edge_pads_are_right_in_fp16(verify, tmp_path):
+    model = model_of(
+        f"""({IMAGE} x) => (float[1,4,11,11] both, float[1,4,8,12] wide) {{
+            both = Pad<mode="edge">(x, pads)  wide = Pad<mode="edge">(x, ends, "", last)
+        }}""",
+        pads=np.array([0, 0, 1, 2, 0, 0, 2, 1]),
+        ends=np.array([3, 1]),
+        last=np.array([-1]),
+    )
+    built(verify, tmp_path, model, precision="fp16").assert_quiet(60)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "source", "added"),
+    [
+        (FLOAT, "x", {"Gather"}),
+        (covering(-4, 4, 16), "x", {"Reshape", "Transpose"}),
+        (covering(-4, 4, 8), "x", set()),
+        (FLOAT, "c", set()),
+        (covering(-4, 4, 16), "c", set()),
+    ],
+)
+def test_a_prelu_or_pad_that_works_is_left_as_it_is(tmp_path, encoding, source, added):
+    text = f"""({IMAGE} x) => ({IMAGE} c, {IMAGE} leaky, float[1,4,10,10] padded) {{
+        c = Conv(x, w)  leaky = PRelu({source}, s)  padded = Pad<mode="edge">({source}, pads) }}"""
+    model = model_of(text, w=(4, 4, 1, 1), s=(4, 1, 1), pads=np.array([0, 0, 1, 1] * 2))
+    onnx.save(model, tmp_path / "model.onnx")
+    encodings = dict.fromkeys(("x", "c", "s", "leaky", "padded"), encoding)
+    mended = with_last_axes_mended(read_network(tmp_path / "model.onnx"), encodings, {})
+    assert {node.op_type for node in mended.nodes} == {"Conv", "PRelu", "Pad", *added}
