@@ -101,7 +101,9 @@ class Encoding:
 
     def dequantize(self, steps: Array) -> Array:
         grouped, scale, zero_point = self._aligned(steps)
-        values: Array = (grouped.astype(np.float32) - zero_point) * scale
+        values = grouped.astype(np.float32)
+        values -= zero_point
+        values *= scale
         return values.reshape(steps.shape)
 
     def rounded(self, values: Array) -> Array:
