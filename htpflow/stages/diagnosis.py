@@ -21,7 +21,10 @@ Evidence = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Of one graph, whose convert stage is made, on the record of `raw_samples`."""
+    """Of one graph, whose convert stage is made, on the record of `raw_samples`.
+
+    A split model is studied uncut, so that its cuts change no figure, and its weights are streamed.
+    """
 
     job: Job
     pipeline: Pipeline
@@ -72,7 +75,8 @@ class Diagnosis:
                 inputs={**named("model.onnx", model.files), OVERRIDES: overrides, **files},
                 params={"inputs": inputs, "kv": model.evidence["kv"], **params},
                 tools=versions("numpy", "onnxruntime"),
-                memory_bytes=3 * model.evidence["weight_bytes"],
+                extras={"streamed": bool(self.pipeline.split)},
+                memory_bytes=3 * model.evidence["weight_bytes"] // len(self.pipeline.parts),
             )
         )
 

@@ -18,7 +18,7 @@ _LEAST_GAIN_DB = 1
 def screened(screening: Evidence | None) -> Check:
     if screening is None:
         return skipped(
-            "tensor-error", "A split model is loaded whole only on a failure, or by `htpflow debug`."
+            "tensor-error", "A split model's tensors are measured on a failure, or by `htpflow debug`."
         )
     if not screening["count"]:
         return skipped("tensor-error", _NOTHING_TO_RANK)

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,10 @@ def lay_out(model, samples, bits=8, **changed):
     encodings |= {
         node.input[0]: encodings[node.output[0]] for node in network.nodes if node.op_type == "Relu"
     }
-    encodings |= {name: covering_weight(network.value(name), 8, 0) for name in network.parameters}
+    encodings |= {
+        name: covering_weight(network.value(name), 8, 0 if network.is_weight(name) else None)
+        for name in network.parameters
+    }
     write_overrides(Path("quantization_overrides.json"), encodings | changed, network.constants)
     for number, sample in enumerate(samples):
         Path(f"samples/{number}").mkdir(parents=True)
@@ -128,6 +132,51 @@ def test_a_second_operand_is_made_symmetric_where_that_keeps_its_16_bits(wide_we
         "x": symmetric,
         "y": None,
     }
+
+
+def test_streaming_the_weights_changes_no_figure():
+    model = model_of(
+        "(float[4,8] x) => (float[4,8] y) { a = MatMul(x, w1) b = Mul(a, gain) y = MatMul(b, w2) }",
+        w1=(8, 8),
+        gain=0.3,
+        w2=(8, 8),
+    )
+    weights = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    coarse = {name: covering_weight(weights[name], 4, 1) for name in ("w1", "w2")}
+    inputs = lay_out(model, [normal(4, 8, seed=seed) for seed in range(3)], **coarse)
+
+    def results(streamed):
+        return rank(inputs, {}, 3, True, [], streamed), search(inputs, {}, [0, 1, 2], True, [], 25, streamed)
+
+    assert results(True) == results(False)
+
+
+@pytest.mark.parametrize("quantized", [False, True], ids=["float", "qdq"])
+def test_a_streamed_study_holds_a_few_weights_at_most(quantized):
+    layers, width = 24, 256
+    values, scale = np.int8(normal(width, width) * 20), np.float32(0.003)
+    layer = "w# = DequantizeLinear(w#_q, scale) " * quantized + "NEXT = MatMul(t#, w#) "
+    body = "".join(layer.replace("#", str(n)).replace("NEXT", f"t{n + 1}") for n in range(layers))
+    weights = {f"w{n}{'_q' * quantized}": values if quantized else values * scale for n in range(layers)}
+    model = model_of(
+        f"(float[1,{width}] t0) => (float[1,{width}] t{layers}) {{{body}}}", scale=scale, **weights
+    )
+    onnx.save(onnx.shape_inference.infer_shapes(model), "model.onnx", save_as_external_data=True)
+    encodings = {f"w{n}": covering_weight(values * scale, 4, 1) for n in range(layers)}
+    write_overrides(Path("quantization_overrides.json"), encodings, encodings)
+    Path("samples/0").mkdir(parents=True)
+    normal(1, width).tofile("samples/0/0.raw")
+
+    def peak_in_weights(streamed):
+        tracemalloc.start()
+        try:
+            Study([{"name": "t0", "dtype": "float32", "shape": [1, width]}], {}, [0], streamed).whole()
+            return tracemalloc.get_traced_memory()[1] / (4 * width * width)
+        finally:
+            tracemalloc.stop()
+
+    assert peak_in_weights(False) > layers
+    assert peak_in_weights(True) < layers / 3
 
 
 @pytest.mark.parametrize("seed", range(5))

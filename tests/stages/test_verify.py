@@ -8,6 +8,7 @@ import pytest
 import yaml
 from PIL import Image
 
+from htpflow.engine.action import Action
 from htpflow.graph.runtime import open_session
 from htpflow.graph.sqnr import sqnr_db
 from htpflow.stages.verify_samples import input_list
@@ -223,6 +224,23 @@ def test_a_changed_bound_runs_a_diagnosis_only_when_it_first_fails(built):
     assert (code, ran) == (0, set())
     assert verify_status(90) == (1, set(), records + 1)
     assert verify_status(91) == (1, set(), records + 1)
+
+
+def test_a_split_model_is_streamed_and_ranked_like_the_whole(verify, net, tmp_path_factory, monkeypatch):
+    streamed = []
+
+    def watched(function, **fields):
+        streamed.append(fields["extras"]["streamed"])
+        return Action(function, **fields)
+
+    monkeypatch.setattr("htpflow.stages.diagnosis.Action", watched)
+    whole = verify(net.spec(gates={"min_sqnr_db": 25})).checks["tensor-error"]
+    assert not any(streamed)
+    # In one store, the two would share a ranking.
+    with verifier(tmp_path_factory.mktemp("store")) as afresh:
+        parts = afresh(net.spec(gates={"min_sqnr_db": 25}, split={"at": ["first"]})).checks["tensor-error"]
+    assert streamed[-1]
+    assert (parts.status, parts.data) == ("fail", whole.data)
 
 
 def test_a_split_model_is_chained_and_has_the_raw_inputs_of_each_part(verify, net):

@@ -33,10 +33,15 @@ _TRIAL_SIZES = (1, 2, 4, 8)
 
 
 def rank(
-    inputs: list[Input], kv: Mapping[str, str], count: int, wide_weights: bool, pinned: list[str]
+    inputs: list[Input],
+    kv: Mapping[str, str],
+    count: int,
+    wide_weights: bool,
+    pinned: list[str],
+    streamed: bool = False,
 ) -> dict[str, Any]:
     """Action. It also writes ranking.json: every tensor, worst first, measured or not."""
-    study = Study(inputs, kv, [])
+    study = Study(inputs, kv, [], streamed)
     study.samples = _noisiest_samples(study, count)
     local = local_errors(study)
     local_db = {name: found.powers.db for name, found in local.items()}

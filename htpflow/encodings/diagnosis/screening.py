@@ -39,9 +39,9 @@ class Local:
         return Local(self.powers + other.powers, self.clipping + other.clipping, low, high)
 
 
-def screen(inputs: list[Input], kv: Mapping[str, str]) -> dict[str, Any]:
+def screen(inputs: list[Input], kv: Mapping[str, str], streamed: bool = False) -> dict[str, Any]:
     """Action: each tensor's own SQNR on the first sample, worst first."""
-    study = Study(inputs, kv, [0])
+    study = Study(inputs, kv, [0], streamed)
     found = local_errors(study)
     worst = sorted(found, key=lambda name: found[name].powers.db)[:_MAX_LISTED]
     tensors = [{**described(study, name), "sqnr_db": found[name].powers.db} for name in worst]

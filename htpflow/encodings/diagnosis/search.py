@@ -23,9 +23,10 @@ def search(
     wide_weights: bool,
     pinned: list[str],
     goal_db: float,
+    streamed: bool = False,
 ) -> dict[str, Any]:
     """Action: overrides that reach the goal, or else all that there are. It reads ranking.json."""
-    study = Study(inputs, kv, samples)
+    study = Study(inputs, kv, samples, streamed)
     remedies = Remedies(study, wide_weights, pinned)
     ranked = json.loads(Path("ranking.json").read_bytes())
     wider = {name: remedy for name in ranked if (remedy := remedies.widened(name))}

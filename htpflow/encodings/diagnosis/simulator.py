@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from htpflow.encodings.diagnosis.weights import RoundedWeights
 from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.network import Network, rewired
 from htpflow.encodings.ops import LINEAR
@@ -34,7 +35,7 @@ def rounded(values: Array, encoding: Encoding) -> Array:
 class Simulator:
     """`leaders` gives the tensors that are rounded in effect by another with the same encoding."""
 
-    def __init__(self, network: Network, leaders: Mapping[str, str]) -> None:
+    def __init__(self, network: Network, leaders: Mapping[str, str], weights: RoundedWeights) -> None:
         self.network = network
         self._leaders = {
             name: leader
@@ -43,7 +44,7 @@ class Simulator:
         }
         self._last_reader = {name: n for n, node in enumerate(network.nodes) for name in node.input}
         self._sessions: dict[tuple[object, ...], Any] = {}
-        self._weights: dict[str, tuple[Encoding, Array]] = {}
+        self._weights = weights
 
     def outputs(self, sample: Arrays, encodings: Encodings) -> dict[str, Array]:
         return {
@@ -88,9 +89,7 @@ class Simulator:
     def _weight(self, name: str, encoding: Encoding | None) -> Array:
         if encoding is None:
             return self.constant(name)
-        if name not in self._weights or self._weights[name][0] is not encoding:
-            self._weights[name] = encoding, rounded(self.constant(name), encoding)
-        return self._weights[name][1]
+        return self._weights.get(name, encoding, lambda: rounded(self.constant(name), encoding))
 
     def _run(self, node: pb.NodeProto, operands: Arrays) -> list[Array]:
         """Nodes that differ only in names and shapes share a session."""

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from htpflow.encodings.diagnosis.simulator import Arrays, Encodings, Simulator
+from htpflow.encodings.diagnosis.weights import InMemory, OnDisk
 from htpflow.encodings.edges import with_folded_clamps
 from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.fitting import fitted
@@ -22,11 +23,14 @@ from htpflow.graph.sqnr import BEST_DB, Powers, powers
 from htpflow.graph.tensors import Array
 
 _OVERRIDES = "quantization_overrides.json"
+_SCRATCH = Path("scratch/weights")
 _MAX_THREADS = 4
 
 
 class Study:
     """Reads model.onnx, its encodings, and "samples/<sample>/<index in inputs>.raw".
+
+    With `streamed`, it holds the weights of one node at a time. That changes no figure.
 
     Attributes:
         source: The encodings that a QDQ model came with. They belong to the reference, so they add no error.
@@ -34,12 +38,14 @@ class Study:
         samples: The numbers of the samples that are measured.
     """
 
-    def __init__(self, inputs: Sequence[Input], kv: Mapping[str, str], samples: Sequence[int]) -> None:
+    def __init__(
+        self, inputs: Sequence[Input], kv: Mapping[str, str], samples: Sequence[int], streamed: bool = False
+    ) -> None:
         network, self.source = load(Path("model.onnx"))
         self.encodings = fitted(network, read_encodings(Path(_OVERRIDES), _OVERRIDES).encodings, _OVERRIDES)
         self.network = with_folded_clamps(network, self.source, self.encodings, {})
         leaders = find_leaders(self.network, kv)
-        self.simulator = Simulator(self.network, leaders)
+        self.simulator = Simulator(self.network, leaders, OnDisk(_SCRATCH) if streamed else InMemory())
         self.groups = self._groups(leaders)
         self.samples = list(samples)
         self._inputs = inputs
