@@ -23,6 +23,9 @@ _ENVIRONMENT = {
     "PYTHONUTF8": "1",
     "TZ": "UTC",
 }
+# A tool lives for a second, and glibc's defaults make it spend a sixth of that on page faults.
+# So it gets huge pages, and keeps what it frees.
+_MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "top_pad": 16 << 20, "trim_threshold": 256 << 20}
 _GRACE_S = 10
 
 
@@ -30,7 +33,8 @@ class Processes:
     """Runs each call in a process of its own. All of them end with this object, or with this process.
 
     Args:
-        preload: Modules that the server imports while it has nothing else to do.
+        preload: Modules that the server imports while it has nothing else to do. Only the first comes before
+            the first call, which the others would hold up.
         fork: Without it, as on Windows, each call starts an interpreter.
     """
 
@@ -129,7 +133,14 @@ def _spawned(folder: Path, timeout_s: float) -> int:
 
 def _environment() -> dict[str, str]:
     """Without the shared cache's URL, which may hold a password and which no tool needs."""
-    return {name: value for name, value in os.environ.items() if name != "HTPFLOW_REMOTE"} | _ENVIRONMENT
+    inherited = {name: value for name, value in os.environ.items() if name != "HTPFLOW_REMOTE"}
+    return inherited | _ENVIRONMENT | malloc_tuned(**_MALLOC)
+
+
+def malloc_tuned(**settings: int) -> dict[str, str]:
+    """The variable that gives a new process these settings of glibc's malloc, beside those of this one."""
+    ours = (f"glibc.malloc.{name}={value}" for name, value in settings.items())
+    return {"GLIBC_TUNABLES": ":".join(filter(None, (os.environ.get("GLIBC_TUNABLES"), *ours)))}
 
 
 def _python(statement: str) -> list[str]:

@@ -31,9 +31,11 @@ def serve(descriptor: int, preload: list[str]) -> NoReturn:
     requests = socket.socket(fileno=descriptor)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.set_threshold(100_000)  # A collection in a worker copies every page that it shares with the server.
+    due, later = preload[:1], preload[1:]
     while True:
-        while preload and not select.select([requests], [], [], 0)[0]:
-            _import_quietly(preload.pop(0))
+        while due and not select.select([requests], [], [], 0)[0]:
+            _import_quietly(due.pop(0))
+        due, later = due + later, []
         _, descriptors, _, _ = socket.recv_fds(requests, 1, 1)
         if not descriptors:
             os._exit(0)

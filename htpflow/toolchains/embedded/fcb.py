@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from htpflow.engine.processes import malloc_tuned
 from htpflow.errors import ToolError, explain
 from htpflow.toolchains.container import context_records, fix_timestamps
 from htpflow.toolchains.embedded.compiler import Compilation, RefusedError
@@ -30,7 +31,7 @@ def append_context(**arguments: Any) -> dict[str, Any]:
     """Action: bundle.dlc, which is base.dlc, if there is one, and one more context."""
     if not _BASE.exists():
         return _append(**arguments)
-    environment = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = malloc_tuned(tcache_count=0) | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", __name__, json.dumps(arguments)]
     if status := subprocess.run(command, env=os.environ | environment, check=False).returncode:
         raise ToolError(
