@@ -13,7 +13,15 @@ from htpflow.encodings.ops import RMS_NORMS, Role, channel_axis, takes_blocks
 from htpflow.encodings.ranges import Range, union
 from htpflow.encodings.rules import Rule, RuleError, stated_encoding
 from htpflow.encodings.sharing import find_leaders, with_implied
-from htpflow.encodings.steps import BIAS_ROOM, FIXED_OUTPUTS, bias_steps, plan_step, width, writable
+from htpflow.encodings.steps import (
+    BIAS_ROOM,
+    FIXED_OUTPUTS,
+    bias_steps,
+    fit_for_log,
+    plan_step,
+    width,
+    written_by_logs,
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class _Assigner:
         self.network, self.policy = network, policy
         self.known = with_implied(network, given, policy.kv)
         self.leaders = find_leaders(network, policy.kv)
+        self.logarithms = written_by_logs(network, self.leaders)
         self.rules = self._shared(rules)
         self.ranges = dict(policy.ranges)
         for past in policy.kv:
@@ -118,7 +127,7 @@ class _Assigner:
         if not (span := self._span(source, bits)):
             return None
         encoding = covering(*span, bits, symmetric=symmetric)
-        return writable(producer, encoding) if producer else encoding
+        return fit_for_log(encoding) if source in self.logarithms else encoding
 
     def _span(self, name: str, bits: int) -> Span | None:
         if name in self.ranges:

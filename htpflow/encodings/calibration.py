@@ -15,11 +15,12 @@ import xxhash
 
 from htpflow.encodings.lifting import load
 from htpflow.encodings.network import Network, read_network
-from htpflow.encodings.ranges import MASK_MAGNITUDE, Ranges, is_masked, sketch_weights, write_ranges
+from htpflow.encodings.ranges import Ranges, sketch_weights, write_ranges
 from htpflow.encodings.samples import Sample, read_samples
 from htpflow.encodings.statistics import Statistics, measure
 from htpflow.engine.memo import Memo
 from htpflow.errors import InputError
+from htpflow.graph.masks import MASK_MAGNITUDE, is_masked
 from htpflow.graph.runtime import open_session
 from htpflow.graph.tensors import DTYPES
 

@@ -12,9 +12,10 @@ from htpflow.encodings.encoding import Encoding
 from htpflow.encodings.formats import ACTIVATIONS, PARAMETERS, EncodingsFile
 from htpflow.encodings.network import Network
 from htpflow.encodings.ops import LINEAR, NORMS, RMS_NORMS, Role
-from htpflow.encodings.ranges import Ranges, drift, is_masked, sketch_weights
+from htpflow.encodings.ranges import Ranges, drift, sketch_weights
 from htpflow.encodings.steps import FAILING_LOG_STEP, Step, bias_steps, plan_step
 from htpflow.errors import nearest
+from htpflow.graph.masks import is_masked
 
 _INT32_MAX = 2**31 - 1
 # Finding the nearest name takes time in proportion to the model, so only the first few get one.
@@ -127,8 +128,11 @@ def _features(network: Network, encodings: Encodings, step: Step) -> Iterator[tu
         )
     elif node.op_type == "Log" and (result := encodings.get(node.output[0])):
         # The step could write coarser and convert, but the two 16-bit encodings would be folded into one.
-        if result.bits == 16 and result.scale <= FAILING_LOG_STEP:
-            yield "fine logarithm", node.output[0]
+        reader = network.only_reader(name := node.output[0])
+        if reader and reader.op_type == "Concat" and result.scale > FAILING_LOG_STEP:
+            result = encodings.get(name := reader.output[0], result)
+        if result.bits == 16 and not result.is_float and result.scale <= FAILING_LOG_STEP:
+            yield "fine logarithm", name
     elif node.op_type in LINEAR | NORMS and len(step.inputs) > 1 and (weight := step.inputs[1]):
         name = node.input[1]
         if weight.bits == 16 and node.op_type not in RMS_NORMS:

@@ -17,9 +17,6 @@ from htpflow.engine.jsontext import write_json
 from htpflow.errors import InputError
 from htpflow.graph.tensors import Array
 
-# Exporters mask attention with -1e4, -65504, -1e9 or the lowest float.
-MASK_MAGNITUDE = 9_000
-_MASK_RATIO = 50
 _SKETCH_PERIOD = 1024
 _SKETCH_SIZE = 6
 
@@ -51,11 +48,6 @@ def union(first: Range, second: Range) -> Range:
     return Range(
         hull(first.seen, second.seen), {bits: hull(first.span(bits), second.span(bits)) for bits in widths}
     )
-
-
-def is_masked(low: float, high: float) -> bool:
-    """Whether a span is ruled by a constant that stands for minus infinity."""
-    return -low >= MASK_MAGNITUDE and -low > _MASK_RATIO * high
 
 
 def write_ranges(path: Path, ranges: Ranges, method: str, samples: int) -> None:

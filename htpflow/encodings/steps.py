@@ -115,12 +115,22 @@ def _written_as(node: pb.NodeProto, stored: Encoding, inputs: list[Encoding | No
         return inputs[0]
     if bits == 16 and node.op_type in FIXED_OUTPUTS:
         return FIXED_OUTPUTS[node.op_type]
-    return writable(node, stored.widened(bits))
+    return fit_for_log(stored.widened(bits)) if node.op_type == "Log" else stored.widened(bits)
 
 
-def writable(node: pb.NodeProto, encoding: Encoding) -> Encoding:
-    """`encoding`, with coarser steps if the node's kernel cannot write such fine ones."""
-    if node.op_type == "Log" and encoding.bits == 16 and encoding.scale < _SAFE_LOG_STEP:
+def written_by_logs(network: Network, leaders: Mapping[str, str]) -> set[str]:
+    """The leaders whose encoding a Log may have to write. The compiler hands a Concat's to its inputs."""
+    found: set[str] = set()
+    for node in network.nodes:
+        joins_one = node.op_type == "Concat" and any(leaders.get(name, name) in found for name in node.input)
+        if joins_one or node.op_type == "Log":
+            found.add(leaders.get(node.output[0], node.output[0]))
+    return found
+
+
+def fit_for_log(encoding: Encoding) -> Encoding:
+    """`encoding`, with coarser steps if a Log cannot write such fine ones."""
+    if encoding.bits == 16 and encoding.scale < _SAFE_LOG_STEP:
         return replace(encoding, scale=np.full_like(encoding.scale, _SAFE_LOG_STEP))
     return encoding
 

@@ -43,7 +43,7 @@ _LIMITS = {
     ),
     "fine logarithm": Limit(
         lambda soc: False,
-        "a 16-bit Log writes one value throughout if its output's range spans 4 or less",
+        "a 16-bit Log writes one value throughout if its output, or the Concat of it, spans 4 or less",
         "Give those tensors a range that spans 4.1 or more under encodings.overrides, or float: true.",
     ),
 }

@@ -100,6 +100,19 @@ def test_a_log_that_is_given_too_fine_steps_is_refused_with_a_remedy_that_works(
     built(verify, tmp_path, model, precision="w8a16", overrides={"y": {"range": [0, 4.1]}}).assert_quiet(70)
 
 
+def test_a_log_is_right_before_a_clamp_and_before_a_concat(verify, tmp_path):
+    model = model_of(
+        f"""({IMAGE} x) => ({IMAGE} clamped, float[1,8,8,8] joined) {{
+            p = Add(x, shift)  a = Log(p)  clamped = Relu(a)
+            q = Add(p, shift)  [log] b = Log(q)  g = Sigmoid(x)  joined = Concat<axis=1>(g, b)
+        }}""",
+        shift=6.0,
+    )
+    built(verify, tmp_path, model, precision="w8a16").assert_quiet(70)
+    with pytest.raises(AssertionError, match=r"cannot run log \(joined\)"):
+        built(verify, tmp_path, model, precision="w8a16", overrides={"joined": {"range": [0, 3]}})
+
+
 def test_edge_pads_are_right_in_fp16(verify, tmp_path):
     model = model_of(
         f"""({IMAGE} x) => (float[1,4,11,11] both, float[1,4,8,12] wide) {{

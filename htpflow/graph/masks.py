@@ -1,0 +1,11 @@
+"""Telling a constant that stands for minus infinity from a real value."""
+
+# Exporters mask with -1e4, -65504, -1e9 or the lowest float.
+MASK_MAGNITUDE = 9_000
+# A mask is also this many times the size of the values beside it.
+MASK_RATIO = 50
+
+
+def is_masked(low: float, high: float) -> bool:
+    """Whether a span is ruled by a mask."""
+    return -low >= MASK_MAGNITUDE and -low > MASK_RATIO * high
