@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from htpflow.encodings.io import IoEntry, from_native
 from htpflow.encodings.raw_samples import Grids, real
 from htpflow.encodings.samples import Input
-from htpflow.graph.indices import index_powers, scores_file
+from htpflow.graph.indices import index_powers, scores_file, strangers
 from htpflow.graph.sqnr import Powers, powers, sqnr_db
 from htpflow.graph.tensors import Array
 
@@ -91,7 +91,7 @@ class _Output:
 
     def figures(self, step: float | None) -> dict[str, Any]:
         error, oracle_error, gap, unequal, unlike_oracle = Powers(), Powers(), 0.0, 0, 0
-        constant, varies, not_finite = True, False, set()
+        constant, varies, not_finite, unchosen = True, False, set(), 0
         runs = zip(*map(self.values, ("float", "oracle", "compiled")), strict=True)
         for number, (exact, oracle, compiled) in enumerate(runs):
             error += self.error(number, exact, compiled)
@@ -99,6 +99,8 @@ class _Output:
             gap = max(gap, _largest_gap(oracle, compiled))
             unequal += int(np.count_nonzero(exact != compiled))
             unlike_oracle += int(np.count_nonzero(oracle != compiled))
+            if self.holds_indices:
+                unchosen += strangers(np.load(scores_file(self.name, number)), exact, compiled)
             constant &= bool((compiled == compiled.ravel()[:1]).all())
             varies |= _varies(exact)
             if np.isnan(exact).any():
@@ -113,6 +115,7 @@ class _Output:
             "max_lsb": round(min(gap / step, _MAX_LSB)) if step else None,
             "unequal": [unequal, size] if self.is_exact else None,
             "agreement": agreement if self.holds_indices else None,
+            "unchosen": unchosen / (size or 1),
             # Indices that differ by ties alone have no noise.
             "collapsed": constant and varies and error.noise != 0,
             "not_finite": sorted(not_finite),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from htpflow.graph.masks import MASK_MAGNITUDE, MASK_RATIO
 from htpflow.graph.proto import pb
 from htpflow.graph.sqnr import Powers
 from htpflow.graph.tensors import Array
@@ -16,8 +17,6 @@ from htpflow.graph.topology import int_attribute
 _PICKERS = {"ArgMax": (0, 0), "ArgMin": (0, 0), "TopK": (1, -1)}
 _KEEP_ORDER = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _INTEGERS = {getattr(pb.TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
-# Scores this close, for their size, may well round to one value.
-_TIE = 1 / 256
 
 
 class Pick(NamedTuple):
@@ -61,17 +60,29 @@ def index_powers(candidates: Array, expected: Array, actual: Array) -> Powers:
     So a near tie costs little, and a guess gives about 0 dB, however the classes are numbered.
     """
     scores = np.nan_to_num(candidates).astype(np.float64)
-    outer, count, inner = scores.shape
-    expected, actual = (each.reshape(outer, -1, inner).astype(np.int64) for each in (expected, actual))
+    count, expected, actual = scores.shape[1], _rows(scores, expected), _rows(scores, actual)
     wanted, found = (np.take_along_axis(scores, each.clip(0, count - 1), 1) for each in (expected, actual))
     if (steps := np.diff(wanted, axis=1)).min(initial=0) < 0 < steps.max(initial=0):  # A TopK in any order
         wanted, found = np.sort(wanted, 1), np.sort(found, 1)
     miss = np.abs(wanted - found)
-    miss[miss <= _TIE * np.abs(wanted)] = 0
     impossible = (actual < 0) | (actual >= count) | _repeated(actual)
     miss = np.where(impossible, np.ptp(scores, 1, keepdims=True), miss)
-    lead = wanted - np.median(scores, 1, keepdims=True)
+    # A lead over masked candidates is no merit.
+    masked = np.abs(scores) > np.maximum(MASK_MAGNITUDE, MASK_RATIO * np.abs(wanted).max(1, keepdims=True))
+    lead = wanted - np.nanmedian(np.where(masked, np.nan, scores), 1, keepdims=True)
     return Powers(float(np.square(lead).sum()), float(np.square(miss).sum()))
+
+
+def strangers(candidates: Array, expected: Array, actual: Array) -> int:
+    """How many of `actual` are not among the `expected` of their row, in any order."""
+    expected, actual = _rows(candidates, expected), _rows(candidates, actual)
+    chosen, places = np.zeros(candidates.shape, bool), actual.clip(0, candidates.shape[1] - 1)
+    np.put_along_axis(chosen, expected, True, 1)
+    return int(np.count_nonzero(~np.take_along_axis(chosen, places, 1) | (places != actual)))
+
+
+def _rows(candidates: Array, indices: Array) -> Array:
+    return indices.reshape(len(candidates), -1, candidates.shape[2]).astype(np.int64)
 
 
 def _repeated(indices: Array) -> Array:

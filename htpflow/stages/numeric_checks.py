@@ -14,6 +14,8 @@ Outputs = Mapping[str, Mapping[str, Any]]
 _COMPILER_LOSS_DB = 10
 # Below this, such a loss is worth a warning whatever the spec's bound.
 _SUSPECT_DB = 20
+# Near ties cost little SQNR. They are worth a warning once they change more than this share of the indices.
+_MOST_INDICES = 0.5
 # Quantization may cost this share of top-1 without a warning, and always one image.
 _USUAL_TOP1_LOSS = 0.05
 
@@ -75,6 +77,13 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
             f"gates.min_sqnr_db. {_cause(outputs[name])}"
         )
         return warned("sqnr", message, suspects, **data)
+    if figures[lowest] >= least and (odd := [n for n in outputs if outputs[n]["unchosen"] > _MOST_INDICES]):
+        message = (
+            f"{odd[0]} meets gates.min_sqnr_db for {where}, but {outputs[odd[0]]['unchosen']:.1%} of its "
+            "indices are not the float model's choice. Its best scores lie too close for their encoding, or "
+            "the kernels are at fault. Verify on more inputs, or give the scores 16 bits."
+        )
+        return warned("sqnr", message, odd, **data)
     if figures[lowest] >= least:
         message = f"{figures[lowest]:.1f} dB against the float model, for {where}."
         if agreement:

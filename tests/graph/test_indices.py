@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from htpflow.graph.indices import Pick, find_picks, index_powers
+from htpflow.graph.indices import Pick, find_picks, index_powers, strangers
 from tests.support.accuracy import normal
 from tests.support.onnx_text import model_of
 
@@ -21,7 +21,7 @@ def test_indices_are_followed_through_reshapes_and_integer_casts_only():
     assert picks == {"top": Pick("x", -1), "low": Pick("x", 0)}
 
 
-@pytest.mark.parametrize("shift", [0, 20])
+@pytest.mark.parametrize("shift", [0, 20, 5000])
 def test_a_guess_is_near_0_db_and_neighbours_in_rank_are_far_above(shift):
     top = RANKED[:, :5]
     assert abs(index_powers(SCORES + shift, top, (top + 1) % 100).db) < 2
@@ -33,11 +33,22 @@ def test_impossible_indices_are_worse_than_a_guess(wrong):
     assert index_powers(SCORES, RANKED[:, :5], wrong).db < 0
 
 
+@pytest.mark.parametrize("mask", [-1e4, -np.inf])
+def test_a_guess_gains_nothing_from_masked_candidates(mask):
+    scores = np.concatenate([SCORES, np.full((20, 300, 1), mask, np.float32)], 1)
+    assert abs(index_powers(scores, RANKED[:, :1], (RANKED[:, :1] + 1) % 100).db) < 3
+
+
+def test_strangers_are_counted_whatever_the_order():
+    found = [strangers(SCORES, RANKED[:, :3], RANKED[:, each]) for each in ([2, 0, 1], [0, 1, 3])]
+    assert [*found, strangers(SCORES, RANKED[:, :3], RANKED[:, :3] + 100)] == [0, 20, 60]
+
+
 def test_an_unsorted_top_k_may_come_in_any_order():
     assert index_powers(SCORES, RANKED[:, [1, 0, 2]], RANKED[:, :3]).noise == 0
 
 
-@pytest.mark.parametrize(("scores", "is_tie"), [([0.5005, 0.4995], True), ([0.6, 0.4], False)])
+@pytest.mark.parametrize(("scores", "is_tie"), [([0.5, 0.5], True), ([0.6, 0.4], False)])
 def test_a_single_choice_of_two_is_right_only_at_a_tie(scores, is_tie):
     found = index_powers(np.reshape(scores, (1, 2, 1)), np.array(0), np.array(1))
     assert (found.db > 10) == is_tie

@@ -42,6 +42,21 @@ def test_wrong_classes_of_neighbouring_numbers_fail_and_the_encodings_are_not_bl
     assert "0.0% the oracle's. The encodings are not the cause" in verified.checks["sqnr"].message
 
 
+def test_scores_that_saturate_alike_are_no_tie(verify, tmp_path):
+    text = (
+        "(float[1,16,8,8] x) => (int64[1,1,8,8] y) { a = Add(x, b) s = Sigmoid(a) y = ArgMax<axis=1>(s) }"
+    )
+    project = save(Project(tmp_path), model_of(text, b=9.0), x=normal(1, 1, 16, 8, 8))
+    assert verify(project.spec()).statuses["sqnr"] == "fail"
+
+
+def test_the_runner_up_everywhere_is_a_warning(verify, tmp_path):
+    project, _ = class_map(tmp_path, [0, 1], precision="w8a16")
+    check = verify(project, spoiling(lambda classes: 1 - classes)).checks["sqnr"]
+    assert (check.status, check.subjects) == ("warn", ("y",))
+    assert "are not the float model's choice" in check.message
+
+
 def test_clipped_scores_are_blamed_by_the_same_figure(verify, tmp_path):
     project, _ = class_map(tmp_path, [CLASSES - 2, CLASSES - 1], overrides={"s": {"range": [-1, 0.05]}})
     checks = verify(project).checks

@@ -74,7 +74,7 @@ def new_lows(study: Study) -> list[dict[str, Any]]:
     for sample in map(study.sample, study.samples):
         exact, actual = (study.simulator.trace(sample, each) for each in (study.source, study.encodings))
         for (name, reference), (_, values) in zip(exact, actual, strict=True):
-            if name in study.groups or name in study.network.outputs:
+            if name in study.groups or (name in study.network.outputs and name not in study.picks):
                 pooled[name] += powers(reference, values)
     lows: list[dict[str, Any]] = []
     for name, found in pooled.items():

@@ -36,6 +36,7 @@ class Study:
         source: The encodings that a QDQ model came with. They belong to the reference, so they add no error.
         groups: Each tensor whose encoding can add error, in graph order, with all that share that encoding.
         samples: The numbers of the samples that are measured.
+        picks: The outputs that hold indices.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class Study:
         self.samples = list(samples)
         self._inputs = inputs
         self._references: dict[int, Arrays] = {}
-        self._picks = find_picks(self.network.nodes, self.network.outputs)
+        self.picks = find_picks(self.network.nodes, self.network.outputs)
 
     def sample(self, number: int) -> Arrays:
         arrays = {}
@@ -83,11 +84,11 @@ class Study:
         return {name: self._error(name, reference, values) for name, values in results.items()}
 
     def _reference(self, sample: Arrays) -> Arrays:
-        kept = {*self.network.outputs, *(pick.scores for pick in self._picks.values())}
+        kept = {*self.network.outputs, *(pick.scores for pick in self.picks.values())}
         return {name: values for name, values in self.simulator.trace(sample, self.source) if name in kept}
 
     def _error(self, name: str, reference: Arrays, values: Array) -> Powers:
-        if pick := self._picks.get(name):
+        if pick := self.picks.get(name):
             return index_powers(pick.candidates(reference[pick.scores]), reference[name], values)
         return powers(reference[name], values)
 
