@@ -30,6 +30,9 @@ class History:
     def knows(self, task: str) -> bool:
         return task in self._lineages
 
+    def was_planned(self, task: str) -> bool:
+        return task in self._planned
+
     def is_new(self, task: str) -> bool:
         """Whether the spec has gained this task since it was last run."""
         return bool(self._planned) and task not in self._planned

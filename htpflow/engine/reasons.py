@@ -33,7 +33,7 @@ class Reasons:
         elif history.is_new(task.name):
             first = next(each for each in with_needs([task]).values() if history.is_new(each.name))
             return f"{first.subject} added"
-        elif result.status != "restored":
+        elif result.status != "restored" or history.was_planned(task.name):
             return "not built yet"
         if result.status == "restored":
             names = (name.removeprefix(f"{task.folder}/") for name in result.outdated)

@@ -47,6 +47,8 @@ class Run:
         self._building = 0
         self._idle = threading.Condition()
         self._stopping = False
+        # One job is always left for the gates that a head start awaits.
+        self._spare_jobs = threading.Semaphore(options.jobs - 1)
 
     @property
     def tasks(self) -> dict[str, Task]:
@@ -109,20 +111,22 @@ class Run:
             return result
 
     def can_start_ahead(self, task: Task) -> bool:
-        """Only beside a tool that is about to run, so a gate that is known to fail costs nothing."""
+        """Only beside a tool that is about to run, so a gate that the store knows to fail costs nothing."""
         return (
-            self.options.jobs > 1
-            and any(map(self._will_run, task.awaits()))
+            any(map(self._will_run, task.awaits()))
             and not self.session.is_barred(task)
             and (task.name in self._forced or self.session.lacks_records(task))
         )
 
     def start_ahead(self, task: Task) -> None:
+        if not self._spare_jobs.acquire(blocking=False):
+            return
         with self._working():
             if not self._stopping and not self.session.is_barred(task):
                 self._progress.started(task.name)
                 self.session.start_ahead(task, self._executor, force=task.name in self._forced)
                 self._progress.paused(task.name)
+        self._spare_jobs.release()
 
     def stop(self) -> None:
         """End the tools that are running, and wait until their folders are cleared."""

@@ -100,6 +100,15 @@ def test_a_tool_that_crashes_in_it_runs_once_and_fails_the_task(tmp_path):
     assert (toy.folder / "last/error.log").read_text() == "before the end\n"
 
 
+def test_it_is_restored_as_not_built_yet_once_the_gate_passes(tmp_path):
+    toy = Toy(tmp_path, passes=False).gate_waits_for("last, again")
+    toy.build()
+    toy.run.reasons.save("toy")
+    again = Toy(tmp_path)
+    assert (again.build()["toy:last"], again.tools.started) == ("restored", [])
+    assert again.run.built["toy:last"].why == "not built yet"
+
+
 @pytest.mark.parametrize("passes", [True, False])
 def test_one_job_gives_no_head_start(tmp_path, passes):
     toy = Toy(tmp_path, jobs=1, passes=passes)

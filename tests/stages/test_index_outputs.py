@@ -43,9 +43,7 @@ def test_wrong_classes_of_neighbouring_numbers_fail_and_the_encodings_are_not_bl
 
 
 def test_scores_that_saturate_alike_are_no_tie(verify, tmp_path):
-    text = (
-        "(float[1,16,8,8] x) => (int64[1,1,8,8] y) { a = Add(x, b) s = Sigmoid(a) y = ArgMax<axis=1>(s) }"
-    )
+    text = "(float[1,16,8,8] x) => (int64[1,1,8,8] y) { a = Add(x, b) s = Sigmoid(a) y = ArgMax<axis=1>(s) }"
     project = save(Project(tmp_path), model_of(text, b=9.0), x=normal(1, 1, 16, 8, 8))
     assert verify(project.spec()).statuses["sqnr"] == "fail"
 
