@@ -1,8 +1,8 @@
 """ONNX's protobuf messages, without `import onnx`.
 
-That import takes a second, nearly all of it in ml_dtypes, and onnx_ir adds sympy. The stages that run after
-a changed override need only the messages, so their module is loaded alone. It is registered under its own
-name, and a later `import onnx` shares it.
+That import is slow, and onnx_ir adds sympy. The stages that run after a changed override need only the
+messages, so their module is loaded alone. It is registered under its own name, and a later `import onnx`
+shares it.
 """
 
 import importlib.util
