@@ -60,7 +60,8 @@ class Processes:
         """Start the server now, so that it imports while the caller still plans."""
         if self._fork:
             with self._mutex:
-                self._requests()
+                if not self._closed:
+                    self._requests()
 
     def close(self) -> None:
         with self._mutex:

@@ -64,6 +64,7 @@ class Store:
     """
     Attributes:
         shared: The shared cache of each group of tasks that has one.
+        on_news: Called before `remember` works out something that it has not seen.
     """
 
     def __init__(self, root: Path) -> None:
@@ -76,6 +77,7 @@ class Store:
         self.lease = Lease(self.tmp, self.private_folder)
         self.usage = Usage(root / FORMAT / "usage", self.tmp / "usage.lock")
         self.shared: dict[str, SharedCache] = {}
+        self.on_news: Callable[[], None] = lambda: None
 
     def find(self, key: str) -> Record | None:
         """The record, unless it or a blob that should be here is missing or damaged."""
@@ -142,6 +144,7 @@ class Store:
     def remember(self, key: Json, compute: Callable[[], Json], *, again: bool = False) -> Json:
         name = digest_json([code_digest(), key])
         if again or (data := self.notes.get(name)) is None:
+            self.on_news()
             data = json.dumps(compute()).encode()
             self.notes.put(name, data)
         return json.loads(data)

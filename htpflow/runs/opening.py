@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from htpflow.engine.action import Json
 from htpflow.engine.executor import LocalExecutor
 from htpflow.engine.store import Store, default_root
 from htpflow.report.progress import Progress
@@ -32,22 +31,15 @@ def open_run(
     """
     Args:
         adapt: Changes each pipeline for this run alone.
-        eager: An edited spec nearly always means work, so start the workers while it is validated.
+        eager: An edited spec or model nearly always means work, so start the workers while it is read.
     """
     exit_on_signals()
     options, store = options or Options(), Store(default_root())
     local = LocalExecutor(store, PRELOAD)
-
-    def remember(key: Json, validate: Callable[[], Json]) -> Json:
-        def on_edit() -> Json:
-            if eager and options.scheduler is None:
-                local.processes.warm_up()
-            return validate()
-
-        return store.remember(key, on_edit)
-
+    if eager and options.scheduler is None:
+        store.on_news = local.processes.warm_up
     with closing(local.processes):
-        pipelines = [adapt(pipeline) for pipeline in load_specs(specs, remember)]
+        pipelines = [adapt(pipeline) for pipeline in load_specs(specs, store.remember)]
         from htpflow.runs.run import (
             Run,
         )  # Only now, so that the workers start while doit and the stages load.
