@@ -22,7 +22,7 @@ from htpflow.encodings.network import Network
 from htpflow.encodings.qdq import QdqWriter
 from htpflow.encodings.steps import width
 from htpflow.engine.jsontext import write_json
-from htpflow.graph.tensors import DTYPES, write_model
+from htpflow.graph.tensors import DTYPES
 
 OVERRIDES = "quantization_overrides.json"
 
@@ -46,7 +46,7 @@ def convert(layout: str, dtype: str, embedded: bool) -> dict[str, Any]:
     if dtype == "float":
         network = with_float_edges(network, encodings, added)
     writer = QdqWriter(network, encodings, added, to_grid=embedded)
-    write_model(writer.write(), Path("model_encoded.onnx"))
+    writer.write(Path("model_encoded.onnx"))
 
     io = {
         "inputs": [_io_entry(writer, name, name in turned) for name in network.inputs],

@@ -7,6 +7,7 @@ DQ nodes of its own. The bytes depend only on the graph and the encodings, not o
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -17,13 +18,14 @@ from htpflow.encodings.ops import make_node
 from htpflow.encodings.steps import Step, bias_steps, plan_step
 from htpflow.graph.proto import pb
 from htpflow.graph.sqnr import sqnr_db
-from htpflow.graph.tensors import CODES, Array, from_array
+from htpflow.graph.stream import stream_model
+from htpflow.graph.tensors import CODES, MIN_EXTERNAL_BYTES, Array, without_data
 
 _IR_VERSION = 10
 
 
 class QdqWriter:
-    """Builds `model`, and notes what it did.
+    """Writes the model, and notes what it did.
 
     Attributes:
         added: The source node that each added node serves.
@@ -42,8 +44,9 @@ class QdqWriter:
         self.four_bit: dict[str, int] = {}
         self.moved: dict[str, float] = {}
         self.steps: list[Step] = []
-        self.model = pb.ModelProto(ir_version=max(_IR_VERSION, network.model.ir_version))
-        self._graph = self.model.graph
+        self._model = pb.ModelProto(ir_version=max(_IR_VERSION, network.model.ir_version))
+        self._graph = self._model.graph
+        self._weights: dict[str, Array] = {}
         self._on_grid = {
             name: moved_to_grid(encoding)
             for name, encoding in encodings.items()
@@ -60,13 +63,13 @@ class QdqWriter:
         self._repeats: Counter[str] = Counter()
         self._serving = ""
 
-    def write(self) -> pb.ModelProto:
+    def write(self, path: Path) -> None:
         network, compiled = self.network, {**self.encodings, **self._on_grid}
         self._graph.name = "model"
         domains = {"", *(node.domain for node in network.nodes)}
         versions = {opset.domain: opset.version for opset in network.model.opset_import}
         for domain in sorted(domains & versions.keys()):
-            self.model.opset_import.add(domain=domain, version=versions[domain])
+            self._model.opset_import.add(domain=domain, version=versions[domain])
         for node in network.nodes:
             self.steps.append(plan_step(network, compiled, node))
             self._node(self.steps[-1])
@@ -81,7 +84,7 @@ class QdqWriter:
         for name in network.outputs:
             if name in network.constants:
                 self._plain(name, None)
-        return self.model
+        stream_model(self._model, self._weights, path)
 
     def quantized(self, name: str) -> Encoding | None:
         """The encoding of an activation that is stored as integers."""
@@ -225,7 +228,7 @@ class QdqWriter:
                 values = encoding.rounded(values)
             if self.network.types[name].code == pb.TensorProto.FLOAT:
                 values = values.astype(np.float32, copy=False)
-            self._graph.initializer.append(from_array(name, values))
+            self._store(name, values)
             self._stored[name, None] = [name]
         return name
 
@@ -239,8 +242,16 @@ class QdqWriter:
 
     def _initializer(self, name: str, values: Array, four_bit: bool = False) -> str:
         name = self._fresh(name)
-        self._graph.initializer.append(from_array(name, values, four_bit=four_bit))
+        self._store(name, values, four_bit)
         return name
+
+    def _store(self, name: str, values: Array, four_bit: bool = False) -> None:
+        tensor, data = without_data(name, values, four_bit=four_bit)
+        if data.nbytes < MIN_EXTERNAL_BYTES:
+            tensor.raw_data = data.tobytes()
+        else:
+            self._weights[name] = data
+        self._graph.initializer.append(tensor)
 
     def _add(self, op: str, name: str, inputs: list[str], result: str = "", **attributes: int | None) -> str:
         name = self._fresh(name)

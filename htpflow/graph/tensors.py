@@ -24,7 +24,7 @@ DTYPES: dict[int, np.dtype[Any]] = {
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 # Above this, weights go in a file of their own, which later stages map instead of parsing.
-_MAX_INLINE_BYTES = 64_000_000
+MAX_INLINE_BYTES = 64_000_000
 # Shape inference reads small constants, and it cannot see external ones.
 MIN_EXTERNAL_BYTES = 1024
 _ALIGNMENT = 64
@@ -50,12 +50,19 @@ def to_array(tensor: pb.TensorProto, folder: Path = Path()) -> Array:
 
 def from_array(name: str, array: Array, *, four_bit: bool = False) -> pb.TensorProto:
     """With `four_bit`, int8 or uint8 values are packed two to a byte."""
+    tensor, data = without_data(name, array, four_bit=four_bit)
+    tensor.raw_data = data.tobytes()
+    return tensor
+
+
+def without_data(name: str, array: Array, *, four_bit: bool = False) -> tuple[pb.TensorProto, Array]:
+    """`from_array`, with the raw data beside the tensor."""
     if not four_bit:
-        return _T(name=name, data_type=CODES[array.dtype], dims=array.shape, raw_data=array.tobytes())
+        return _T(name=name, data_type=CODES[array.dtype], dims=array.shape), np.ascontiguousarray(array)
     nibbles = np.pad(array.ravel().view(np.uint8), (0, array.size % 2))
     packed = (nibbles[0::2] & 0x0F) | (nibbles[1::2] << 4)
     code = _T.INT4 if array.dtype == np.int8 else _T.UINT4
-    return _T(name=name, data_type=code, dims=array.shape, raw_data=packed.tobytes())
+    return _T(name=name, data_type=code, dims=array.shape), packed
 
 
 def raw_bytes(tensor: pb.TensorProto, folder: Path = Path()) -> bytes | memoryview:
@@ -78,7 +85,7 @@ def write_model(model: pb.ModelProto, path: Path, folder: Path = Path()) -> None
     The bytes depend on the weights alone, not on where they were kept. `model` then refers to the new files.
     """
     tensors = [(tensor, len(raw_bytes(tensor, folder))) for tensor in all_tensors(model.graph)]
-    large = sum(size for _, size in tensors) > _MAX_INLINE_BYTES
+    large = sum(size for _, size in tensors) > MAX_INLINE_BYTES
     data_path = path.with_name(f"{path.name}.data")
     for tensor, size in tensors:
         if large and size >= MIN_EXTERNAL_BYTES:

@@ -136,7 +136,7 @@ def test_a_rule_that_is_off_is_offered():
 
 @pytest.mark.parametrize("inline_limit", [0, 10**6])
 def test_the_bytes_do_not_depend_on_how_the_weights_were_stored(tmp_path, monkeypatch, inline_limit):
-    monkeypatch.setattr(tensors, "_MAX_INLINE_BYTES", inline_limit)
+    monkeypatch.setattr(tensors, "MAX_INLINE_BYTES", inline_limit)
     written = []
     for external in (False, True):
         (tmp_path / str(external) / "source").mkdir(parents=True)
