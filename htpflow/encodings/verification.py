@@ -3,8 +3,9 @@
 import itertools
 import math
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,11 +75,6 @@ class _Output:
     def holds_indices(self) -> bool:
         return Path(scores_file(self.name, 0)).exists()
 
-    def error(self, number: int, exact: Array, other: Array) -> Powers:
-        if self.holds_indices:
-            return index_powers(np.load(scores_file(self.name, number)), exact, other)
-        return powers(exact, other)
-
     def values(self, run: str) -> Iterator[Array]:
         for number in range(self.count):
             path = Path(run, str(number), f"{self.index}.raw")
@@ -94,13 +90,16 @@ class _Output:
         constant, varies, not_finite, unchosen = True, False, set(), 0
         runs = zip(*map(self.values, ("float", "oracle", "compiled")), strict=True)
         for number, (exact, oracle, compiled) in enumerate(runs):
-            error += self.error(number, exact, compiled)
-            oracle_error += self.error(number, exact, oracle)
+            measure: Callable[[Array, Array], Powers] = powers
+            if self.holds_indices:
+                scores = np.load(scores_file(self.name, number))
+                measure = partial(index_powers, scores)
+                unchosen += strangers(scores, exact, compiled)
+            error += measure(exact, compiled)
+            oracle_error += measure(exact, oracle)
             gap = max(gap, _largest_gap(oracle, compiled))
             unequal += int(np.count_nonzero(exact != compiled))
             unlike_oracle += int(np.count_nonzero(oracle != compiled))
-            if self.holds_indices:
-                unchosen += strangers(np.load(scores_file(self.name, number)), exact, compiled)
             constant &= bool((compiled == compiled.ravel()[:1]).all())
             varies |= _varies(exact)
             if np.isnan(exact).any():

@@ -40,9 +40,8 @@ def open_run(
         store.on_news = local.processes.warm_up
     with closing(local.processes):
         pipelines = [adapt(pipeline) for pipeline in load_specs(specs, store.remember)]
-        from htpflow.runs.run import (
-            Run,
-        )  # Only now, so that the workers start while doit and the stages load.
+        # Only now, so that the workers start while doit and the stages load.
+        from htpflow.runs.run import Run
 
         with closing(executor_for(store, pipelines, options.scheduler, local)) as executor:
             yield Run(pipelines, store, executor, options, Progress(stream or sys.stdout))
