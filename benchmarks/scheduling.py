@@ -19,15 +19,15 @@ import psutil
 from measuring import ENVIRONMENT, ROOT
 
 sys.path.insert(0, str(ROOT))
+from htpflow.engine.cache.store import Store
 from htpflow.engine.cluster.executor import ClusterExecutor
 from htpflow.engine.cluster.resources import offered
 from htpflow.engine.cluster.service import Service
-from htpflow.engine.executor import LocalExecutor
+from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.cache import SharedCache
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
-from htpflow.engine.store import Store
 from htpflow.runs.executors import default_jobs
 from tests.support.cluster import running_cluster
 from tests.support.toy import Step
@@ -117,7 +117,7 @@ async def host_workers(address, folder):
     import dask
     from distributed import Worker
 
-    from htpflow.engine.cluster.network import WORKER_CONFIG
+    from htpflow.engine.cluster.dask import WORKER_CONFIG
 
     dask.config.set(WORKER_CONFIG)
     store = Store(Path(folder))

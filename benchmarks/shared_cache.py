@@ -19,7 +19,7 @@ from pathlib import Path
 from measuring import ENVIRONMENT, HEADER, HTPFLOW, ROOT, Row
 
 sys.path.insert(0, str(ROOT))
-from htpflow.engine.upkeep.inventory import size_of
+from htpflow.engine.cache.pruning import size_of
 from tests.support.s3 import rclone, s3_server
 
 LIMIT = 0.2

@@ -11,7 +11,7 @@ from figures import Figure, build, built, compiled_figures, main, shipped
 from tokenizers import Tokenizer
 
 from htpflow.stages.context import runnable_context
-from htpflow.stages.sources import generated
+from htpflow.stages.inputs.model import generated
 from pipelines.smollm2 import CALIBRATION, PREFILL, prompt
 from tests.support.chain import Emulated, Oracle, open_chains, source_session
 from tests.support.decoder import Conversation

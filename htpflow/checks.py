@@ -47,23 +47,3 @@ def worst(checks: Iterable[Check]) -> Status:
     """A gate's status. A skipped check ranks with a passed one."""
     statuses = {check.status for check in checks}
     return "fail" if "fail" in statuses else "warn" if "warn" in statuses else "pass"
-
-
-def listing(names: Iterable[str], limit: int = 5) -> str:
-    """Names for a message: "a, b, c and 4 more"."""
-    every = list(names)
-    shown = ", ".join(every[:limit])
-    return f"{shown} and {len(every) - limit} more" if len(every) > limit else shown
-
-
-def counted(count: int, noun: str) -> str:
-    """A count for a message: "1 tensor", "2 tensors"."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def byte_size(size: float) -> str:
-    """A size for a message, in decimal units: "25.9 MB"."""
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if abs(size) >= factor:
-            return f"{size / factor:.1f} {unit}"
-    return f"{size:.0f} B"

@@ -13,7 +13,7 @@ from htpflow.runs.closing import print_closing
 from htpflow.runs.opening import open_run
 from htpflow.runs.run import Run
 from htpflow.spec.pipeline import Pipeline
-from htpflow.stages.profile_stage import ProfileStage
+from htpflow.stages.profile import ProfileStage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

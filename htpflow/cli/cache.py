@@ -10,13 +10,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from htpflow.checks import byte_size, counted
+from htpflow.engine.cache.pruning import entries, prune, size_of
+from htpflow.engine.cache.store import FORMAT, Store, default_root
 from htpflow.engine.remote.address import Address
-from htpflow.engine.store import FORMAT, Store, default_root
-from htpflow.engine.upkeep.inventory import entries, size_of
-from htpflow.engine.upkeep.pruning import prune
 from htpflow.errors import InputError
 from htpflow.profiles.tables import printable
+from htpflow.text import byte_size, counted
 
 _BYTES = {"b": 1} | {
     f"{letter}{suffix}": base**power

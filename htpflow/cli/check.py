@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from htpflow.checks import counted
 from htpflow.engine.digests import sha256_of
-from htpflow.engine.shelf import MANIFEST, REPORT
+from htpflow.engine.outputs import MANIFEST, REPORT
 from htpflow.errors import InputError
 from htpflow.profiles.tables import printable
+from htpflow.text import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,14 +10,14 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from htpflow.checks import counted
 from htpflow.engine.task import with_needs
 from htpflow.errors import InputError
 from htpflow.report.summary import findings
-from htpflow.runs.offstage import offstage
+from htpflow.runs.cache_only import offstage
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.calibrate import Calibrate
 from htpflow.stages.plan import final_stages
+from htpflow.text import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +61,7 @@ def _calibrations(pipeline: Pipeline) -> list[Calibrate]:
 
 def _write(target: Path, sources: list[Path]) -> int:
     """One file for all graphs."""
-    from htpflow.encodings.ranges import Range, Ranges, read_ranges, union, write_ranges
+    from htpflow.quantization.calibration.ranges import Range, Ranges, read_ranges, union, write_ranges
 
     tensors: dict[str, Range] = {}
     weights: dict[str, list[float]] = {}

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from htpflow.graph.signature import read_signature
+    from htpflow.model.outline import read_signature
 
     model: Path = args.model
     for path in filter(None, (model, args.calibration, args.encodings)):

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from htpflow.checks import byte_size
 from htpflow.profiles.tables import printable
-from htpflow.toolchains.contents import contents
+from htpflow.text import byte_size
+from htpflow.toolchains.artifacts.contents import contents
 
 Facts = Mapping[str, Any]
 

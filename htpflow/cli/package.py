@@ -8,14 +8,14 @@ import argparse
 import sys
 from pathlib import Path
 
-from htpflow.checks import byte_size
 from htpflow.errors import InputError
+from htpflow.package.folder import require_replaceable
+from htpflow.package.graphs import Choice, choose
 from htpflow.profiles.tables import printable
 from htpflow.runs.closing import print_closing
 from htpflow.runs.opening import open_run
 from htpflow.runs.options import BUILD
-from htpflow.runs.shipping.folder import require_replaceable
-from htpflow.runs.shipping.graphs import Choice, choose
+from htpflow.text import byte_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from htpflow.runs.shipping.package import write_package
+    from htpflow.package.package import write_package
 
     with open_run([args.spec]) as build:
         choices = [choose(pipeline, args.soc) for pipeline in build.pipelines.values()]

@@ -6,7 +6,6 @@ import re
 import sys
 from pathlib import Path
 
-from htpflow.checks import listing
 from htpflow.errors import InputError
 from htpflow.profiles.markdown import profile_markdown, summary_blocks
 from htpflow.profiles.op_table import HEADINGS, Layout, op_table
@@ -14,6 +13,7 @@ from htpflow.profiles.profile import Profile
 from htpflow.profiles.read import read_profile
 from htpflow.profiles.readers.llama_cpp import ROUTE, Selection
 from htpflow.profiles.tables import markdown_text
+from htpflow.text import listing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import htpflow
-from htpflow.checks import counted
-from htpflow.engine.admission import usable_cores
-from htpflow.engine.shelf import MANIFEST
+from htpflow.engine.execution.admission import usable_cores
+from htpflow.engine.outputs import MANIFEST
 from htpflow.profiles.tables import printable
 from htpflow.runs.difference import first_difference
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
+from htpflow.text import counted
 
 
 class _Surroundings(NamedTuple):

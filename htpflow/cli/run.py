@@ -70,7 +70,7 @@ def _run(args: argparse.Namespace, stream: TextIO) -> int:
     jobs = args.jobs or default_jobs(args.scheduler)
     options = Options(jobs, args.force, args.keep_going, args.strict, args.scheduler)
     with open_run(args.specs, options, stream, eager=not args.dry_run) as build:
-        from htpflow.runs.closing import print_closing  # As late as `open_run` imports the stages.
+        from htpflow.runs.closing import print_closing
 
         tasks = build.select(args.stage)
         if args.dry_run:

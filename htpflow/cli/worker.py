@@ -8,18 +8,18 @@ import argparse
 import os
 import socket
 
-from htpflow.checks import byte_size, counted
 from htpflow.cli.cache import size
-from htpflow.engine.admission import usable_cores, usable_memory_bytes
+from htpflow.engine.cache.store import Store, default_root
 from htpflow.engine.cluster.executor import patience_s
 from htpflow.engine.cluster.resources import offered
 from htpflow.engine.cluster.service import Service
-from htpflow.engine.executor import LocalExecutor
-from htpflow.engine.store import Store, default_root
+from htpflow.engine.execution.admission import usable_cores, usable_memory_bytes
+from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.errors import InputError
 from htpflow.profiles.tables import printable
-from htpflow.runs.equipment import Equipment
+from htpflow.runs.capabilities import Equipment
 from htpflow.runs.executors import PRELOAD
+from htpflow.text import byte_size, counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from htpflow.engine.cluster.network import work
+    from htpflow.engine.cluster.dask import work
 
     if args.jobs < 1:
         raise InputError("--jobs needs a whole number from 1 up.")

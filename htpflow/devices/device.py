@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from htpflow.checks import byte_size, listing
 from htpflow.devices.adb import calling
 from htpflow.devices.address import Server
 from htpflow.devices.identify import identify
@@ -15,6 +14,7 @@ from htpflow.devices.shell import ShellCommand
 from htpflow.engine.digests import sha256_of
 from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import Soc
+from htpflow.text import byte_size, listing
 
 _SLOWEST_BYTES_PER_SECOND = 200_000
 _HEADROOM_BYTES = 1_000_000

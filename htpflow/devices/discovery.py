@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from htpflow.checks import listing
 from htpflow.devices.adb import calling
 from htpflow.devices.address import Server, readings
 from htpflow.devices.device import Device
 from htpflow.devices.lock import exclusive
 from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import Soc
+from htpflow.text import listing
 
 READY = "device"
 

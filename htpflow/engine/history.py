@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from htpflow.engine.action import Json
+from htpflow.engine.cache.memo import Memo
 from htpflow.engine.digests import digest_json
-from htpflow.engine.memo import Memo
 from htpflow.engine.task import Cause, Causes
 
 # The causes of a task and of all that it needs, by task name, nearest first.

@@ -1,6 +1,5 @@
 """Words for why a task is not fresh."""
 
-from htpflow.checks import listing
 from htpflow.engine.history import History, Lineage, note_name, tool_causes
 from htpflow.engine.identity import code_digest
 from htpflow.engine.job import Stale
@@ -8,6 +7,7 @@ from htpflow.engine.result import Result
 from htpflow.engine.session import Session
 from htpflow.engine.task import Cause, Causes, Task, with_needs
 from htpflow.errors import HtpflowError
+from htpflow.text import listing
 
 _SHOWN = 3
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from htpflow.engine.action import Action, Failure, File, Record
-from htpflow.engine.executor import Executor
+from htpflow.engine.cache.store import Lost, Store
+from htpflow.engine.execution.executor import Executor
 from htpflow.engine.sources import Sources
-from htpflow.engine.store import Lost, Store
 from htpflow.errors import ToolError
 
 # "other run": one that shares the store, or a worker, had just made it.

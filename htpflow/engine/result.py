@@ -5,7 +5,7 @@ from typing import Literal
 
 from htpflow.checks import Check, worst
 from htpflow.engine.action import Action, Json
-from htpflow.engine.shelf import GATE, Contents
+from htpflow.engine.outputs import GATE, Contents
 from htpflow.engine.task import Made, Task
 from htpflow.errors import HtpflowError
 

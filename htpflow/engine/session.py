@@ -11,16 +11,16 @@ from pathlib import Path
 
 from htpflow.checks import worst
 from htpflow.engine.action import Action, Failure, Record
-from htpflow.engine.executor import Executor
+from htpflow.engine.cache.store import Lost, Store
+from htpflow.engine.execution.executor import Executor
 from htpflow.engine.job import Stale, TaskJob
-from htpflow.engine.jsontext import json_bytes
+from htpflow.engine.outputs import GATE, Contents, Shelf
 from htpflow.engine.records import Records, Turn
 from htpflow.engine.result import Result, gate_report
-from htpflow.engine.shelf import GATE, Contents, Shelf
 from htpflow.engine.sources import Sources
-from htpflow.engine.store import Lost, Store
 from htpflow.engine.task import Task, with_needs
 from htpflow.errors import HtpflowError, InputError, ToolError, explain
+from htpflow.text import json_bytes
 
 _USAGE = {None: "local_hits", "other run": "local_hits", "shared": "shared_hits", "ran": "misses"}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from htpflow.engine.action import File
-from htpflow.engine.hashes import Hashes, signature, signature_now
+from htpflow.engine.cache.digest_cache import Hashes, signature, signature_now
 from htpflow.errors import InputError, did_you_mean
 
 

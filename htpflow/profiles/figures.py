@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-from htpflow.checks import byte_size
 from htpflow.profiles.profile import Op, Profile, Total, sum_of
+from htpflow.text import byte_size
 
 Unit = Literal["cycles", "usec", "bytes", "dB", "count"]
 Grouping = Literal["node", "kernel", "op type"]

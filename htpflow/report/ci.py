@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from htpflow.checks import Check, counted
+from htpflow.checks import Check
 from htpflow.profiles.markdown import title, total_rows
 from htpflow.profiles.tables import Table, markdown_text, printable
 from htpflow.report.diff import diff_snapshots
 from htpflow.report.snapshot import Gate, Snapshot
 from htpflow.report.sweep import sweep_markdown
 from htpflow.report.tasks import Tasks, unfinished
+from htpflow.text import counted
 
 # The file, relative to the repository, and the line that a finding should point at.
 Locate = Callable[[Gate, Check], tuple[str, int] | None]

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from htpflow.checks import listing
 from htpflow.profiles.changes import Change, mismatch, notable, row_changes, total_changes
 from htpflow.profiles.figures import COSTS, TOTALS, best_cost, written
 from htpflow.profiles.profile import Profile
 from htpflow.profiles.tables import Table, markdown_text, printable
 from htpflow.report.snapshot import Gate, Snapshot
+from htpflow.text import listing
 
 State = Literal["changed", "same", "new", "not rebuilt"]
 _LABELS = {name: figure.label for name, figure in TOTALS.items()} | {

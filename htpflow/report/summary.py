@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from htpflow.checks import byte_size, worst
+from htpflow.checks import worst
 from htpflow.engine.action import named, total_size
 from htpflow.engine.result import Result
 from htpflow.profiles.tables import printable
+from htpflow.text import byte_size
 
 
 def stage_table(pipeline: str, results: Iterable[Result]) -> str:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from htpflow.engine.memo import Memo
+from htpflow.engine.cache.memo import Memo
 from htpflow.report.snapshot import Snapshot
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from htpflow.checks import worst
+from htpflow.engine.outputs import content_digest
 from htpflow.engine.result import Result
-from htpflow.engine.shelf import content_digest
 from htpflow.report.progress import print_error
 from htpflow.report.summary import errors, findings, stage_table
 from htpflow.runs.run import NOT_STARTED, Run

@@ -3,18 +3,18 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from htpflow.engine.admission import usable_cores
-from htpflow.engine.executor import Executor, LocalExecutor
+from htpflow.engine.cache.store import Store
+from htpflow.engine.execution.admission import usable_cores
+from htpflow.engine.execution.executor import Executor, LocalExecutor
 from htpflow.engine.remote.address import Address
-from htpflow.engine.store import Store
 from htpflow.errors import InputError
 from htpflow.profiles.tables import printable
 from htpflow.spec.pipeline import Pipeline
 
 # The Actions that follow an override, in their order.
 PRELOAD = (
-    "htpflow.encodings.encode",
-    "htpflow.encodings.conversion",
+    "htpflow.quantization.encode",
+    "htpflow.quantization.convert",
     "htpflow.toolchains.embedded.quantize",
     "htpflow.toolchains.embedded.hextimate",
 )

@@ -4,15 +4,14 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from htpflow.checks import listing
 from htpflow.engine.action import Json
 from htpflow.engine.identity import installed
-from htpflow.engine.jsontext import json_bytes
 from htpflow.engine.result import Result
 from htpflow.errors import InputError
 from htpflow.runs.manifest import content_sha256, manifest
 from htpflow.runs.run import Run
 from htpflow.spec.pipeline import Pipeline
+from htpflow.text import json_bytes, listing
 
 # Each kind is a flat mapping, so that a drift is one changed line in a diff.
 Locked = dict[str, dict[str, str]]

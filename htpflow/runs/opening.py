@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from htpflow.engine.executor import LocalExecutor
-from htpflow.engine.store import Store, default_root
+from htpflow.engine.cache.store import Store, default_root
+from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.report.progress import Progress
 from htpflow.runs.executors import PRELOAD, executor_for
 from htpflow.runs.options import Options

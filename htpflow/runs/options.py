@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from htpflow.engine.admission import usable_cores
+from htpflow.engine.execution.admission import usable_cores
 
 BUILD = Path("build")
 

@@ -5,19 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from htpflow.engine.executor import Executor
+from htpflow.engine.cache.store import Store
+from htpflow.engine.execution.executor import Executor
 from htpflow.engine.reasons import Reasons
 from htpflow.engine.records import Turn
 from htpflow.engine.result import Result
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
-from htpflow.engine.store import Store
 from htpflow.engine.task import Job, Task, with_needs
 from htpflow.errors import InputError, did_you_mean
 from htpflow.report.progress import Progress
+from htpflow.runs.finalize import holding, remove_dropped_variants, settle
 from htpflow.runs.options import Options
-from htpflow.runs.receipt import ReportReceipt
-from htpflow.runs.settle import holding, remove_dropped_variants, settle
+from htpflow.runs.stamp import ReportReceipt
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.plan import final_stages
 

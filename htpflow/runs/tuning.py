@@ -7,11 +7,11 @@ from typing import Literal
 
 from htpflow.engine.result import Result
 from htpflow.errors import InputError
-from htpflow.runs.offstage import Offstage
+from htpflow.runs.cache_only import Offstage
 from htpflow.spec.pipeline import Pipeline
-from htpflow.stages.diagnosis import Diagnose, Evidence
+from htpflow.stages.checks.tensor_error import Overrides
+from htpflow.stages.diagnose import Diagnose, Evidence
 from htpflow.stages.plan import final_stages
-from htpflow.stages.tensor_error import Overrides
 from htpflow.stages.verify import Verify, verify_stages
 
 # What each round asks of the CPU beyond the shortfall so far. The last widens all that can be.

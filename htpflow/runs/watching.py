@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from htpflow.engine.hashes import signature_now
+from htpflow.engine.cache.digest_cache import signature_now
 
 _POLL_S = 0.02
 # With a great many files, polling may take this share of a core at most.

@@ -9,7 +9,7 @@ from htpflow.engine.digests import digest_bytes
 from htpflow.errors import InputError, SpecError, did_you_mean
 from htpflow.spec.hardware import read_bundle, read_profiles, read_targets, read_verify
 from htpflow.spec.matrix import variants
-from htpflow.spec.network import read_command, read_encodings, read_graphs, read_model, read_split
+from htpflow.spec.model import read_command, read_encodings, read_graphs, read_model, read_split
 from htpflow.spec.pipeline import Devices, Gates, IoOptions, ModelSource, Pipeline, Remote, Sdk
 from htpflow.spec.schemas import schema_path
 from htpflow.spec.section import Section

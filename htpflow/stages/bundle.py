@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from htpflow.checks import Check, byte_size, counted, failed, listing, passed, skipped, warned
+from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import soc_by_id
+from htpflow.stages.checks.context import compiles
 from htpflow.stages.context import (
     Context,
     lowering_checks,
@@ -17,12 +18,12 @@ from htpflow.stages.context import (
     target_causes,
     with_sources,
 )
-from htpflow.stages.context_checks import compiles
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify import Verify, verify_stages
+from htpflow.text import byte_size, counted, listing
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import ContextInfo
-from htpflow.toolchains.runtime_libraries import SHARED_LIBRARIES, arch_libraries
+from htpflow.toolchains.names import SHARED_LIBRARIES, arch_libraries
 
 Evidence = Mapping[str, Any]
 

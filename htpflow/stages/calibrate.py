@@ -4,15 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from htpflow.checks import Check, counted, failed, listing, passed, warned
+from htpflow.checks import Check, failed, passed, warned
 from htpflow.engine.action import Action, named, total_size
 from htpflow.engine.digests import digest_json
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.spec.pipeline import Data, Graph, Pipeline
-from htpflow.stages.data import data_causes, data_set
+from htpflow.stages.inputs.data import data_causes, data_set
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
+from htpflow.text import counted, listing
 
 Evidence = Mapping[str, Any]
 
@@ -36,7 +37,7 @@ class Calibrate(Stage):
         data = data_set(job, self.pipeline, self._data)
         record = job.run(
             Action(
-                "htpflow.encodings.calibration:calibrate",
+                "htpflow.quantization.calibration.calibrate:calibrate",
                 inputs={**model, **data.files},
                 params={"data": data.params, **self._method},
                 tools=versions("numpy", "onnxruntime", "pillow"),

@@ -4,16 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from htpflow.checks import Check, counted, skipped
+from htpflow.checks import Check, skipped
 from htpflow.engine.action import File
 from htpflow.engine.task import Cause, Causes, Job, Made
 from htpflow.errors import SpecError, ToolError
 from htpflow.spec.pipeline import Gates, Graph, Pipeline, Target
-from htpflow.stages.context_checks import compiles, context_size, io_as_declared, target_read_back
-from htpflow.stages.gate_names import known_nodes, unknown_nodes
-from htpflow.stages.kernel_checks import Lowered, kernel_checks
+from htpflow.stages.checks.context import compiles, context_size, io_as_declared, target_read_back
+from htpflow.stages.checks.kernels import Lowered, kernel_checks
+from htpflow.stages.checks.node_names import known_nodes, unknown_nodes
 from htpflow.stages.quantize import Quantize
 from htpflow.stages.stage import Stage
+from htpflow.text import counted
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import ContextInfo
 from htpflow.toolchains.names import graph_name

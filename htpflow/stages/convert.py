@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from htpflow.checks import Check, counted, failed, listing, passed, warned
+from htpflow.checks import Check, failed, passed, warned
 from htpflow.engine.action import Action, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.stages.encodings import OVERRIDES
 from htpflow.stages.split import part_files, part_needs
 from htpflow.stages.stage import Stage
+from htpflow.text import counted, listing
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.names import graph_name
 
@@ -29,7 +30,7 @@ class Convert(Stage):
         model, overrides = named("model.onnx", files), files[OVERRIDES]
         record = job.run(
             Action(
-                "htpflow.encodings.conversion:convert",
+                "htpflow.quantization.convert:convert",
                 inputs={**model, OVERRIDES: overrides},
                 params={
                     "layout": self.pipeline.io.layout,

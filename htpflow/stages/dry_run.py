@@ -11,12 +11,12 @@ from htpflow.spec.pipeline import Pipeline, Target
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.context import Context
 from htpflow.stages.convert import Convert
-from htpflow.stages.device_profile import DeviceProfile
-from htpflow.stages.device_verify import DeviceVerify
+from htpflow.stages.device.profile import DeviceProfile
+from htpflow.stages.device.runtime import device_run
+from htpflow.stages.device.verify import DeviceVerify
 from htpflow.stages.model import Model
-from htpflow.stages.on_device import device_run
 from htpflow.stages.plan import final_stages
-from htpflow.stages.profile import Profile
+from htpflow.stages.profile import HostProfile
 from htpflow.stages.quantize import Quantize
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify import Verify
@@ -79,9 +79,9 @@ class _Script:
                 return [*twin, commands.describe_context(), run] * len(pipeline.parts)
             case Bundle() if pipeline.bundle:
                 return [commands.bundle(graphs, pipeline.targets, pipeline.bundle.weight_sharing)]
-            case Profile() if task.entry.route == "hextimate":
+            case HostProfile() if task.entry.route == "hextimate":
                 return [commands.estimate([graph_name(task.graph)], task.target), commands.view_trace()]
-            case Profile() | DeviceProfile() if (
+            case HostProfile() | DeviceProfile() if (
                 task.entry.prepare == "offline" and task.target not in pipeline.targets
             ):
                 return _compile([graph_name(task.graph)], task.target)
@@ -98,7 +98,7 @@ class _Script:
 
     def _edges(self, stage: Stage) -> tuple[list[Edge], list[Edge]]:
         """From the user's file, or else from the model stage's result if that is built."""
-        from htpflow.graph.proto import pb, read_model
+        from htpflow.model.proto import pb, read_model
 
         pipeline, model = self.pipeline, Model(self.pipeline, graph=stage.graph)
         source = [pipeline.resolve(pipeline.model.path)] if isinstance(pipeline.model.path, str) else []

@@ -4,19 +4,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from htpflow.checks import Check, counted
+from htpflow.checks import Check
 from htpflow.engine.action import Action, File, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.errors import SpecError
 from htpflow.stages.calibrate import Calibrate, calibrates
-from htpflow.stages.data import file_causes, find_file
-from htpflow.stages.encoding_checks import encoding_checks
+from htpflow.stages.checks.encodings import encoding_checks
+from htpflow.stages.checks.split import fits_context
+from htpflow.stages.checks.support import support_checks
+from htpflow.stages.inputs.data import file_causes, find_file
+from htpflow.stages.inputs.model import weight_names
 from htpflow.stages.model import Model
-from htpflow.stages.sources import weight_names
-from htpflow.stages.split_checks import fits_context
 from htpflow.stages.stage import Stage
-from htpflow.stages.support_checks import support_checks
+from htpflow.text import counted
 
 OVERRIDES = "quantization_overrides.json"
 
@@ -49,7 +50,7 @@ class Encodings(Stage):
 
         record = job.run(
             Action(
-                "htpflow.encodings.encode:encode",
+                "htpflow.quantization.encode:encode",
                 inputs=inputs,
                 params={
                     "models": [f"{number}/model.onnx" for number in range(len(models))],

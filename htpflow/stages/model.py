@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from htpflow.checks import Check, counted, failed, listing, passed, skipped, warned
+from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.engine.action import Action, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made
-from htpflow.graph.rewrites.table import REWRITES, enabled
-from htpflow.stages.sources import model_causes, model_source
+from htpflow.model.passes.table import REWRITES, enabled
+from htpflow.stages.inputs.model import model_causes, model_source
 from htpflow.stages.stage import Stage
+from htpflow.text import counted, listing
 
 Evidence = Mapping[str, Any]
 
@@ -30,7 +31,7 @@ class Model(Stage):
         source = model_source(job, self.pipeline)
         record = job.run(
             Action(
-                "htpflow.graph.prepare:prepare",
+                "htpflow.model.prepare:prepare",
                 inputs=under("source", source.files),
                 params={"dims": dict(self.graph.dims), "rewrites": rewrites},
                 tools=versions("numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "protobuf"),

@@ -20,7 +20,7 @@ def final_stages(pipeline: Pipeline) -> Iterator[Stage]:
             yield from (Bundle(pipeline, part=part) for part in pipeline.parts)
     if pipeline.verify.devices:
         # Imported here, so that an idle run of any other spec does not pay for the SDK's modules.
-        from htpflow.stages.device_verify import device_verify_stages
+        from htpflow.stages.device.verify import device_verify_stages
 
         yield from device_verify_stages(pipeline)
     yield from profile_stages(pipeline)

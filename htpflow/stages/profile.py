@@ -1,22 +1,183 @@
-"""The profile stage on the host: the static route, Hextimate, and the sum of a split model's parts."""
+"""The profile stage: its budget and baseline, and the routes that run on the host."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
 
-from htpflow.checks import Check
-from htpflow.engine.action import Action, named
-from htpflow.engine.task import Job, Made, Task
-from htpflow.spec.pipeline import Graph, Pipeline, ProfileEntry
-from htpflow.stages.context import Context, compile_checks, with_sources
-from htpflow.stages.profile_stage import ProfileStage
+from htpflow.checks import Check, failed, passed, skipped, warned
+from htpflow.engine.action import Action, File, named
+from htpflow.engine.task import Causes, Job, Made, Task
+from htpflow.profiles.figures import written
+from htpflow.profiles.profile import Profile
+from htpflow.profiles.regression import compare_to_baseline, costliest_nodes, regression_check
+from htpflow.spec.pipeline import Graph, Pipeline, ProfileEntry, Target
+from htpflow.stages.context import Context, compile_checks, target_causes, with_sources
 from htpflow.stages.quantize import Quantize
+from htpflow.stages.stage import Stage
 from htpflow.toolchains import toolchain_for
+from htpflow.toolchains.names import qnn_name
+
+Evidence = Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class ProfileStage(Stage):
+    """A route gives `measure` and `route_checks`. A split model is judged by the sum of its parts."""
+
+    stage: ClassVar[str] = "profile"
+
+    target: Target = field(kw_only=True)
+    entry: ProfileEntry = field(kw_only=True)
+
+    @abstractmethod
+    def measure(self, job: Job) -> Made:
+        """profile.json and profile.md. They are absent only when a route check fails."""
+
+    def route_checks(self, made: Made) -> Iterable[Check]:
+        return ()
+
+    @property
+    def qualifiers(self) -> tuple[str, ...]:
+        """The part comes last, so that the sum's name is the prefix of its parts' names."""
+        graph, part = super().qualifiers
+        return (graph, *self._entry_qualifiers, part)
+
+    @property
+    def baseline_path(self) -> Path | None:
+        """Where several profiles name one baseline, each has its own: baseline.SM8650.decode.json."""
+        pipeline = self.pipeline
+        if not self.entry.baseline or self.part:
+            return None
+        path = pipeline.resolve(self.entry.baseline)
+        shared = sum(entry.baseline == self.entry.baseline for entry in pipeline.profiles) > 1
+        entry = (self.target.soc.name, *self._entry_qualifiers) if shared else ()
+        marks = filter(None, (pipeline.variant, *entry, super().qualifiers[0]))
+        return path.with_name(".".join((path.stem, *marks)) + path.suffix)
+
+    def make(self, job: Job) -> Made:
+        made = self.measure(job)
+        if (profile := made.files.get("profile.json")) is None:
+            return made
+        summary = job.remember(["profile summary", profile.digest], partial(_summarise, job, profile))
+        return replace(
+            made, evidence={**made.evidence, "summary": summary, "baseline": self._compare(job, profile)}
+        )
+
+    def check(self, made: Made) -> Iterator[Check]:
+        yield from self.route_checks(made)
+        if summary := made.evidence.get("summary"):
+            yield self._is_a_target()
+            if not self.part:
+                yield _latency(summary, self.pipeline.gates.max_usec)
+                yield self._regression(made.evidence["baseline"])
+
+    def causes(self, job: Job) -> Causes:
+        return target_causes(self.target)
+
+    def figure(self, made: Made) -> str:
+        summary = made.evidence.get("summary")
+        if not summary:
+            return ""
+        if summary["usec"] is not None:
+            return f"{written(summary['usec'], 'usec')} ({summary['basis']})"
+        if summary["cycles"] is not None:
+            return f"{summary['cycles']:,} cycles ({summary['basis']})"
+        traffic = summary["dram_bytes"]
+        return "" if traffic is None else f"{written(traffic, 'bytes')} of DRAM traffic"
+
+    @property
+    def _entry_qualifiers(self) -> tuple[str, ...]:
+        """As few words as tell this entry from the others of its SoC."""
+        entry = self.entry
+        peers = [other for other in self.pipeline.profiles if other.target.soc == entry.target.soc]
+        if len(peers) < 2:
+            return ()
+        words = [str(entry.route)]
+        peers = [other for other in peers if other.route == entry.route]
+        for trait in ("prepare", "device"):
+            alike = [other for other in peers if getattr(other, trait) == getattr(entry, trait)]
+            if len(alike) < len(peers):
+                words.append(qnn_name(getattr(entry, trait) or "any").lstrip("_"))
+            peers = alike
+        return (*words, str(peers.index(entry) + 1)) if len(peers) > 1 else tuple(words)
+
+    def _compare(self, job: Job, profile: File) -> Evidence | None:
+        path = self.baseline_path
+        if path is None or not path.is_file():
+            return None
+        key = ["baseline", profile.digest, job.source(path).digest]
+        return dict(job.remember(key, partial(_compare_files, job, profile, path)))
+
+    def _regression(self, comparison: Evidence | None) -> Check:
+        path, limit = self.baseline_path, self.pipeline.gates.max_regression_percent
+        if comparison:
+            return regression_check(comparison, limit)
+        if path is not None:
+            command = f"htpflow accept {self.pipeline.spec.name}"
+            return failed(
+                "baseline-missing", f"The baseline {path.name} does not exist. `{command}` creates it."
+            )
+        if limit is not None and not any(entry.baseline for entry in self.pipeline.profiles):
+            return warned("regression", "gates.max_regression_percent judges nothing. Set profile.baseline.")
+        return skipped("regression", "This profile has no baseline.")
+
+    def _is_a_target(self) -> Check:
+        soc = self.target.soc.name
+        if self.target in self.pipeline.targets:
+            return passed("profiled-target", f"{soc} is a target, with these options.", [soc])
+        if any(target.soc == self.target.soc for target in self.pipeline.targets):
+            return skipped(
+                "profiled-target", f"These figures are for other options than target {soc}'s.", [soc]
+            )
+        return skipped(
+            "profiled-target", f"{soc} is not a target: on the targets, figures will differ.", [soc]
+        )
+
+
+def _read(job: Job, profile: File) -> Profile:
+    return Profile.from_json(json.loads(job.path(profile).read_bytes()))
+
+
+def _summarise(job: Job, file: File) -> dict[str, Any]:
+    profile = _read(job, file)
+    read, write = profile.total.dram_read_bytes, profile.total.dram_write_bytes
+    return {
+        "usec": profile.latency_usec,
+        "cycles": profile.total.cycles,
+        "dram_bytes": None if read is None else read + (write or 0),
+        "basis": profile.basis,
+        "costliest": list(costliest_nodes(profile).items()),
+    }
+
+
+def _compare_files(job: Job, profile: File, baseline: Path) -> dict[str, Any]:
+    from htpflow.profiles.read import read_profile
+
+    return compare_to_baseline(_read(job, profile), read_profile(baseline))
+
+
+def _latency(summary: Evidence, max_usec: float | None) -> Check:
+    usec = summary["usec"]
+    if usec is None:
+        unjudged = "" if max_usec is None else ", so gates.max_usec is not judged here"
+        return skipped("latency", f"This route gives no time{unjudged}. Hextimate or a device does.")
+    takes = f"One inference takes {written(usec, 'usec')} ({summary['basis']})"
+    if max_usec is None or usec <= max_usec:
+        return passed("latency", f"{takes}.", usec=usec, cycles=summary["cycles"])
+    nodes = dict(summary["costliest"])
+    message = f"{takes}; gates.max_usec is {max_usec:g}. Costliest: {', '.join(nodes.values())}."
+    return failed("latency", message, nodes, usec=usec, max_usec=max_usec)
+
 
 _ACTIONS = "htpflow.toolchains.profiling"
 
 
 @dataclass(frozen=True, eq=False)
-class Profile(ProfileStage):
+class HostProfile(ProfileStage):
     """A target's static profile is read from its context. Any other needs a compile, which is judged here."""
 
     def needs(self) -> tuple[Task]:
@@ -77,9 +238,9 @@ def profile_stages(pipeline: Pipeline) -> list[ProfileStage]:
 
 
 def _route(pipeline: Pipeline, entry: ProfileEntry, graph: Graph, part: str) -> ProfileStage:
-    kind: type[ProfileStage] = Profile
+    kind: type[ProfileStage] = HostProfile
     if entry.route == "optrace":
-        from htpflow.stages.device_profile import DeviceProfile
+        from htpflow.stages.device.profile import DeviceProfile
 
         kind = DeviceProfile
     return kind(pipeline, target=entry.target, graph=graph, part=part, entry=entry)

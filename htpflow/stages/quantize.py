@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from htpflow.checks import Check, counted, failed, listing, passed
+from htpflow.checks import Check, failed, passed
 from htpflow.engine.task import Job, Made
-from htpflow.stages.context_checks import io_as_declared
+from htpflow.stages.checks.context import io_as_declared
 from htpflow.stages.convert import Convert
 from htpflow.stages.stage import Stage
+from htpflow.text import counted, listing
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Refusal
 from htpflow.toolchains.names import graph_name

@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from htpflow.checks import Check, byte_size, counted
+from htpflow.checks import Check
 from htpflow.engine.action import Action, Files, Record, named, total_size, within
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.spec.pipeline import Graph, Pipeline
+from htpflow.stages.checks.split import cuts_match, fits_context, same_cuts
 from htpflow.stages.encodings import OVERRIDES, Encodings
 from htpflow.stages.model import Model
-from htpflow.stages.split_checks import cuts_match, fits_context, same_cuts
 from htpflow.stages.stage import Stage
+from htpflow.text import byte_size, counted
 
-_ACTIONS = "htpflow.encodings.slicing"
+_ACTIONS = "htpflow.quantization.partition"
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,16 +11,16 @@ from htpflow.engine.action import Action, File, Files, Record, named, total_size
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Causes, Job, Made, Task
 from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.stages.checks.numeric import loses_accuracy, numeric_checks
+from htpflow.stages.checks.split import cuts_match
 from htpflow.stages.context import Context, runnable_context
 from htpflow.stages.convert import Convert
-from htpflow.stages.data import data_causes
-from htpflow.stages.diagnosis import Diagnosis
+from htpflow.stages.diagnose import Diagnosis
+from htpflow.stages.inputs.data import data_causes
+from htpflow.stages.inputs.verify_samples import input_list, raw_samples, sample_data, whole_io
 from htpflow.stages.model import Model
-from htpflow.stages.numeric_checks import loses_accuracy, numeric_checks
 from htpflow.stages.split import part_files
-from htpflow.stages.split_checks import cuts_match
 from htpflow.stages.stage import Stage
-from htpflow.stages.verify_samples import input_list, raw_samples, sample_data, whole_io
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Io
 from htpflow.toolchains.names import graph_name
@@ -129,7 +129,7 @@ class Verification(Stage):
         }
         return job.run(
             Action(
-                "htpflow.encodings.verification:compare",
+                "htpflow.accuracy.comparison:compare",
                 inputs={**outputs, **scores},
                 params={
                     "entries": io["outputs"],
@@ -175,7 +175,7 @@ def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io, *, with_score
     }
     return job.run(
         Action(
-            "htpflow.graph.raw_run:run_raw",
+            "htpflow.accuracy.cpu_run:run_raw",
             inputs={**model, **under("inputs", raw)},
             params={"model": name, **names, "with_scores": with_scores},
             tools=versions("numpy", "onnxruntime"),

@@ -1,4 +1,4 @@
-"""Tensor names across a DLC, whose reader keeps only ASCII letters, digits and underscores."""
+"""QNN's names for tensors, graphs, data types and runtime libraries."""
 
 import re
 from collections.abc import Iterable
@@ -35,3 +35,35 @@ def match_names(declared: Iterable[str], compiled: Iterable[str]) -> dict[str, s
 def graph_name(graph: Graph) -> str:
     """The graph's name in the DLC and in every context."""
     return qnn_name(graph.name or "model")
+
+
+_KINDS = {0: "int", 1: "uint", 2: "float", 3: "int", 4: "uint"}
+_NAMED_KINDS = {"INT": "int", "UINT": "uint", "FLOAT": "float", "SFIXED_POINT": "int", "UFIXED_POINT": "uint"}
+
+
+def dtype_of_code(code: int) -> str:
+    """The high byte is the kind. The low byte's hex digits, read as decimal, are the width."""
+    kind = code >> 8
+    if kind == 5:
+        return "bool"
+    return f"{_KINDS[kind]}{code & 0xFF:x}" if kind in _KINDS else hex(code)
+
+
+def dtype_of_name(name: str) -> str:
+    """From an enumerator, such as QNN_DATATYPE_UFIXED_POINT_8."""
+    kind, _, bits = name.removeprefix("QNN_DATATYPE_").rpartition("_")
+    return f"{_NAMED_KINDS[kind]}{bits}" if kind in _NAMED_KINDS else kind.lower() or name
+
+
+def item_bytes(dtype: str) -> int:
+    """Also for the compiler's own names, such as QUInt16."""
+    bits = re.search(r"\d+", dtype)
+    return max(int(bits[0]) // 8, 1) if bits else 1
+
+
+SHARED_LIBRARIES = ("libQnnHtp.so", "libQnnSystem.so")
+
+
+def arch_libraries(arch: int) -> list[str]:
+    """SoCs of one arch share the pair: the Stub runs on the CPU, the Skel on the DSP."""
+    return [f"libQnnHtpV{arch}Stub.so", f"libQnnHtpV{arch}Skel.so"]

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from htpflow.engine.jsontext import write_json
 from htpflow.profiles.markdown import profile_markdown
 from htpflow.profiles.profile import Op, Profile, Total, combined
-from htpflow.toolchains.lowered import FILL, SPILL, Traffic
-from htpflow.toolchains.op_mapping import OP_MAPPING
+from htpflow.text import write_json
+from htpflow.toolchains.artifacts.lowering import FILL, SPILL, Traffic
+from htpflow.toolchains.artifacts.op_mapping import OP_MAPPING
 
 
 def write_profile(profile: Profile) -> None:

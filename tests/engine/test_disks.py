@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from htpflow.engine.memo import seal
+from htpflow.engine.cache.memo import seal
 from htpflow.errors import ToolError
 from tests.support.disks import private_disks
 from tests.support.toy import Step, build, statuses

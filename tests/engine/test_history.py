@@ -1,5 +1,5 @@
+from htpflow.engine.cache.memo import Memo
 from htpflow.engine.history import History, tool_causes
-from htpflow.engine.memo import Memo
 from htpflow.engine.task import Cause
 
 

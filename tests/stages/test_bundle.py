@@ -5,7 +5,7 @@ from htpflow.engine.task import Made
 from htpflow.spec import pipeline as spec
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.quantize import Quantize
-from htpflow.toolchains.container import members
+from htpflow.toolchains.artifacts.container import members
 from htpflow.toolchains.embedded import EmbeddedToolchain
 from tests.support.bench import Bench, bench_fixture, pipeline
 from tests.support.qdq_graphs import float_bias, float_conv, one_conv

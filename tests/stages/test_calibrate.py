@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from htpflow.encodings import calibration
-from htpflow.encodings.samples import read_samples
+from htpflow.data.samples import read_samples
 from htpflow.errors import InputError
+from htpflow.quantization.calibration import calibrate as calibration
 from htpflow.stages.calibrate import calibrates
-from htpflow.stages.data import data_set
+from htpflow.stages.inputs.data import data_set
 from tests.support.quantizing import Build, conv_net, model, save, validate
 
 PAIR = "(float[1,4] a, int64[1] i) => (float[1,4] y) { e = Gather(T, i)  y = Add(a, e) }"

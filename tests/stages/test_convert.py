@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from htpflow.graph.runtime import open_session
-from htpflow.graph.sqnr import sqnr_db
+from htpflow.model.runtime import open_session
+from htpflow.model.sqnr import sqnr_db
 from tests.support.project import ROOT, SAMPLES
 from tests.support.quantizing import Build, conv_net, entry, model, save, save_encodings, validate
 

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from htpflow.graph.runtime import open_session
+from htpflow.model.runtime import open_session
+from htpflow.stages.checks.split import same_cuts
 from htpflow.stages.split import Split
-from htpflow.stages.split_checks import same_cuts
-from htpflow.toolchains.container import context_records
+from htpflow.toolchains.artifacts.container import context_records
 from tests.support.chain import Emulated, open_chains
 from tests.support.decoder import KINDS, VOCABULARY, Conversation, decoder, decoder_dims, save_decoder
 from tests.support.onnx_text import prepared

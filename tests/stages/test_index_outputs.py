@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from htpflow.graph.sqnr import sqnr_db
+from htpflow.model.sqnr import sqnr_db
 from tests.support.accuracy import normal, save, spoiling, verifier
 from tests.support.onnx_text import model_of
 from tests.support.project import Project

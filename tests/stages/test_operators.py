@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from htpflow.encodings.encoding import FLOAT, covering
-from htpflow.encodings.last_axis import with_last_axes_mended
-from htpflow.encodings.network import read_network
+from htpflow.quantization.encoding import FLOAT, covering
+from htpflow.quantization.graph import read_network
+from htpflow.quantization.passes.last_axis import with_last_axes_mended
 from tests.support.accuracy import normal, save, verifier
 from tests.support.onnx_text import model_of
 from tests.support.project import Project

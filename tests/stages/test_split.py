@@ -9,11 +9,11 @@ import pytest
 
 from htpflow.engine.task import Made
 from htpflow.errors import SpecError
-from htpflow.graph.runtime import open_session
+from htpflow.model.runtime import open_session
 from htpflow.spec.pipeline import Gates
+from htpflow.stages.checks.split import cuts_match, fits_context
 from htpflow.stages.convert import Convert
 from htpflow.stages.split import Split
-from htpflow.stages.split_checks import cuts_match, fits_context
 from tests.support.bench import pipeline
 from tests.support.project import Project
 from tests.support.quantizing import Build, conv_net, model, save, validate

@@ -9,9 +9,9 @@ import yaml
 from PIL import Image
 
 from htpflow.engine.action import Action
-from htpflow.graph.runtime import open_session
-from htpflow.graph.sqnr import sqnr_db
-from htpflow.stages.verify_samples import input_list
+from htpflow.model.runtime import open_session
+from htpflow.model.sqnr import sqnr_db
+from htpflow.stages.inputs.verify_samples import input_list
 from tests.support.accuracy import (
     CULPRIT,
     SHAPE,
@@ -233,7 +233,7 @@ def test_a_split_model_is_streamed_and_ranked_like_the_whole(verify, net, tmp_pa
         streamed.append(fields["extras"]["streamed"])
         return Action(function, **fields)
 
-    monkeypatch.setattr("htpflow.stages.diagnosis.Action", watched)
+    monkeypatch.setattr("htpflow.stages.diagnose.Action", watched)
     whole = verify(net.spec(gates={"min_sqnr_db": 25})).checks["tensor-error"]
     assert not any(streamed)
     # In one store, the two would share a ranking.

@@ -48,7 +48,7 @@ def run(args):
 
 
 def _convert(args, overrides):
-    from htpflow.encodings.conversion import convert
+    from htpflow.quantization.convert import convert
 
     if overrides["version"] != "1.0.0":
         python_log("ERROR", f"Encountered Error: unsupported encodings version {overrides['version']}")

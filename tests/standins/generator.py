@@ -70,8 +70,8 @@ def _write_log(events, graph, out):
 
 
 def _write_mapping(schematic, stem):
-    from htpflow.toolchains.lowered import SPILL
-    from htpflow.toolchains.schematic import read_schematic
+    from htpflow.toolchains.artifacts.lowering import SPILL
+    from htpflow.toolchains.artifacts.schematic import read_schematic
 
     lowered = read_schematic(schematic.read_text(errors="replace"), str)
     spill = sum(op.traffic.dram_write_bytes for op in lowered.ops.values() if op.kernel == SPILL)

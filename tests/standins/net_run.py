@@ -79,7 +79,7 @@ def _prepare(args, settings):
 
 def _retrieve(args, soc):
     """From an FCB it takes the record of its own SoC."""
-    from htpflow.toolchains.container import context_records, members
+    from htpflow.toolchains.artifacts.container import context_records, members
     from htpflow.toolchains.embedded.htp import mapped
 
     assert not find_library("libQnnHtpPrepare.so"), "a prepared artifact must not be able to recompile"
@@ -116,7 +116,7 @@ def _execute(htp, context, graph, items, folder, native):
 
 
 def _buffered(described):
-    from htpflow.toolchains.dtypes import dtype_of_code, item_bytes
+    from htpflow.toolchains.names import dtype_of_code, item_bytes
 
     size = math.prod(described.dims[: described.rank]) * item_bytes(dtype_of_code(described.dtype))
     tensor, data = type(described).from_buffer_copy(described), ctypes.create_string_buffer(size)

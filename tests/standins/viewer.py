@@ -35,7 +35,7 @@ def _print_timings(path, times):
 
 
 def _write_reports(args, log):
-    from htpflow.toolchains.schematic import read_schematic
+    from htpflow.toolchains.artifacts.schematic import read_schematic
     from tests.standins.generator import mapping
 
     lowered = read_schematic(Path(args.schematic).read_text(errors="replace"), str)

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 
 from htpflow.engine.action import Record
-from htpflow.engine.store import Store
+from htpflow.engine.cache.store import Store
 from htpflow.report.progress import Progress
+from htpflow.runs.cache_only import Offstage
 from htpflow.runs.executors import executor_for
-from htpflow.runs.offstage import Offstage
 from htpflow.spec.load import load_specs
 from htpflow.stages.verify import Verify, verify_stages
 from tests.support.onnx_text import model_of

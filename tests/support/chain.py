@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from htpflow.encodings.io import from_native, to_native
-from htpflow.engine.executor import LocalExecutor
+from htpflow.engine.cache.store import Store
+from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.records import Turn
 from htpflow.engine.session import Session
-from htpflow.engine.store import Store
-from htpflow.graph.proto import read_model
-from htpflow.graph.runtime import open_session
+from htpflow.model.proto import read_model
+from htpflow.model.runtime import open_session
+from htpflow.quantization.graph_io import from_native, to_native
 from htpflow.spec.load import load_specs
 from htpflow.stages.convert import Convert
 from htpflow.stages.model import Model

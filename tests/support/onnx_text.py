@@ -10,9 +10,9 @@ import onnx
 import onnx.parser
 
 from htpflow.engine.task import Made
-from htpflow.graph.prepare import prepare
-from htpflow.graph.rewrites.table import enabled
-from htpflow.graph.runtime import open_session, seeded_inputs
+from htpflow.model.passes.table import enabled
+from htpflow.model.prepare import prepare
+from htpflow.model.runtime import open_session, seeded_inputs
 from htpflow.spec.pipeline import ModelSource, Pipeline
 from htpflow.stages.model import Model
 

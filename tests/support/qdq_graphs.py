@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from htpflow.graph.tensors import from_array
+from htpflow.model.tensors import from_array
 
 SCALE = 0.05
 

@@ -11,12 +11,12 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from htpflow.encodings.io import from_native, to_native
 from htpflow.engine.action import File, Record
+from htpflow.engine.cache.memo import Memo
 from htpflow.engine.digests import digest_file
-from htpflow.engine.memo import Memo
 from htpflow.errors import InputError
-from htpflow.graph.runtime import open_session
+from htpflow.model.runtime import open_session
+from htpflow.quantization.graph_io import from_native, to_native
 from htpflow.spec.load import load_specs
 from htpflow.stages.calibrate import Calibrate
 from htpflow.stages.convert import Convert

@@ -1,6 +1,6 @@
 from htpflow.spec.socs import find_soc
+from htpflow.toolchains.artifacts.refusals import compiler_refusal
 from htpflow.toolchains.embedded.provenance import Provenance
-from htpflow.toolchains.refusals import compiler_refusal
 
 
 def test_a_node_that_only_shares_an_input_is_not_blamed():

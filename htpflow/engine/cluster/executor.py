@@ -6,21 +6,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from htpflow.checks import listing
 from htpflow.engine.action import Action, Failure, File, Record
+from htpflow.engine.cache.store import Store
 from htpflow.engine.cluster import resources
 from htpflow.engine.cluster.messages import Reply, Request
-from htpflow.engine.executor import Executed
+from htpflow.engine.execution.executor import Executed
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.entries import record_from_json
 from htpflow.engine.remote.link import Unavailable
 from htpflow.engine.remote.transfers import Transfers
 from htpflow.engine.settings import number_from_environment
-from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
+from htpflow.text import listing
 
 if TYPE_CHECKING:
-    from htpflow.engine.cluster.network import Connection
+    from htpflow.engine.cluster.dask import Connection
 
 _DEFAULT_WAIT_S = 20
 
@@ -92,7 +92,7 @@ class ClusterExecutor:
     def _connect(self) -> "Connection":
         with self._connecting:
             if self._connection is None:
-                from htpflow.engine.cluster.network import Connection
+                from htpflow.engine.cluster.dask import Connection
 
                 try:
                     self._connection = Connection(self._scheduler, self._patience_s)

@@ -7,10 +7,10 @@ gives an Action to a worker whose result would not belong under the Action's key
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from htpflow.checks import byte_size
 from htpflow.engine.action import Action
-from htpflow.engine.admission import WORKER_BYTES
+from htpflow.engine.execution.admission import WORKER_BYTES
 from htpflow.engine.identity import NOT_INSTALLED, code_digest, installed
+from htpflow.text import byte_size
 
 Resources = Mapping[str, float]
 Offers = Mapping[str, Resources]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from htpflow.engine.action import Action, File, Json, Record
+from htpflow.engine.cache.store import Store
 from htpflow.engine.digests import fingerprint_file
 from htpflow.engine.remote import entries
 from htpflow.engine.remote.address import Address
@@ -14,7 +15,6 @@ from htpflow.engine.remote.entries import Damaged
 from htpflow.engine.remote.link import Unavailable
 from htpflow.engine.remote.outbox import Outbox
 from htpflow.engine.remote.transfers import Transfers
-from htpflow.engine.store import Store
 from htpflow.errors import HtpflowError
 
 _LOG = b"Restored from a shared cache. The log stays on the machine that ran the tool.\n"

@@ -6,7 +6,7 @@ import re
 from pathlib import PurePath
 
 from htpflow.engine.action import File, Files, Json, Record
-from htpflow.engine.memo import seal, unseal
+from htpflow.engine.cache.memo import seal, unseal
 
 MAX_BYTES = 256_000_000
 _MAX_FILE_BYTES = 1 << 44

@@ -13,12 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from htpflow.engine.action import File, Json
+from htpflow.engine.cache.store import FORMAT, Store
 from htpflow.engine.digests import CHUNK_BYTES, Fingerprint, fingerprint_file
 from htpflow.engine.remote import entries
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.entries import Damaged
 from htpflow.engine.remote.link import Link, Unavailable
-from htpflow.engine.store import FORMAT, Store
 from htpflow.errors import InputError, explain
 
 

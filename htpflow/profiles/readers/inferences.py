@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from htpflow.checks import counted
 from htpflow.errors import InputError
 from htpflow.profiles.profile import Op, Profile, Run, Runs, Total, quantile
+from htpflow.text import counted
 
 Event = tuple[str, int]
 START = "number of hvx threads used"

@@ -8,9 +8,9 @@ from itertools import islice
 from operator import add
 from typing import NamedTuple, TypeVar
 
-from htpflow.checks import counted
 from htpflow.errors import InputError
 from htpflow.profiles.profile import Op, Profile, Total
+from htpflow.text import counted
 
 ROUTE = "llama.cpp"
 MARK = "ggml-hex:"

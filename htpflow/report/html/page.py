@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from htpflow.checks import byte_size
-from htpflow.engine.shelf import REPORT
+from htpflow.engine.outputs import REPORT
 from htpflow.profiles.figures import total_of, written
 from htpflow.profiles.markdown import title
 from htpflow.report.html import results
@@ -18,6 +17,7 @@ from htpflow.report.html.profiles import profile_panels, ranked_profiles
 from htpflow.report.html.stage_graph import stage_graph
 from htpflow.report.snapshot import Snapshot
 from htpflow.report.tasks import Tasks, unfinished
+from htpflow.text import byte_size
 
 _HERE = Path(__file__).parent
 _ANY_STAMP = re.compile(rb"<!-- build [0-9a-f]{64} -->\n$")

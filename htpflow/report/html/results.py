@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from htpflow.checks import Check, byte_size, counted
+from htpflow.checks import Check
 from htpflow.profiles.figures import written
 from htpflow.report.diff import diff_snapshots
 from htpflow.report.html.markup import Content, Html, Number, badge, bars, plain_table, remark, table, tag
 from htpflow.report.snapshot import Gate, Snapshot, finite
 from htpflow.report.tasks import Unfinished
+from htpflow.text import byte_size, counted
 
 _CHARTED = 10
 

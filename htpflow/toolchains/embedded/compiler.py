@@ -8,15 +8,14 @@ from typing import Any
 
 from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import find_soc
+from htpflow.toolchains.artifacts.lowering import LoweredGraph, summarise
+from htpflow.toolchains.artifacts.op_mapping import write_op_mapping
+from htpflow.toolchains.artifacts.refusals import compiler_refusal
+from htpflow.toolchains.artifacts.schematic import read_schematic, without_addresses
 from htpflow.toolchains.embedded.htp import Htp
 from htpflow.toolchains.embedded.library import Handle, QnnError
 from htpflow.toolchains.embedded.system import System
 from htpflow.toolchains.evidence import NO_NODE, Compiled, Refusal
-from htpflow.toolchains.lowered import LoweredGraph
-from htpflow.toolchains.lowering import summarise
-from htpflow.toolchains.op_mapping import write_op_mapping
-from htpflow.toolchains.refusals import compiler_refusal
-from htpflow.toolchains.schematic import read_schematic, without_addresses
 
 
 class RefusedError(Exception):

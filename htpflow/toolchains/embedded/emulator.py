@@ -8,13 +8,12 @@ from typing import Any
 
 from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import soc_by_id
-from htpflow.toolchains.container import context_records, members
-from htpflow.toolchains.dtypes import dtype_of_code, item_bytes
+from htpflow.toolchains.artifacts.container import context_records, members
 from htpflow.toolchains.embedded import abi
 from htpflow.toolchains.embedded.htp import Htp, mapped
 from htpflow.toolchains.embedded.library import QnnError
 from htpflow.toolchains.embedded.system import System
-from htpflow.toolchains.names import match_names
+from htpflow.toolchains.names import dtype_of_code, item_bytes, match_names
 
 
 class _Buffer:

@@ -15,9 +15,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from htpflow.engine.processes import malloc_tuned
+from htpflow.engine.execution.processes import malloc_tuned
 from htpflow.errors import ToolError, explain
-from htpflow.toolchains.container import context_records, fix_timestamps
+from htpflow.toolchains.artifacts.container import context_records, fix_timestamps
 from htpflow.toolchains.embedded.compiler import Compilation, RefusedError
 
 _BASE, _BUNDLE = Path("base.dlc"), Path("bundle.dlc")

@@ -11,12 +11,12 @@ from typing import Any
 from htpflow.errors import ToolError
 from htpflow.profiles.profile import Op, Profile
 from htpflow.profiles.trace import kernel_of
+from htpflow.toolchains.artifacts.lowering import LoweredGraph
+from htpflow.toolchains.artifacts.op_mapping import kernel_rows
+from htpflow.toolchains.artifacts.schematic import op_owners
 from htpflow.toolchains.embedded.compiler import Compilation, RefusedError
 from htpflow.toolchains.evidence import NO_NODE, Compiled
-from htpflow.toolchains.lowered import LoweredGraph
-from htpflow.toolchains.op_mapping import kernel_rows
 from htpflow.toolchains.profiling import traffic_profile, write_profile
-from htpflow.toolchains.schematic import op_owners
 
 _TRACE, _CYCLES, _CYCLES_LOW, _CYCLES_HIGH, _OPS_WITHOUT_COST = 600, 2006, 2007, 2008, 2017
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from htpflow.toolchains.dtypes import dtype_of_name
 from htpflow.toolchains.evidence import NO_NODE, Refusal
+from htpflow.toolchains.names import dtype_of_name
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 # ONNX Runtime's passes name a new node after the old: "conv_token_1", "mm/MatMulAddFusion".

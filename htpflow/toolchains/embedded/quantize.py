@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from htpflow.errors import ToolError
-from htpflow.toolchains.container import fix_timestamps, rename_graph
+from htpflow.toolchains.artifacts.container import fix_timestamps, rename_graph
 from htpflow.toolchains.embedded.htp import Htp
 from htpflow.toolchains.embedded.listing import dlc_graphs
 from htpflow.toolchains.embedded.provenance import Provenance
@@ -75,7 +75,7 @@ def _aliases(names: Sequence[str]) -> dict[str, str]:
 
 
 def _with_aliases(aliases: Mapping[str, str]) -> Source:
-    from htpflow.graph.proto import all_tensors, read_model
+    from htpflow.model.proto import all_tensors, read_model
 
     model = read_model(_MODEL)
     for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):

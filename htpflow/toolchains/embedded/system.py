@@ -7,9 +7,9 @@ from typing import Any
 
 from htpflow.errors import ToolError
 from htpflow.toolchains import evidence
-from htpflow.toolchains.dtypes import dtype_of_code
 from htpflow.toolchains.embedded import abi
 from htpflow.toolchains.embedded.library import Call, Handle, Library
+from htpflow.toolchains.names import dtype_of_code
 
 _P = c_void_p
 _CONTEXT_CREATE = Call("systemContextCreate", 0, (_P,))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from htpflow.checks import listing
 from htpflow.errors import InputError
+from htpflow.text import listing
 from htpflow.toolchains.evidence import Tensor
 from htpflow.toolchains.names import match_names, qnn_name
 

@@ -6,26 +6,18 @@ from pathlib import Path
 
 from htpflow.errors import InputError
 from htpflow.spec.socs import find_soc
-from htpflow.toolchains.container import context_records
+from htpflow.toolchains.artifacts.container import context_records
+from htpflow.toolchains.artifacts.lowering import LoweredGraph, summarise
+from htpflow.toolchains.artifacts.op_mapping import kernel_rows, write_op_mapping
+from htpflow.toolchains.artifacts.refusals import compiler_refusal
 from htpflow.toolchains.evidence import NO_NODE, Bundled, Compiled, Lowering, Refusal
-from htpflow.toolchains.lowered import LoweredGraph
-from htpflow.toolchains.lowering import summarise
-from htpflow.toolchains.op_mapping import kernel_rows, write_op_mapping
 from htpflow.toolchains.profiling import traffic_profile, write_profile
-from htpflow.toolchains.refusals import compiler_refusal
 from htpflow.toolchains.sdk import logs, reports
 from htpflow.toolchains.sdk.commands import BUNDLE, CONTEXT, OUT, PROFILING_LOG
 from htpflow.toolchains.sdk.context_info import read_context
 from htpflow.toolchains.sdk.host import Outcome
 from htpflow.toolchains.sdk.mapping import read_mapping
-from htpflow.toolchains.sdk.working import (
-    SCRATCH,
-    Call,
-    Location,
-    host_at,
-    node_finder_of,
-    run_here,
-)
+from htpflow.toolchains.sdk.working import SCRATCH, Call, Location, host_at, node_finder_of, run_here
 
 
 def write_context(call: Call, sdk: Location, graphs: Sequence[str], soc: str, vtcm_mb: int) -> Compiled:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from htpflow.toolchains.dtypes import dtype_of_name
 from htpflow.toolchains.evidence import ContextInfo, GraphInfo, Tensor
+from htpflow.toolchains.names import dtype_of_name
 from htpflow.toolchains.sdk import commands
 from htpflow.toolchains.sdk.host import Host
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from htpflow.checks import listing
 from htpflow.errors import ToolError
+from htpflow.text import listing
 from htpflow.toolchains.sdk import logs
 from htpflow.toolchains.sdk.installation import Installation
 from htpflow.toolchains.sdk.invocation import Invocation

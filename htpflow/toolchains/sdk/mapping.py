@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from htpflow.errors import ToolError
+from htpflow.toolchains.artifacts.lowering import CONSTANT, LoweredGraph, LoweredOp, Traffic
 from htpflow.toolchains.evidence import NO_NODE
-from htpflow.toolchains.lowered import CONSTANT, LoweredGraph, LoweredOp, Traffic
 from htpflow.toolchains.names import qnn_name
 
 # A type's code is one of these, then its width in decimal digits read as hexadecimal: 0x408 is QUInt8.

@@ -4,11 +4,10 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from htpflow.checks import listing
 from htpflow.errors import ToolError
-from htpflow.toolchains.dtypes import item_bytes
+from htpflow.text import listing
 from htpflow.toolchains.evidence import Tensor
-from htpflow.toolchains.names import match_names
+from htpflow.toolchains.names import item_bytes, match_names
 
 _RESULT = re.compile(r"(?:.*?/)?Result_(\d+)/(.+)\.raw")
 

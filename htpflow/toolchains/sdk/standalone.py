@@ -7,14 +7,13 @@ from htpflow.devices.device import Device
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import Soc, soc_by_id
-from htpflow.toolchains.container import context_records, is_container
+from htpflow.toolchains.artifacts.container import context_records, dlc_version, is_container
 from htpflow.toolchains.evidence import GraphInfo
 from htpflow.toolchains.sdk import commands, reports
 from htpflow.toolchains.sdk.arrays import Inputs, write_raw
 from htpflow.toolchains.sdk.commands import CONTEXT, DLC, OUT, PROFILING_LOG, SCHEMATIC
 from htpflow.toolchains.sdk.context_info import read_context
 from htpflow.toolchains.sdk.device_running import Runner
-from htpflow.toolchains.sdk.dlc_version import dlc_version
 from htpflow.toolchains.sdk.host import Host
 from htpflow.toolchains.sdk.on_device import DeviceRun
 

@@ -6,8 +6,8 @@ import pytest
 
 from htpflow.errors import InputError
 from htpflow.stages.context import Context
+from htpflow.toolchains.artifacts.epcontext import wrapper
 from htpflow.toolchains.embedded import EmbeddedToolchain
-from htpflow.toolchains.epcontext import wrapper
 from tests.support.bench import bench_fixture, pipeline
 from tests.support.project import ROOT
 from tests.support.qdq_graphs import difference, one_conv

@@ -3,9 +3,8 @@
 import pytest
 
 from htpflow.errors import ToolError
-from htpflow.toolchains.lowered import LoweredGraph, LoweredOp
-from htpflow.toolchains.lowering import summarise
-from htpflow.toolchains.schematic import read_schematic
+from htpflow.toolchains.artifacts.lowering import LoweredGraph, LoweredOp, summarise
+from htpflow.toolchains.artifacts.schematic import read_schematic
 
 
 def lowering(*ops):

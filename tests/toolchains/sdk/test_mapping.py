@@ -3,8 +3,7 @@ import json
 import pytest
 
 from htpflow.errors import ToolError
-from htpflow.toolchains.lowered import LoweredOp
-from htpflow.toolchains.lowering import summarise
+from htpflow.toolchains.artifacts.lowering import LoweredOp, summarise
 from htpflow.toolchains.sdk.mapping import node_finder, read_mapping
 from tests.standins.generator import mapping
 from tests.support.project import SAMPLES

@@ -1,0 +1,1 @@
+"""Compares compiled outputs with the float model's, and finds where accuracy was lost."""

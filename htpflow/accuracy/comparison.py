@@ -1,0 +1,175 @@
+"""The Action that turns verify's raw outputs into figures."""
+
+import itertools
+import math
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from htpflow.accuracy.indices import index_powers, scores_file, strangers
+from htpflow.accuracy.samples import Grids, real
+from htpflow.data.samples import Input
+from htpflow.model.sqnr import Powers, powers, sqnr_db
+from htpflow.model.tensors import Array
+from htpflow.quantization.graph_io import IoEntry, from_native
+
+# An output whose values lie this close together, for their size, may well round to one value.
+_LEAST_SPREAD = 1 / 256
+# Below this against the oracle, an output is tried in other layouts, and one must gain as much again.
+_UNLIKE_DB = 10
+_MAX_PERMUTED_RANK = 5
+_MAX_LSB = 2**31
+
+
+def compare(
+    entries: list[IoEntry],
+    float_outputs: list[Input],
+    grids: Grids,
+    steps: Mapping[str, float],
+    labels: list[int | None],
+) -> dict[str, Any]:
+    """Reads "<float, oracle or compiled>/<sample>/<index in entries>.raw", and writes outputs.npz.
+
+    That holds the compiled model's outputs as real values, with samples along a new first axis.
+    An output of indices is judged by the float model's scores, in its `scores_file`.
+    """
+    declared = {each["name"]: each for each in float_outputs}
+    outputs = [
+        _Output(index, entry, declared[entry["name"]], grids.get(entry["name"]), len(labels))
+        for index, entry in enumerate(entries)
+    ]
+    with zipfile.ZipFile("outputs.npz", "w") as archive:
+        for output in outputs:
+            output.save(archive)
+    figures = {each.name: each.figures(each.entry["scale"] or steps.get(each.name)) for each in outputs}
+    known = [label for label in labels if label is not None]
+    return {"outputs": figures, "accuracy": _accuracy(outputs, known) if known == labels else None}
+
+
+@dataclass(frozen=True)
+class _Output:
+    """One output, read a sample at a time from each of the three runs."""
+
+    index: int
+    entry: IoEntry
+    declared: Input
+    grid: Sequence[float] | None
+    count: int
+
+    @property
+    def name(self) -> str:
+        return str(self.entry["name"])
+
+    @property
+    def is_exact(self) -> bool:
+        """Indices or flags, which are right or wrong."""
+        return self.grid is None and np.dtype(self.declared["dtype"]).kind != "f"
+
+    @property
+    def holds_indices(self) -> bool:
+        return Path(scores_file(self.name, 0)).exists()
+
+    def values(self, run: str) -> Iterator[Array]:
+        for number in range(self.count):
+            path = Path(run, str(number), f"{self.index}.raw")
+            if run == "float":
+                yield real(
+                    np.fromfile(path, self.declared["dtype"]).reshape(self.declared["shape"]), self.grid
+                )
+            else:
+                yield from_native(np.fromfile(path, self.entry["dtype"]), self.entry)
+
+    def figures(self, step: float | None) -> dict[str, Any]:
+        error, oracle_error, gap, unequal, unlike_oracle = Powers(), Powers(), 0.0, 0, 0
+        constant, varies, not_finite, unchosen = True, False, set(), 0
+        runs = zip(*map(self.values, ("float", "oracle", "compiled")), strict=True)
+        for number, (exact, oracle, compiled) in enumerate(runs):
+            measure: Callable[[Array, Array], Powers] = powers
+            if self.holds_indices:
+                scores = np.load(scores_file(self.name, number))
+                measure = partial(index_powers, scores)
+                unchosen += strangers(scores, exact, compiled)
+            error += measure(exact, compiled)
+            oracle_error += measure(exact, oracle)
+            gap = max(gap, _largest_gap(oracle, compiled))
+            unequal += int(np.count_nonzero(exact != compiled))
+            unlike_oracle += int(np.count_nonzero(oracle != compiled))
+            constant &= bool((compiled == compiled.ravel()[:1]).all())
+            varies |= _varies(exact)
+            if np.isnan(exact).any():
+                not_finite.add("float")
+            elif (np.isfinite(exact) & ~np.isfinite(compiled)).any():
+                not_finite.add("compiled")
+        size = self.count * math.prod(self.entry["shape"])
+        agreement = {"float": 1 - unequal / (size or 1), "oracle": 1 - unlike_oracle / (size or 1)}
+        return {
+            "sqnr_db": error.db,
+            "oracle_sqnr_db": oracle_error.db,
+            "max_lsb": round(min(gap / step, _MAX_LSB)) if step else None,
+            "unequal": [unequal, size] if self.is_exact else None,
+            "agreement": agreement if self.holds_indices else None,
+            "unchosen": unchosen / (size or 1),
+            # Indices that differ by ties alone have no noise.
+            "collapsed": constant and varies and error.noise != 0,
+            "not_finite": sorted(not_finite),
+            "transposed": _transposition(next(self.values("oracle")), next(self.values("compiled"))),
+        }
+
+    def save(self, archive: zipfile.ZipFile) -> None:
+        first = next(self.values("compiled"))
+        header = {"descr": first.dtype.str, "fortran_order": False, "shape": (self.count, *first.shape)}
+        with archive.open(zipfile.ZipInfo(f"{self.name}.npy"), "w", force_zip64=True) as member:
+            npy.write_array_header_1_0(member, header)
+            for values in self.values("compiled"):
+                member.write(values.tobytes())
+
+
+def _largest_gap(oracle: Array, compiled: Array) -> float:
+    with np.errstate(invalid="ignore"):
+        gap = float(np.abs(oracle.astype(np.float64) - compiled).max(initial=0))
+    return math.inf if math.isnan(gap) else gap
+
+
+def _varies(values: Array) -> bool:
+    finite = values[np.isfinite(values)].astype(np.float64)
+    return bool(finite.size and np.ptp(finite) > _LEAST_SPREAD * np.abs(finite).max())
+
+
+def _transposition(oracle: Array, compiled: Array) -> list[int] | None:
+    """The order of axes in which the compiled values are the oracle's, if they are not as they stand."""
+    if oracle.ndim > _MAX_PERMUTED_RANK or sqnr_db(oracle, compiled) >= _UNLIKE_DB:
+        return None
+    for axes in itertools.permutations(range(oracle.ndim)):
+        if sqnr_db(oracle.transpose(axes), compiled) >= 2 * _UNLIKE_DB:
+            return list(axes)
+    return None
+
+
+def _accuracy(outputs: Sequence[_Output], labels: Sequence[int]) -> dict[str, Any]:
+    """Top-1 and top-5, from the first output that holds one score for each class."""
+    for output in outputs:
+        classes = math.prod(output.declared["shape"])
+        if classes > 1 and classes in output.declared["shape"] and not output.is_exact:
+            return {
+                "samples": len(labels),
+                "output": output.name,
+                "classes": classes,
+                "float": _top(output.values("float"), labels),
+                "emulator": _top(output.values("compiled"), labels),
+            }
+    return {"samples": len(labels), "output": None}
+
+
+def _top(scores: Iterator[Array], labels: Sequence[int]) -> dict[str, float]:
+    # A stable sort settles ties between quantized scores as argmax does.
+    bests = [np.argsort(-each.astype(np.float64), None, "stable")[:5].tolist() for each in scores]
+    return {
+        f"top{k}": sum(label in best[:k] for label, best in zip(labels, bests, strict=True)) / len(labels)
+        for k in (1, 5)
+    }

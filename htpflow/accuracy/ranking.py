@@ -1,0 +1,127 @@
+"""Tensors, ranked by the error that each one's own encoding adds to the model's output.
+
+A tensor's own SQNR picks the suspects, which are then measured one by one. It can hide a culprit: one huge
+channel gives a fine figure while all the others round to zero. So the remaining tensors are measured
+together, and halved for as long as a half could hold one of the worst.
+"""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from htpflow.accuracy.local_error import described, local_errors, new_lows
+from htpflow.accuracy.mixed_precision import Remedies, Remedy, fault
+from htpflow.accuracy.sensitivity import Study
+from htpflow.data.samples import Input
+from htpflow.model.sqnr import Powers
+from htpflow.quantization.graph import Network
+from htpflow.quantization.ops import LINEAR
+
+Bundle = tuple[str, ...]
+
+_SUSPECTS = 16
+_HALVINGS = 16
+# A bundle that is quieter than this many single tensors holds none of the worst.
+_WORST = 8
+# One measurement takes as many samples as fit in this many multiplications: three for ResNet-50.
+_PRODUCTS_PER_MEASUREMENT = 16e9
+_MAX_SAMPLES = 16
+_TRIAL_SIZES = (1, 2, 4, 8)
+
+
+def rank(
+    inputs: list[Input],
+    kv: Mapping[str, str],
+    count: int,
+    wide_weights: bool,
+    pinned: list[str],
+    streamed: bool = False,
+) -> dict[str, Any]:
+    """Action. It also writes ranking.json: every tensor, worst first, measured or not."""
+    study = Study(inputs, kv, [], streamed)
+    study.samples = _noisiest_samples(study, count)
+    local = local_errors(study)
+    local_db = {name: found.powers.db for name, found in local.items()}
+    bundles = measure(local_db, study.only)
+    order = worst_first(bundles, local_db)
+    Path("ranking.json").write_text(json.dumps(order))
+
+    remedies = Remedies(study, wide_weights, pinned)
+    measured = {name: remedies.best(name, local[name]) for name in order if (name,) in bundles}
+    tensors = [
+        {
+            **described(study, name),
+            "sqnr_db": bundles[name,],
+            "own_sqnr_db": local_db[name],
+            "fault": fault(study.encodings[name], local[name]),
+            "override": remedy and remedy.rule,
+        }
+        for name, remedy in measured.items()
+    ]
+    return {
+        "count": len(order),
+        "samples": study.samples,
+        "sqnr_db": study.whole(),
+        "tensors": tensors,
+        "lows": new_lows(study),
+        "trials": _trials(study, {name: remedy for name, remedy in measured.items() if remedy}),
+    }
+
+
+def measure(local_db: Mapping[str, float], only: Callable[[Bundle], float]) -> dict[Bundle, float]:
+    """Disjoint bundles that cover all tensors, each with the output's SQNR when it alone is rounded."""
+    few = len(local_db) <= _SUSPECTS + 2 * _HALVINGS
+    suspects = sorted(local_db, key=local_db.__getitem__)[: None if few else _SUSPECTS]
+    bundles: dict[Bundle, float] = {(name,): only((name,)) for name in suspects}
+    if rest := tuple(name for name in local_db if (name,) not in bundles):
+        bundles[rest] = only(rest)
+    for _ in range(_HALVINGS):
+        loudest = sorted(bundles, key=bundles.__getitem__)[:_WORST]
+        if not (bundle := next((each for each in loudest if len(each) > 1), None)):
+            break
+        del bundles[bundle]
+        bundles |= {half: only(half) for half in (bundle[: len(bundle) // 2], bundle[len(bundle) // 2 :])}
+    return bundles
+
+
+def worst_first(bundles: Mapping[Bundle, float], local_db: Mapping[str, float]) -> list[str]:
+    """A bundle's noise is shared out among its tensors in proportion to their own."""
+    estimates: dict[str, float] = {}
+    for bundle, db in bundles.items():
+        total = sum(10 ** (-local_db[name] / 10) for name in bundle)
+        estimates |= {name: round(db + local_db[name] + 10 * math.log10(total), 2) for name in bundle}
+    return sorted(local_db, key=estimates.__getitem__)
+
+
+def _noisiest_samples(study: Study, count: int) -> list[int]:
+    room = max(1, min(int(_PRODUCTS_PER_MEASUREMENT / max(_products(study.network), 1)), _MAX_SAMPLES))
+    if count <= room:
+        return list(range(count))
+    by_output: dict[str, list[Powers]] = defaultdict(list)
+    for number in range(count):
+        for name, found in study.errors(number, study.encodings).items():
+            by_output[name].append(found)
+    worst = min(by_output.values(), key=lambda each: sum(each, Powers()).db)
+    return sorted(sorted(range(count), key=lambda number: Powers(1, worst[number].noise).db)[:room])
+
+
+def _products(network: Network) -> int:
+    """Roughly, the multiplications of one inference. Reading a weight costs about as much as 16 of them."""
+    total = 0
+    for node in (node for node in network.nodes if node.op_type in LINEAR):
+        left, right, result = (network.types[name].shape for name in (*node.input[:2], node.output[0]))
+        depth = math.prod(right[1:]) if node.op_type.startswith("Conv") else left[-1]
+        total += math.prod(result) * depth + 16 * math.prod(right)
+    return total
+
+
+def _trials(study: Study, remedies: Mapping[str, Remedy]) -> list[dict[str, Any]]:
+    """The output's SQNR with the first few remedies. The gate picks the trial that its bound needs."""
+    names: Sequence[str] = list(remedies)
+    return [
+        {"tensors": names[:size], "sqnr_db": study.whole(remedies[name].encodings for name in names[:size])}
+        for size in sorted({min(size, len(names)) for size in _TRIAL_SIZES} - {0})
+    ]

@@ -1,0 +1,78 @@
+"""The Action that turns verify's samples into raw files."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from htpflow.data.samples import Input, Sample, read_samples
+from htpflow.errors import InputError
+from htpflow.model.proto import read_model
+from htpflow.model.runtime import seeded_inputs
+from htpflow.model.tensors import Array
+from htpflow.quantization.formats.aimet import read_encodings
+from htpflow.quantization.formats.qdq_import import load
+from htpflow.quantization.graph_io import IoEntry, to_native
+
+# The scale and zero point of each input or output that a QDQ model has as quantized integers.
+Grids = Mapping[str, Sequence[float]]
+
+_MODEL, _OVERRIDES = Path("model.onnx"), "quantization_overrides.json"
+_DEVIATIONS_IN_RANGE = 8
+
+
+def write_samples(
+    data: Mapping[str, Any] | None,
+    names: Mapping[str, str],
+    inputs: list[Input],
+    entries: list[IoEntry],
+    integer_edges: list[Input],
+) -> dict[str, Any]:
+    """Each sample as "<sample>/<index in entries>.raw": in float/ for the source, in native/ as compiled."""
+    labels, grids = [], _grids(integer_edges) if integer_edges else {}
+    for number, sample in enumerate(read_samples(data, names, inputs) if data else [_seeded()]):
+        for index, entry in enumerate(entries):
+            array, name = sample.arrays[entry["name"]], f"{number}/{index}.raw"
+            _write(Path("float", name), array)
+            _write(Path("native", name), to_native(real(array, grids.get(entry["name"])), entry))
+        labels.append(sample.label)
+    if not labels:
+        raise InputError(f"{names['']} holds no samples.")
+    return {"count": len(labels), "labels": labels, "grids": grids}
+
+
+def real(values: Array, grid: Sequence[float] | None) -> Array:
+    """What a QDQ model's integers stand for. The compiled form may be float, or have another encoding."""
+    if grid is None:
+        return values
+    scale, zero_point = np.array(grid, np.float32)
+    return np.asarray((values.astype(np.float32) - zero_point) * scale)
+
+
+def _grids(edges: Sequence[Input]) -> Grids:
+    _, encodings = load(_MODEL)
+    stored = {
+        each["name"]: replace(encodings[each["name"]], signed=np.dtype(each["dtype"]).kind == "i")
+        for each in edges
+        if each["name"] in encodings
+    }
+    return {name: [float(each.scale), int(each.zero_point)] for name, each in stored.items()}
+
+
+def _seeded() -> Sample:
+    """A quantized input is normal around the middle of its range. Uniform ones saturate inner tensors."""
+    arrays, random = seeded_inputs(read_model(_MODEL)), np.random.default_rng(0)
+    encodings = read_encodings(Path(_OVERRIDES), _OVERRIDES).encodings
+    for name, array in arrays.items():
+        if array.dtype.kind == "f" and name in encodings and not encodings[name].is_float:
+            low, high = encodings[name].span
+            values = random.normal((low + high) / 2, (high - low) / _DEVIATIONS_IN_RANGE, array.shape)
+            arrays[name] = values.clip(low, high).astype(array.dtype)
+    return Sample(arrays, "a seeded sample")
+
+
+def _write(path: Path, array: Array) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    array.tofile(path)

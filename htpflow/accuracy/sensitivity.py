@@ -1,0 +1,114 @@
+"""One model, its encodings and some samples, ready for the question "what if only these were rounded?"."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from htpflow.accuracy.indices import find_picks, index_powers
+from htpflow.accuracy.simulator import Arrays, Encodings, InMemory, OnDisk, Simulator
+from htpflow.data.samples import Input
+from htpflow.model.sqnr import BEST_DB, Powers, powers
+from htpflow.model.tensors import Array
+from htpflow.quantization.binding import fitted
+from htpflow.quantization.encoding import Encoding
+from htpflow.quantization.formats.aimet import read_encodings
+from htpflow.quantization.formats.qdq_import import load
+from htpflow.quantization.passes.graph_io import with_folded_clamps
+from htpflow.quantization.ties import find_leaders
+
+_OVERRIDES = "quantization_overrides.json"
+_SCRATCH = Path("scratch/weights")
+_MAX_THREADS = 4
+
+
+class Study:
+    """Reads model.onnx, its encodings, and "samples/<sample>/<index in inputs>.raw".
+
+    With `streamed`, it holds the weights of one node at a time. That changes no figure.
+
+    Attributes:
+        source: The encodings that a QDQ model came with. They belong to the reference, so they add no error.
+        groups: Each tensor whose encoding can add error, in graph order, with all that share that encoding.
+        samples: The numbers of the samples that are measured.
+        picks: The outputs that hold indices.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Input], kv: Mapping[str, str], samples: Sequence[int], streamed: bool = False
+    ) -> None:
+        network, self.source = load(Path("model.onnx"))
+        self.encodings = fitted(network, read_encodings(Path(_OVERRIDES), _OVERRIDES).encodings, _OVERRIDES)
+        self.network = with_folded_clamps(network, self.source, self.encodings, {})
+        leaders = find_leaders(self.network, kv)
+        self.simulator = Simulator(self.network, leaders, OnDisk(_SCRATCH) if streamed else InMemory())
+        self.groups = self._groups(leaders)
+        self.samples = list(samples)
+        self._inputs = inputs
+        self._references: dict[int, Arrays] = {}
+        self.picks = find_picks(self.network.nodes, self.network.outputs)
+
+    def sample(self, number: int) -> Arrays:
+        arrays = {}
+        for index, each in enumerate(self._inputs):
+            name, values = each["name"], np.fromfile(f"samples/{number}/{index}.raw", each["dtype"])
+            if name in self.source and values.dtype.kind != "f":
+                values = replace(self.source[name], signed=values.dtype.kind == "i").dequantize(values)
+            arrays[name] = values.reshape(each["shape"])
+        return arrays
+
+    def shared(self, name: str, encoding: Encoding) -> Encodings:
+        return dict.fromkeys(self.groups[name], encoding)
+
+    def only(self, names: Iterable[str]) -> float:
+        """The output's SQNR when these tensors alone are rounded."""
+        own = {member: self.encodings[name] for name in names for member in self.groups[name]}
+        return self._sqnr_db({**self.source, **own})
+
+    def whole(self, changes: Iterable[Encodings] = ()) -> float:
+        """The output's SQNR when every tensor is rounded."""
+        return self._sqnr_db(self.encodings | {name: new for each in changes for name, new in each.items()})
+
+    def errors(self, number: int, encodings: Encodings) -> dict[str, Powers]:
+        """Of each output, on one sample."""
+        sample = self.sample(number)
+        reference = self._references.get(number) or self._reference(sample)
+        if number in self.samples:
+            self._references[number] = reference
+        results = self.simulator.outputs(sample, encodings)
+        return {name: self._error(name, reference, values) for name, values in results.items()}
+
+    def _reference(self, sample: Arrays) -> Arrays:
+        kept = {*self.network.outputs, *(pick.scores for pick in self.picks.values())}
+        return {name: values for name, values in self.simulator.trace(sample, self.source) if name in kept}
+
+    def _error(self, name: str, reference: Arrays, values: Array) -> Powers:
+        if pick := self.picks.get(name):
+            return index_powers(pick.candidates(reference[pick.scores]), reference[name], values)
+        return powers(reference[name], values)
+
+    def _sqnr_db(self, encodings: Encodings) -> float:
+        """As the gate has it: pooled over the samples, for the worst output."""
+        pooled: dict[str, Powers] = defaultdict(Powers)
+        # Each sample runs on one thread and they are summed in order, so no result depends on the cores.
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+            for errors in pool.map(lambda number: self.errors(number, encodings), self.samples):
+                for name, found in errors.items():
+                    pooled[name] += found
+        return min((found.db for found in pooled.values()), default=BEST_DB)
+
+    def _groups(self, leaders: Mapping[str, str]) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for name in dict.fromkeys(
+            name for node in self.network.nodes for name in (*node.input, *node.output)
+        ):
+            if encoding := self.encodings.get(name):
+                leader = leaders.get(name, name)
+                groups[leader if self.encodings.get(leader) == encoding else name].append(name)
+        return {
+            name: group for name, group in groups.items() if self.source.get(name) != self.encodings[name]
+        }

@@ -1,0 +1,1 @@
+"""Samples as people keep them: arrays, raw files and images."""

@@ -1,0 +1,207 @@
+"""Samples as people keep them, read one at a time so that memory does not grow with their number."""
+
+import itertools
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from htpflow.errors import InputError, did_you_mean
+from htpflow.model.tensors import Array
+from htpflow.text import listing
+
+# A model's input: name, dtype and shape.
+Input = Mapping[str, Any]
+
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    OSError,
+    SyntaxError,
+    NotImplementedError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`arrays` have the inputs' own types and shapes. `origin` is the user's name for the file."""
+
+    arrays: Mapping[str, Array]
+    origin: str
+    label: int | None = None
+
+
+def read_samples(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> Iterator[Sample]:
+    """`data` and `names` come from `stages.data.data_set`, whose files are in the working directory."""
+    read = {"arrays": _array_samples, "raw": _raw_samples, "images": _image_samples}[data["kind"]]
+    return itertools.islice(read(data, names, inputs), data["limit"])
+
+
+def _array_samples(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> Iterator[Sample]:
+    for file in data["samples"]:
+        try:
+            with ExitStack() as stack:
+                streams = _streams(Path(file), names[file], inputs, stack)
+                columns = [_Column(streams[each["name"]], each, names[file]) for each in inputs]
+                if len({column.count for column in columns}) > 1:
+                    counts = listing(f"{column.count} for {column.name}" for column in columns)
+                    raise InputError(f"{names[file]} holds unequal numbers of samples: {counts}.")
+                for arrays in zip(*columns, strict=True):
+                    yield Sample(
+                        {c.name: array for c, array in zip(columns, arrays, strict=True)}, names[file]
+                    )
+        except _DAMAGE:
+            raise InputError(
+                f"{names[file]} is damaged, or is not a NumPy file. Save it again with numpy.savez."
+            ) from None
+
+
+def _streams(path: Path, label: str, inputs: Sequence[Input], stack: ExitStack) -> dict[str, IO[bytes]]:
+    wanted = [each["name"] for each in inputs]
+    stream = stack.enter_context(path.open("rb"))
+    if stream.peek(2)[:2] != b"PK":
+        if len(wanted) > 1:
+            raise InputError(
+                f"{label} holds one array, but the model has the inputs {listing(wanted)}. "
+                "Save an .npz with one array for each, under its name."
+            )
+        return dict.fromkeys(wanted, stream)
+    archive = stack.enter_context(zipfile.ZipFile(stream))
+    members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+    if len(wanted) == 1 and list(members) == ["arr_0"]:
+        members = {wanted[0]: members["arr_0"]}
+    for name in wanted:
+        if name not in members:
+            raise InputError(
+                f"{label} has no array for the input {name!r}. It holds {listing(members) or 'nothing'}. "
+                f"Save one array for each input, under its name: {listing(wanted)}."
+            )
+    return {name: stack.enter_context(archive.open(members[name])) for name in wanted}
+
+
+class _Column:
+    """The samples of one input, in one .npy stream."""
+
+    def __init__(self, stream: IO[bytes], wanted: Input, label: str) -> None:
+        self.stream, self.wanted, self.label, self.name = stream, wanted, label, wanted["name"]
+        header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        self.shape, self.is_fortran, self.dtype = header(stream)
+        _require_kind(self.dtype, wanted, label)
+        self.count = self._count(tuple(wanted["shape"]))
+        if not self.count:
+            raise InputError(f"{label} holds no samples for {self.name!r}.")
+
+    def _count(self, shape: tuple[int, ...]) -> int:
+        if self.shape == shape or (shape[:1] == (1,) and self.shape == shape[1:]):
+            return 1
+        if self.shape[1:] == shape:
+            return self.shape[0]
+        if shape and self.shape and self.shape[1:] == shape[1:] and self.shape[0] % shape[0] == 0:
+            return self.shape[0] // shape[0]
+        turned = (
+            len(shape) > 2 and sorted(self.shape[-3:]) == sorted(shape[-3:]) and self.shape[-3:] != shape[-3:]
+        )
+        raise InputError(
+            f"{self.label}: {self.name!r} has shape {list(self.shape)}, but the model's input is "
+            f"{list(shape)}. "
+            + (
+                "Transpose it to the model's layout."
+                if turned
+                else "Stack the samples along a new first axis."
+            )
+        )
+
+    def __iter__(self) -> Iterator[Array]:
+        if self.is_fortran:  # Its samples are interleaved, so it cannot stream.
+            whole = self._read(math.prod(self.shape)).reshape(self.shape, order="F")
+            rows: Iterator[Array] = iter(whole.reshape(self.count, -1))
+        else:
+            rows = (self._read(math.prod(self.wanted["shape"])) for _ in range(self.count))
+        return (_converted(row, self.wanted, self.label) for row in rows)
+
+    def _read(self, count: int) -> Array:
+        return np.frombuffer(self.stream.read(count * self.dtype.itemsize), self.dtype, count)
+
+
+def _require_kind(dtype: np.dtype[Any], wanted: Input, label: str) -> None:
+    """Integers for a float input are most often pixels that nobody normalised."""
+    if dtype.kind not in ("f" if np.dtype(wanted["dtype"]).kind == "f" else "iub"):
+        raise InputError(
+            f"{label}: {wanted['name']!r} is {dtype.name}, but the model's input is {wanted['dtype']}. "
+            "Save the values that the model really gets, in that type."
+        )
+
+
+def _converted(values: Array, wanted: Input, label: str) -> Array:
+    with np.errstate(over="ignore"):
+        result = values.astype(wanted["dtype"], copy=False).reshape(wanted["shape"])
+    if result.dtype.kind == "f" and np.isnan(result).any():
+        raise InputError(f"{label}: {wanted['name']!r} holds NaN. Mend or remove that sample.")
+    if result.dtype.kind != "f" and not np.array_equal(result.ravel(), values.ravel()):
+        raise InputError(f"{label}: {wanted['name']!r} holds values that {wanted['dtype']} cannot.")
+    return result
+
+
+def _raw_samples(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> Iterator[Sample]:
+    """Each sample is a list of [input name or None, file]. Those without a name go by position."""
+    by_name = {each["name"]: each for each in inputs}
+    for entries in data["samples"]:
+        origin = names[entries[0][1]]
+        files = {name or own: file for (name, file), own in zip(entries, by_name, strict=False)}
+        for name in files.keys() - by_name.keys():
+            raise InputError(f"{names['']} names {name!r}, which is no input.{did_you_mean(name, by_name)}")
+        if len(entries) != len(by_name) or len(files) != len(by_name):
+            raise InputError(
+                f"{names['']}: the sample with {origin} must give one file for each of {listing(by_name)}."
+            )
+        yield Sample(
+            {name: _raw(Path(files[name]), by_name[name], names[files[name]]) for name in by_name}, origin
+        )
+
+
+def _raw(path: Path, wanted: Input, label: str) -> Array:
+    """qnn-net-run's files hold float32 for inputs of any type, unless it is told that they are native."""
+    count, dtype, size = math.prod(wanted["shape"]), np.dtype(wanted["dtype"]), path.stat().st_size
+    if size == 4 * count and dtype.kind != "f":
+        values = np.fromfile(path, np.float32)
+        # Small integers, read as floats, are tiny fractions.
+        is_float = np.isfinite(values).all() and (values == np.rint(values)).all()
+        return _converted(values if is_float else values.view(np.int32), wanted, label)
+    if size != dtype.itemsize * count:
+        raise InputError(
+            f"{label} holds {size:,} bytes, but the input {wanted['name']!r} is {dtype.name} "
+            f"{wanted['shape']}, which takes {dtype.itemsize * count:,}."
+        )
+    return _converted(np.fromfile(path, dtype), wanted, label)
+
+
+def _image_samples(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> Iterator[Sample]:
+    from htpflow.data.images import read_image
+
+    if len(inputs) != 1:
+        raise InputError(
+            f"{names['']} holds images, but the model has the inputs "
+            f"{listing(each['name'] for each in inputs)}. Save an .npz with one array for each."
+        )
+    for file, label in zip(data["samples"], data["classes"], strict=True):
+        array = read_image(Path(file), names[file], inputs[0], data["images"])
+        yield Sample({inputs[0]["name"]: array}, names[file], label)

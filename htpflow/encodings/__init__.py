@@ -1,1 +1,0 @@
-"""One Encoding type: its readers and writer, calibration, and the QDQ model."""

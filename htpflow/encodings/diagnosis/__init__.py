@@ -1,1 +1,0 @@
-"""Where accuracy went, and which wider tensors bring it back. All of it runs on the CPU."""

@@ -1,0 +1,189 @@
+"""The content-addressed store, which is the truth about what has been built.
+
+    v1/blobs/<digest>     every output, read-only
+    v1/records/<key>      what an Action left; written last, so it never names a blob that is not there yet
+    v1/memos/<scope>/     caches that only save time
+    v1/tmp/<name>.*       locks, and the private folders that they guard
+    v1/usage              hits and misses
+
+A borrowed record is the exception: its blobs are fetched from a shared cache when they are first read.
+
+Another format lives in another folder than v1, so no release misreads it.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from htpflow.engine.action import Action, File, Json, Record
+from htpflow.engine.cache.digest_cache import Hashes
+from htpflow.engine.cache.lease import Lease
+from htpflow.engine.cache.locks import locked
+from htpflow.engine.cache.memo import Memo, mark_used, read_sealed, seal
+from htpflow.engine.cache.usage import Usage
+from htpflow.engine.digests import digest_json, fingerprint_file
+from htpflow.engine.identity import code_digest
+from htpflow.errors import ToolError
+
+if TYPE_CHECKING:
+    from htpflow.engine.remote.cache import SharedCache
+
+FORMAT = "v1"
+
+
+def default_root() -> Path:
+    return Path(os.environ.get("HTPFLOW_CACHE") or ".htpflow").expanduser().absolute()
+
+
+def read_record(path: Path) -> Record | None:
+    data = read_sealed(path)
+    try:
+        return Record.from_json(json.loads(data)) if data else None
+    except (ValueError, LookupError, TypeError, AttributeError):  # Whole, but not of this format
+        return None
+
+
+class Lost(ToolError):
+    """A blob that a record names is neither in the store nor in a shared cache."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__("a file has left the store and the shared cache. `htpflow run --force` makes it.")
+        self.file = file
+
+
+class Store:
+    """
+    Attributes:
+        shared: The shared cache of each group of tasks that has one.
+        on_news: Called before `remember` works out something that it has not seen.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.blobs, self.records, self.memos, self.tmp = (
+            root / FORMAT / name for name in ("blobs", "records", "memos", "tmp")
+        )
+        self.notes = Memo(self.memos / "notes")
+        self.hashes = Hashes(self.notes.get("hashes"))
+        self.lease = Lease(self.tmp, self.private_folder)
+        self.usage = Usage(root / FORMAT / "usage", self.tmp / "usage.lock")
+        self.shared: dict[str, SharedCache] = {}
+        self.on_news: Callable[[], None] = lambda: None
+
+    def find(self, key: str) -> Record | None:
+        """The record, unless it or a blob that should be here is missing or damaged."""
+        self.lease.keep(key)
+        record = read_record(self.records / key)
+        if record is None or not all(map(self._intact, [record.log] if record.borrowed else record.blobs)):
+            return None
+        mark_used(self.records / key)
+        return record
+
+    def holds(self, file: File) -> bool:
+        self.lease.keep(file.digest)
+        return self._intact(file)
+
+    def _intact(self, file: File) -> bool:
+        return self.hashes.holds(self.blobs / file.digest, file.digest)
+
+    def path(self, file: File) -> Path:
+        """Where to read a file, once it has been fetched if need be. Raises Lost."""
+        if file.source:
+            return file.source
+        if not self.holds(file) and not any(cache.fetch(file) for cache in self._caches()):
+            raise Lost(file)
+        return self.blobs / file.digest
+
+    def absorb(self, path: Path) -> File:
+        """Move a file in from a private folder."""
+        file = File(*fingerprint_file(path))
+        self.admit(path, file)
+        return file
+
+    def admit(self, path: Path, file: File) -> None:
+        """`absorb`, for a file that the caller has hashed."""
+        if not self.holds(file):
+            self.blobs.mkdir(parents=True, exist_ok=True)
+            path.chmod(0o444)
+            self.hashes.note(path.replace(self.blobs / file.digest), file.digest)
+
+    def put(self, data: bytes) -> File:
+        file = File(xxhash.xxh3_128_hexdigest(data), len(data), hashlib.sha256(data).hexdigest())
+        if not self.holds(file):
+            with self.private_folder(file.digest) as folder:
+                (folder / "blob").write_bytes(data)
+                self.absorb(folder / "blob")
+        return file
+
+    def commit(self, key: str, record: Record, folder: Path) -> None:
+        """Publish a record whose blobs are in. `folder` is the key's private folder."""
+        self.lease.keep(key)
+        self.records.mkdir(parents=True, exist_ok=True)
+        (folder / "record").write_bytes(seal(json.dumps(record.to_json()).encode()))
+        (folder / "record").replace(self.records / key)
+
+    def forget(self, action: Action) -> None:
+        (self.records / action.key).unlink(missing_ok=True)
+        if memo := self.memo_folder(action):
+            shutil.rmtree(memo, ignore_errors=True)
+
+    def memo_folder(self, action: Action) -> Path | None:
+        if action.memo is None:
+            return None
+        return self.memos / digest_json([code_digest(), action.function, action.memo, dict(action.tools)])
+
+    def remember(self, key: Json, compute: Callable[[], Json], *, again: bool = False) -> Json:
+        name = digest_json([code_digest(), key])
+        if again or (data := self.notes.get(name)) is None:
+            self.on_news()
+            data = json.dumps(compute()).encode()
+            self.notes.put(name, data)
+        return json.loads(data)
+
+    @contextmanager
+    def private_folder(self, name: str) -> Iterator[Path]:
+        """An empty folder, while we alone hold the lock called `name`."""
+        ignore = self.root / FORMAT / ".gitignore"
+        with locked(self.tmp / f"{name}.lock"):
+            if not ignore.exists():
+                ignore.write_text("*\n")
+            folder = Path(tempfile.mkdtemp(prefix=f"{name}.", dir=self.tmp))
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def finish_sharing(self) -> None:
+        """Wait for the uploads, unless an exception such as Ctrl-C's is on its way up."""
+        for cache in self._caches():
+            if sys.exception():
+                cache.stop()
+            else:
+                cache.finish()
+                self.close()
+
+    def close(self) -> None:
+        """Keep what was learnt, and let a prune have what the run used. The store can be used again."""
+        if updated := self.hashes.updated():
+            self.notes.put("hashes", updated)
+        self.usage.save()
+        self.lease.end()
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Clear away what killed runs left."""
+        for entry in self.tmp.glob("*"):
+            with suppress(OSError), locked(self.tmp / f"{entry.name.partition('.')[0]}.lock", wait=False):
+                shutil.rmtree(entry, ignore_errors=True)
+
+    def _caches(self) -> "list[SharedCache]":
+        return list(dict.fromkeys(self.shared.values()))

@@ -1,0 +1,1 @@
+"""Runs each Action in a process of its own."""

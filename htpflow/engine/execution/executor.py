@@ -1,0 +1,112 @@
+"""Turns an Action into a Record in the store."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from htpflow.engine.action import Action, Failure, File, Record
+from htpflow.engine.cache.store import Store
+from htpflow.engine.execution.admission import Admission
+from htpflow.engine.execution.processes import Processes
+from htpflow.engine.settings import number_from_environment
+from htpflow.errors import InputError, ToolError
+
+_DEFAULT_TIMEOUT_S = 3600
+
+
+class Executed(NamedTuple):
+    """`ran` is false when the record turned up without the tool running."""
+
+    outcome: Record | Failure
+    ran: bool
+
+
+class Executor(Protocol):
+    def execute(self, action: Action, *, force: bool, confirm_inputs: Callable[[], None]) -> Executed:
+        """`confirm_inputs` raises if a user's file has changed. It is called before anything is published.
+
+        Raises Lost for an input that is nowhere to be had.
+        """
+
+    def close(self) -> None:
+        """End the tools that are running, and wait for the uploads to shared caches."""
+
+
+class LocalExecutor:
+    def __init__(self, store: Store, preload: Sequence[str] = ()) -> None:
+        self.processes = Processes(preload)
+        self._store = store
+        self._admission = Admission()
+        self._timeout_s = number_from_environment("HTPFLOW_TIMEOUT") or _DEFAULT_TIMEOUT_S
+
+    def execute(self, action: Action, *, force: bool, confirm_inputs: Callable[[], None]) -> Executed:
+        # Fetching a blob takes that blob's lock, so it comes before the key's.
+        inputs = {name: self._store.path(file).absolute() for name, file in action.inputs.items()}
+        with self._store.private_folder(action.key) as folder:
+            # Another run may have made it while we waited for the key's lock.
+            if not force and (record := self._store.find(action.key)):
+                return Executed(record, ran=False)
+            self._lay_out(action, inputs, folder, force)
+            outcome = self._call(action, folder)
+            confirm_inputs()
+            if isinstance(outcome, Record):
+                self._store.commit(action.key, outcome, folder)
+            return Executed(outcome, ran=True)
+
+    def close(self) -> None:
+        self.processes.close()
+        self._store.finish_sharing()
+
+    def _lay_out(self, action: Action, inputs: Mapping[str, Path], folder: Path, force: bool) -> None:
+        (folder / "work" / "scratch").mkdir(parents=True)
+        (folder / "log").touch()
+        for name, path in inputs.items():
+            _link(path, _inside(folder / "work", name))
+        memo = self._store.memo_folder(action)
+        if memo and force:
+            shutil.rmtree(memo, ignore_errors=True)
+        # Sorted, because the key does not depend on the order of a mapping, so the result must not.
+        arguments = json.loads(json.dumps({**action.params, **action.extras}, sort_keys=True))
+        call = {"function": action.function, "arguments": arguments, "memo": memo and str(memo)}
+        (folder / "call.json").write_text(json.dumps(call))
+
+    def _call(self, action: Action, folder: Path) -> Record | Failure:
+        try:
+            with self._admission.admit(action):
+                self.processes.call(folder, self._timeout_s)
+            if not (folder / "result.json").exists():
+                raise ToolError("the tool exited without a result.")
+        except ToolError as error:
+            return Failure(error, self._log(folder))
+        result, log = json.loads((folder / "result.json").read_bytes()), self._log(folder)
+        if "error" in result:
+            return Failure((InputError if result["bad_input"] else ToolError)(result["error"]), log)
+        outputs = {name: self._store.absorb(path) for name, path in _outputs(action, folder / "work")}
+        return Record(outputs, result["evidence"], log)
+
+    def _log(self, folder: Path) -> File:
+        return self._store.absorb(folder / "log")
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise InputError(f"{name} lies outside the folder of the file that names it. Move it inside.")
+    return folder / name
+
+
+def _link(target: Path, link: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        link.symlink_to(target)
+    except OSError:  # Windows, without the privilege
+        shutil.copyfile(target, link)
+
+
+def _outputs(action: Action, work: Path) -> list[tuple[str, Path]]:
+    shutil.rmtree(work / "scratch", ignore_errors=True)
+    paths = (Path(folder, name) for folder, _, names in os.walk(work) for name in names)
+    named = ((path.relative_to(work).as_posix(), path) for path in paths if not path.is_symlink())
+    return sorted(entry for entry in named if entry[0] not in action.inputs)

@@ -1,1 +1,0 @@
-"""ONNX alone: loading, static shapes, rewrites and splitting."""

@@ -1,0 +1,1 @@
+"""The float model: loading, static shapes, import passes and splitting."""

@@ -1,0 +1,94 @@
+"""Writes a rule's replacement, named after the node that it replaces."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from htpflow.model.external_data import Spill
+from htpflow.model.passes.outcome import Outcome
+from htpflow.model.tensors import Array, from_array
+from htpflow.model.topology import fresh_name
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What all the rewrites of one model share."""
+
+    spill: Spill
+    outcome: Outcome
+    node_names: set[str]
+    tensor_names: set[str]
+
+
+class Builder:
+    """`op.Add(x, 1.0)` adds a node. Numbers, lists and arrays become float32 or int64 constants.
+
+    New names are the replaced node's, plus a label: the operator's name unless `label=` gives one. So they
+    are the same in every graph of a model, and edits elsewhere do not move them. `name=` sets a node's name.
+    """
+
+    def __init__(self, root: ir.Node, workspace: Workspace) -> None:
+        self._root, self._workspace = root, workspace
+        self.nodes: list[ir.Node] = []
+        self.constants: list[ir.Value] = []
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        return partial(self.node, op_type)
+
+    def node(
+        self, op_type: str, *operands: Any, label: str = "", name: str | None = None, **attributes: Any
+    ) -> ir.Value:
+        label = label or op_type
+        values = [
+            each if each is None or isinstance(each, ir.Value) else self.constant(each, f"{label}_{index}")
+            for index, each in enumerate(operands)
+        ]
+        while values[-1] is None:
+            values.pop()
+        name = name or fresh_name(f"{self._root.name}/{label}", self._workspace.node_names)
+        self.nodes.append(ir.node(op_type, values, attributes, name=name))
+        output = self.nodes[-1].outputs[0]
+        output.name = self._tensor_name(label)
+        return output
+
+    def constant(self, data: Any, label: str) -> ir.Value:
+        array = np.asarray(data)
+        value = ir.Value(name=self._tensor_name(f"{label}_const"))
+        self._fill(value, array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False))
+        self.constants.append(value)
+        return value
+
+    def changed(self, weight: ir.Value, array: Array) -> ir.Value:
+        """`weight` with new values. It keeps its name unless another node needs the old ones.
+
+        This edits the graph, so the rule may not decline afterwards.
+        """
+        if len(weight.uses()) > 1 or weight.is_graph_output():
+            return self.constant(array, str(weight.name))
+        self._fill(weight, array.astype(np.float32, copy=False))
+        self._workspace.outcome.changed_weights.add(str(weight.name))
+        return weight
+
+    def reshape(self, x: ir.Value, shape: Sequence[int], label: str = "") -> ir.Value:
+        output = self.node("Reshape", x, np.array(shape, np.int64), label=label)
+        output.shape, output.type = ir.Shape(shape), x.type
+        return output
+
+    def slice(self, x: ir.Value, start: int, end: int, *, step: int = 1, label: str = "") -> ir.Value:
+        """Along the last axis."""
+        return self.node("Slice", x, [start], [end], [-1], [step], label=label)
+
+    def _fill(self, value: ir.Value, array: Array) -> None:
+        tensor = ir.serde.deserialize_tensor(self._workspace.spill.place(from_array(str(value.name), array)))
+        value.const_value, value.type, value.shape = (
+            tensor,
+            ir.TensorType(tensor.dtype),
+            ir.Shape(array.shape),
+        )
+
+    def _tensor_name(self, label: str) -> str:
+        return fresh_name(f"{self._root.outputs[0].name}/{label}", self._workspace.tensor_names)

@@ -1,0 +1,63 @@
+"""Gelu, spelt out with Erf or Tanh, to one node. HTP has no integer Erf, and x cubed wastes a range."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from htpflow.model.passes.builder import Builder
+from htpflow.model.passes.rule import Pattern, Replacement, Rule, require, require_near, shape
+
+_CUBES: tuple[Pattern, ...] = (
+    lambda op, x: op.Pow(x, 3.0),
+    lambda op, x: op.Mul(op.Mul(x, x), x),
+    lambda op, x: op.Mul(x, op.Mul(x, x)),
+)
+# Exporters group the three factors in every way.
+_GROUPINGS: tuple[Pattern, ...] = (
+    lambda op, x, gate, half: op.Mul(op.Mul(x, gate), half),
+    lambda op, x, gate, half: op.Mul(op.Mul(gate, x), half),
+    lambda op, x, gate, half: op.Mul(op.Mul(x, half), gate),
+    lambda op, x, gate, half: op.Mul(gate, op.Mul(x, half)),
+    lambda op, x, gate, half: op.Mul(op.Mul(gate, half), x),
+    lambda op, x, gate, half: op.Mul(x, op.Mul(gate, half)),
+)
+
+
+def _patterns(group: Pattern) -> Iterator[Pattern]:
+    yield lambda op, x, half, one, root: group(op, x, op.Add(op.Erf(op.Div(x, root)), one), half)
+    yield lambda op, x, half, one, inverse: group(op, x, op.Add(op.Erf(op.Mul(x, inverse)), one), half)
+    for cube in _CUBES:
+        yield _with_tanh(group, cube)
+
+
+def _with_tanh(group: Pattern, cube: Pattern) -> Pattern:
+    def pattern(op: Any, x: Any, half: Any, one: Any, cubic: Any, slope: Any) -> Any:
+        inner = op.Mul(op.Add(x, op.Mul(cube(op, x), cubic)), slope)
+        return group(op, x, op.Add(op.Tanh(inner), one), half)
+
+    return pattern
+
+
+_CONSTANTS = {
+    "half": 0.5,
+    "one": 1.0,
+    "root": math.sqrt(2),
+    "inverse": math.sqrt(0.5),
+    "cubic": 0.044715,
+    "slope": math.sqrt(2 / math.pi),
+}
+
+
+class GeluFusion(Rule):
+    def patterns(self) -> list[Pattern]:
+        return [pattern for group in _GROUPINGS for pattern in _patterns(group)]
+
+    def rewrite(self, op: Builder, node: ir.Node, x: ir.Value, **constants: ir.Value) -> Replacement:
+        require_near(*((value, _CONSTANTS[name]) for name, value in constants.items()))
+        require(shape(x) == shape(node.outputs[0]))
+        return [op.Gelu(x, approximate="tanh" if "cubic" in constants else "none")]
+
+
+RULE = GeluFusion

@@ -1,0 +1,47 @@
+"""MatMulNBits to MatMul with float weights, which the encodings then quantize as the spec asks."""
+
+import numpy as np
+import onnx_ir as ir
+
+from htpflow.model.passes.builder import Builder
+from htpflow.model.passes.rule import (
+    Pattern,
+    Replacement,
+    Rule,
+    attribute,
+    constant,
+    contrib_node,
+    inputs,
+    require,
+)
+from htpflow.model.tensors import Array
+
+
+class MatMulNBits(Rule):
+    def patterns(self) -> list[Pattern]:
+        return contrib_node("MatMulNBits")
+
+    def rewrite(self, op: Builder, node: ir.Node) -> Replacement:
+        x, packed, scales, zero_points, group_index, bias = inputs(node, 6)
+        rows, columns, block = (attribute(node, name) for name in ("K", "N", "block_size"))
+        bits = attribute(node, "bits", 4)
+        require(bits in (2, 4, 8), f"{bits}-bit weights are not supported")
+        groups = np.arange(rows) // block if group_index is None else constant(group_index)[:rows]
+        zeros: Array | int = 1 << (bits - 1)
+        if zero_points is not None:
+            given = constant(zero_points).reshape(columns, -1)
+            zeros = (_unpack(given, bits) if given.dtype == np.uint8 else given)[:, groups]
+        levels = _unpack(constant(packed).reshape(columns, -1), bits)[:, :rows].astype(np.float32)
+        weight = (levels - zeros) * constant(scales).reshape(columns, -1)[:, groups]
+        y = op.MatMul(x, op.changed(packed, weight.T), name=node.name)
+        return [y if bias is None else op.Add(y, bias)]
+
+
+def _unpack(packed: Array, bits: int) -> Array:
+    """The low bits of each byte come first."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    levels: Array = (packed[..., None] >> shifts) & ((1 << bits) - 1)
+    return levels.reshape(len(packed), -1)
+
+
+RULE = MatMulNBits

@@ -1,0 +1,111 @@
+"""Weights as numpy arrays, and models as files. Like `proto`, this does without `import onnx`."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from htpflow.errors import InputError
+from htpflow.model.proto import all_tensors, pb
+
+Array = NDArray[Any]
+
+_T = pb.TensorProto
+DTYPES: dict[int, np.dtype[Any]] = {
+    code: np.dtype(name)
+    for code, name in {
+        _T.FLOAT: "float32", _T.FLOAT16: "float16", _T.DOUBLE: "float64", _T.BOOL: "bool",
+        _T.INT8: "int8", _T.INT16: "int16", _T.INT32: "int32", _T.INT64: "int64",
+        _T.UINT8: "uint8", _T.UINT16: "uint16", _T.UINT32: "uint32", _T.UINT64: "uint64",
+    }.items()
+}  # fmt: skip
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+# Above this, weights go in a file of their own, which later stages map instead of parsing.
+MAX_INLINE_BYTES = 64_000_000
+# Shape inference reads small constants, and it cannot see external ones.
+MIN_EXTERNAL_BYTES = 1024
+_ALIGNMENT = 64
+
+
+def to_array(tensor: pb.TensorProto, folder: Path = Path()) -> Array:
+    """A read-only array. External bytes are mapped from `folder`. 4-bit values come as 8-bit ones."""
+    shape = tuple(tensor.dims)
+    data = raw_bytes(tensor, folder)
+    if len(data) and tensor.data_type in DTYPES:
+        return np.frombuffer(data, DTYPES[tensor.data_type]).reshape(shape)
+    if len(data) and tensor.data_type in (_T.INT4, _T.UINT4):
+        packed = np.frombuffer(data, np.int8 if tensor.data_type == _T.INT4 else np.uint8)
+        return np.stack([packed << 4 >> 4, packed >> 4], axis=-1).ravel()[: math.prod(shape)].reshape(shape)
+
+    from onnx import numpy_helper  # Typed fields and rare types are worth the slow import.
+
+    inline = _T(data_type=tensor.data_type, dims=shape, raw_data=bytes(data)) if len(data) else tensor
+    array = numpy_helper.to_array(inline)
+    widened = {_T.INT4: "int8", _T.UINT4: "uint8"}.get(tensor.data_type)  # type: ignore[call-overload]
+    return array.astype(widened) if widened else array
+
+
+def from_array(name: str, array: Array, *, four_bit: bool = False) -> pb.TensorProto:
+    """With `four_bit`, int8 or uint8 values are packed two to a byte."""
+    tensor, data = without_data(name, array, four_bit=four_bit)
+    tensor.raw_data = data.tobytes()
+    return tensor
+
+
+def without_data(name: str, array: Array, *, four_bit: bool = False) -> tuple[pb.TensorProto, Array]:
+    """`from_array`, with the raw data beside the tensor."""
+    if not four_bit:
+        return _T(name=name, data_type=CODES[array.dtype], dims=array.shape), np.ascontiguousarray(array)
+    nibbles = np.pad(array.ravel().view(np.uint8), (0, array.size % 2))
+    packed = (nibbles[0::2] & 0x0F) | (nibbles[1::2] << 4)
+    code = _T.INT4 if array.dtype == np.int8 else _T.UINT4
+    return _T(name=name, data_type=code, dims=array.shape), packed
+
+
+def raw_bytes(tensor: pb.TensorProto, folder: Path = Path()) -> bytes | memoryview:
+    """Empty for a tensor that keeps its values in a typed field."""
+    if tensor.data_location != _T.EXTERNAL:
+        return tensor.raw_data
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    path, offset = folder / place["location"], int(place.get("offset", 0))
+    available = path.stat().st_size - offset
+    length = int(place.get("length", available))
+    if not 0 <= length <= available:
+        raise InputError(f"{place['location']} ends before the weights of {tensor.name}. Export it again.")
+    # Given a Path, memmap resolves it, which takes longer than mapping.
+    return np.memmap(str(path), np.uint8, "r", offset, (length,)).data if length else b""
+
+
+def write_model(model: pb.ModelProto, path: Path, folder: Path = Path()) -> None:
+    """Write `path`, and `<path>.data` for a large model. `folder` holds its present external weights.
+
+    The bytes depend on the weights alone, not on where they were kept. `model` then refers to the new files.
+    """
+    tensors = [(tensor, len(raw_bytes(tensor, folder))) for tensor in all_tensors(model.graph)]
+    large = sum(size for _, size in tensors) > MAX_INLINE_BYTES
+    data_path = path.with_name(f"{path.name}.data")
+    for tensor, size in tensors:
+        if large and size >= MIN_EXTERNAL_BYTES:
+            append_external(tensor, raw_bytes(tensor, folder), data_path, data_path.name)
+        else:
+            if tensor.data_location == _T.EXTERNAL:
+                tensor.raw_data = bytes(raw_bytes(tensor, folder))
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    path.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def append_external(tensor: pb.TensorProto, data: bytes | memoryview, path: Path, location: str) -> None:
+    """Add `data` to the file at `path`, which `tensor` then refers to as `location`."""
+    with path.open("ab") as stream:
+        stream.write(bytes(-stream.tell() % _ALIGNMENT))
+        place = {"location": location, "offset": stream.tell(), "length": len(data)}
+        stream.write(data)
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = _T.EXTERNAL
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=str(value))

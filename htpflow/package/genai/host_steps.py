@@ -1,0 +1,73 @@
+"""Two small CPU models that join GenAI's buffers to the compiled graphs, before and after their parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from htpflow.model.proto import pb
+from htpflow.model.tensors import CODES
+from htpflow.package.genai.decoder import KINDS, Decoder
+from htpflow.toolchains.evidence import Tensor
+
+CACHE = "genai_cache.%d.{kind}"
+FLOAT_LOGITS = "genai_logits"
+_SLOT_AXIS = 2
+
+
+@dataclass(frozen=True)
+class HostStep:
+    graph: pb.GraphProto
+
+    @property
+    def file(self) -> str:
+        return f"{self.graph.name}.onnx"
+
+    @property
+    def model(self) -> bytes:
+        opsets = [helper.make_opsetid("", 21)]
+        model = helper.make_model(self.graph, opset_imports=opsets, ir_version=10, producer_name="htpflow")
+        return model.SerializeToString(deterministic=True)
+
+
+def host_steps(decoder: Decoder) -> tuple[HostStep, HostStep]:
+    return HostStep(_slide(decoder)), HostStep(_float_logits(decoder.tensor("logits")))
+
+
+def _slide(decoder: Decoder) -> pb.GraphProto:
+    """GenAI keeps each present output. Without a slot at its start for each new token, it is the past."""
+    tokens = decoder.tensor("input_ids")
+    buffers = [CACHE.format(kind=kind) % layer for layer in decoder.layers for kind in KINDS]
+    nodes = [helper.make_node("Shape", [tokens["name"]], ["new_tokens"], start=1)]
+    inputs, outputs = [_value(tokens["name"], tokens["dtype"], [1, "tokens"])], []
+    for buffer, past in zip(buffers, decoder.caches("past"), strict=True):
+        batch, heads, _, size = past["shape"]
+        nodes.append(helper.make_node("Slice", [buffer, "new_tokens", "slots", "slot_axis"], [past["name"]]))
+        inputs.append(_value(buffer, past["dtype"], [batch, heads, decoder.slots, size]))
+        outputs.append(_value(past["name"], past["dtype"], [batch, heads, "past", size]))
+    constants = [_constant("slots", [decoder.slots], "int64"), _constant("slot_axis", [_SLOT_AXIS], "int64")]
+    return helper.make_graph(nodes, "genai_slide", inputs, outputs, constants)
+
+
+def _float_logits(logits: Tensor) -> pb.GraphProto:
+    """GenAI samples from floats only."""
+    name, shape = logits["name"], (1, "tokens", logits["shape"][-1])
+    if logits["scale"] is None or logits["offset"] is None:
+        node, constants = helper.make_node("Cast", [name], [FLOAT_LOGITS], to=pb.TensorProto.FLOAT), []
+    else:
+        node = helper.make_node("DequantizeLinear", [name, "scale", "zero_point"], [FLOAT_LOGITS])
+        constants = [
+            _constant("scale", logits["scale"], "float32"),
+            _constant("zero_point", -logits["offset"], logits["dtype"]),
+        ]
+    inputs, outputs = [_value(name, logits["dtype"], shape)], [_value(FLOAT_LOGITS, "float32", shape)]
+    return helper.make_graph([node], FLOAT_LOGITS, inputs, outputs, constants)
+
+
+def _value(name: str, dtype: str, shape: Sequence[int | str]) -> pb.ValueInfoProto:
+    return helper.make_tensor_value_info(name, CODES[np.dtype(dtype)], shape)
+
+
+def _constant(name: str, value: object, dtype: str) -> pb.TensorProto:
+    return numpy_helper.from_array(np.array(value, dtype), name)

@@ -1,0 +1,81 @@
+"""One package: its files, and the manifest that vouches for them."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from htpflow.engine.action import Json
+from htpflow.engine.digests import sha256_of
+from htpflow.engine.outputs import MANIFEST
+from htpflow.engine.result import Result
+from htpflow.engine.task import Job
+from htpflow.errors import ToolError
+from htpflow.package.folder import replacing
+from htpflow.package.genai import genai_files
+from htpflow.package.graphs import Choice, ShippedGraph, shipped_graphs
+from htpflow.package.libraries import libraries
+from htpflow.package.loading import try_wrappers
+from htpflow.runs.manifest import manifest
+from htpflow.runs.run import Run
+from htpflow.text import json_bytes
+from htpflow.toolchains.artifacts.epcontext import wrapper
+
+Contents = dict[str, bytes | Path]
+
+
+@dataclass(frozen=True)
+class Package:
+    """`sizes` is by file name. `notes` say what was tried, and what is left to the user."""
+
+    sizes: Mapping[str, int]
+    notes: Sequence[str]
+
+
+def write_package(run: Run, results: Sequence[Result], choice: Choice, folder: Path) -> Package:
+    """`results` are those of a whole build with no failure."""
+    job, pipeline = run.job(choice.pipeline), choice.pipeline
+    graphs = shipped_graphs(job, choice)
+    contents, notes = _contents(job, choice, graphs)
+    own = [result for result in results if result.task.group == pipeline.name]
+    built = manifest(pipeline, own, run.session)
+    with replacing(folder) as new:
+        entries = {name: _write(new / name, content) for name, content in sorted(contents.items())}
+        package = {"socs": [target.soc.name for target in choice.targets], "fcb": choice.fcb}
+        listed = {"package": package, "deliverables": _deliverables(entries, graphs, built)}
+        _write(new / MANIFEST, json_bytes(built | listed))
+    return Package({name: entry["size"] for name, entry in entries.items()}, notes)
+
+
+def _contents(job: Job, choice: Choice, graphs: Sequence[ShippedGraph]) -> tuple[Contents, list[str]]:
+    wrappers = {g.wrapper: wrapper(g.io, g.name, g.artifact.name, multi_soc=choice.fcb) for g in graphs}
+    listed, copies, about_libraries = libraries(choice, graphs[0].artifact)
+    contents: Contents = {**wrappers, **copies, "libraries.json": json_bytes(listed)}
+    for graph in graphs:
+        contents[graph.artifact.name] = job.path(graph.artifact.file)
+        contents[graph.io_file] = json_bytes({"schema": 1, **graph.io})
+    genai, about_genai = ({}, []) if choice.pipeline.genai is None else genai_files(job, choice, graphs)
+    return contents | genai, [try_wrappers(job, choice, graphs, wrappers), about_libraries, *about_genai]
+
+
+def _write(path: Path, content: bytes | Path) -> Json:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        shutil.copyfile(content, path)
+    return {"sha256": sha256_of(path), "size": path.stat().st_size}
+
+
+def _deliverables(entries: Mapping[str, Json], graphs: Sequence[ShippedGraph], built: Json) -> list[Json]:
+    """The artifacts keep their origin from the build's manifest. All else is made from them, here."""
+    tasks = {graph.artifact.name: graph.artifact.task for graph in graphs}
+    made = {(each["task"], each["sha256"]): each for each in built["deliverables"]}
+    packaged = {"task": f"{built['pipeline']}:package", "inputs": list(tasks.values()), "tools": {}}
+    listed = []
+    for name, entry in entries.items():
+        origin = made.get((tasks[name], entry["sha256"])) if name in tasks else packaged | {"measured": False}
+        if origin is None:
+            raise ToolError(f"the copy of {name} differs from what was built. Check the disk, and run again.")
+        listed.append({"path": name} | entry | origin | {"path": name})
+    return listed

@@ -1,0 +1,1 @@
+"""From the float model to the QDQ model: calibration, encodings and the HTP passes."""

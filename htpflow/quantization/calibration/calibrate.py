@@ -1,0 +1,136 @@
+"""The calibrate stage's Action: run the float model on each sample, and write ranges.json."""
+
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from htpflow.data.samples import Sample, read_samples
+from htpflow.engine.cache.memo import Memo
+from htpflow.errors import InputError
+from htpflow.model.masks import MASK_MAGNITUDE, is_masked
+from htpflow.model.runtime import open_session
+from htpflow.model.tensors import DTYPES
+from htpflow.quantization.calibration.ranges import Ranges, sketch_weights, write_ranges
+from htpflow.quantization.calibration.statistics import Statistics, measure
+from htpflow.quantization.formats.qdq_import import load
+from htpflow.quantization.graph import Network, read_network
+
+_MODEL = Path("model.onnx")
+# Samples run side by side while their activations fit in this.
+_ACTIVATION_BUDGET_BYTES = 320_000_000
+
+
+def calibrate(
+    data: Mapping[str, Any], method: str, percentile: float, names: Mapping[str, str], memo: Memo
+) -> dict[str, Any]:
+    network, _ = load(_MODEL)
+    meter = _Meter(network, memo, histograms=method != "minmax")
+    total, count = None, 0
+    for statistics in meter.measure_all(read_samples(data, names, meter.inputs)):
+        total, count = total.merged(statistics) if total else statistics, count + 1
+    if total is None:
+        raise InputError(f"{names['']} holds no samples.")
+
+    finite = [math.isfinite(low) and math.isfinite(high) for low, high in total.extremes]
+    ranges = {name: total.range(n, method, percentile) for n, name in enumerate(meter.tensors) if finite[n]}
+    write_ranges(Path("ranges.json"), Ranges(ranges, sketch_weights(network)), method, count)
+    extremes = dict(zip(meter.tensors, total.extremes.tolist(), strict=True))
+    return {
+        "samples": count,
+        "tensors": len(meter.tensors),
+        "not_finite": [name for name in meter.tensors if name not in ranges],
+        "constant_inputs": [
+            name for name in network.inputs if name in ranges and len(set(extremes[name])) == 1
+        ],
+        "inputs": len(network.inputs),
+        "sentinels": _sentinels(network, extremes),
+    }
+
+
+class _Meter:
+    """Each sample runs on one thread, so that no result depends on the number of cores."""
+
+    def __init__(self, network: Network, memo: Memo, *, histograms: bool) -> None:
+        self.memo, self.histograms = memo, histograms
+        self.source = source = read_network(_MODEL)
+        self.tensors = [name for name in network.activations if source.is_float(name)]
+        self.inputs = [
+            {
+                "name": name,
+                "dtype": DTYPES[source.types[name].code].name,
+                "shape": list(source.types[name].shape),
+            }
+            for name in source.inputs
+        ]
+        self._opening = threading.Lock()
+
+    def measure_all(self, samples: Iterator[Sample]) -> Iterator[Statistics]:
+        # Decoded in this thread: numpy parses its headers with `ast`, which is not thread-safe in 3.11.
+        return map(Statistics.from_bytes, self._encoded(samples))
+
+    def _encoded(self, samples: Iterator[Sample]) -> Iterator[bytes]:
+        size = 4 * sum(math.prod(self.source.types[name].shape) for name in self.tensors)
+        threads = max(1, min(os.cpu_count() or 1, _ACTIVATION_BUDGET_BYTES // max(size, 1)))
+        with ThreadPoolExecutor(threads) as pool:
+            running: deque[Future[bytes]] = deque()
+            for sample in samples:
+                running.append(pool.submit(self._remembered, sample))
+                if len(running) > threads:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)
+
+    def _remembered(self, sample: Sample) -> bytes:
+        hasher = xxhash.xxh3_128(b"histograms" if self.histograms else b"extremes")
+        for array in sample.arrays.values():
+            hasher.update(array.tobytes())
+        if stored := self.memo.get(hasher.hexdigest()):
+            return stored
+        statistics = measure(self._run(sample), histograms=self.histograms).to_bytes()
+        self.memo.put(hasher.hexdigest(), statistics)
+        return statistics
+
+    def _run(self, sample: Sample) -> Sequence[Any]:
+        computed = [name for name in self.tensors if name not in sample.arrays]
+        try:
+            with self._opening:
+                session = self._session
+            results = session.run(computed, dict(sample.arrays)) if computed else []
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            reason = str(error).strip().splitlines()[-1].rpartition("Status Message: ")[2]
+            raise InputError(f"the model does not run on a sample of {sample.origin}: {reason}") from None
+        values = {**sample.arrays, **dict(zip(computed, results, strict=True))}
+        return [values[name] for name in self.tensors]
+
+    @cached_property
+    def _session(self) -> Any:
+        outputs = [name for name in self.tensors if name not in self.source.inputs]
+        return open_session(self.source.model, extra_outputs=outputs)
+
+
+def _sentinels(network: Network, extremes: Mapping[str, list[float]]) -> dict[str, dict[str, Any]]:
+    """Each constant or input that stands for minus infinity, with the tensors whose range it rules."""
+    cause: dict[str, str] = {}
+    found: dict[str, dict[str, Any]] = {}
+    for name, (low, high) in extremes.items():
+        if not is_masked(low, high):
+            continue
+        sources = network.producers[name].input if name in network.producers else ()
+        inherited = [cause[source] for source in sources if source in cause]
+        constants = [
+            source
+            for source in sources
+            if source in network.parameters and np.abs(network.value(source)).max(initial=0) >= MASK_MAGNITUDE
+        ]
+        if origins := inherited or constants or ([name] if name in network.inputs else []):
+            cause[name] = origins[0]
+            found.setdefault(origins[0], {"value": f"{low:.3g}", "tensors": []})["tensors"].append(name)
+    return found

@@ -1,0 +1,163 @@
+"""The one Encoding type that every format, calibration and override becomes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from htpflow.model.tensors import Array
+
+Span = tuple[float, float]
+
+# A tensor that was zero in every sample still needs a scale.
+_NARROWEST_SPAN = 1e-4
+_CHUNK_ELEMENTS = 1 << 17
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """real = scale * (q + offset), with q from 0 to 2^bits - 1, as in QNN. So an offset is never positive.
+
+    Attributes:
+        scale: float32. Of shape () per tensor, (channels,) per channel, (channels, blocks) per block.
+        offset: int64, of the same shape.
+        symmetric: Whether it was declared so. That changes no value, and no comparison.
+        axis: The channel axis. Blocks run along the other one of the first two axes.
+        signed: Whether q is stored less half its range. The node that reads it decides that, never a file.
+    """
+
+    bits: int
+    scale: Array
+    offset: Array
+    symmetric: bool = False
+    axis: int | None = None
+    block_size: int | None = None
+    signed: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Encoding) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        return self.bits, self.scale.tobytes(), self.offset.tobytes(), self.axis, self.block_size, self.signed
+
+    @property
+    def is_float(self) -> bool:
+        return not self.scale.size
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.scale.ndim == 0
+
+    @property
+    def steps(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def centred(self) -> bool:
+        """Whether it is the signed grid with no zero point."""
+        return bool(np.all(self.offset == centre(self.bits)))
+
+    @property
+    def dtype(self) -> str:
+        """Of the stored integers, before any are packed."""
+        return f"{'int' if self.signed else 'uint'}{max(self.bits, 8)}"
+
+    @property
+    def zero_point(self) -> Array:
+        return np.asarray((centre(self.bits) if self.signed else 0) - self.offset, self.dtype)
+
+    @property
+    def span(self) -> Span:
+        scale = self.scale.astype(np.float64)
+        return float((scale * self.offset).min()), float((scale * (self.offset + self.steps)).max())
+
+    def widened(self, bits: int) -> "Encoding":
+        """The same span in more bits. Every old step lies on a new one, so nothing is lost."""
+        if bits <= self.bits:
+            return self
+        factor = ((1 << bits) - 1) // self.steps
+        return affine(bits, self.scale / np.float32(factor), self.offset * factor)
+
+    def quantize(self, values: Array) -> Array:
+        grouped, scale, zero_point = self._aligned(values)
+        lowest = centre(self.bits) if self.signed else 0
+        result = np.empty(grouped.shape, self.dtype)
+        # A few rows at a time stay in the CPU's cache, and a large weight is never copied whole.
+        rows = max(1, _CHUNK_ELEMENTS * len(grouped) // max(grouped.size, 1))
+        for start in range(0, len(grouped), rows):
+            part = slice(start, start + rows)
+            own = part if len(scale) > 1 else slice(None)
+            with np.errstate(over="ignore"):
+                steps = np.divide(grouped[part], scale[own], dtype=np.float32)
+            np.rint(steps, out=steps)
+            if zero_point[own].any():
+                steps += zero_point[own]
+            result[part] = np.clip(steps, lowest, lowest + self.steps, out=steps)
+        return result.reshape(values.shape)
+
+    def dequantize(self, steps: Array) -> Array:
+        grouped, scale, zero_point = self._aligned(steps)
+        values = grouped.astype(np.float32)
+        values -= zero_point
+        values *= scale
+        return values.reshape(steps.shape)
+
+    def rounded(self, values: Array) -> Array:
+        """What is left of `values` after quantization."""
+        return self.dequantize(self.quantize(values))
+
+    def _aligned(self, values: Array) -> tuple[Array, Array, Array]:
+        """Values, scale and zero point, in shapes that broadcast."""
+        scale, zero_point = self.scale, self.zero_point.astype(np.float32)
+        if self.axis is None:
+            return values.reshape(-1), scale.reshape(1), zero_point.reshape(1)
+        if self.block_size is None:
+            shape = [-1 if axis == self.axis else 1 for axis in range(values.ndim)]
+            return values, scale.reshape(shape), zero_point.reshape(shape)
+        channels, blocks = scale.shape
+        if self.axis == 0:
+            return values.reshape(channels, blocks, -1), scale[..., None], zero_point[..., None]
+        return values.reshape(blocks, -1, channels), scale.T[:, None], zero_point.T[:, None]
+
+
+FLOAT = Encoding(16, np.empty(0, np.float32), np.empty(0, np.int64))
+
+
+def centre(bits: int) -> int:
+    """The offset of a symmetric encoding."""
+    return -(1 << (bits - 1))
+
+
+def affine(bits: int, scale: Any, offset: Any, **layout: Any) -> Encoding:
+    """An Encoding from plain numbers. One offset serves all scales."""
+    scales = np.asarray(scale, np.float32)
+    return Encoding(bits, scales, np.broadcast_to(np.asarray(offset, np.int64), scales.shape), **layout)
+
+
+def covering(low: Any, high: Any, bits: int, *, symmetric: bool = False) -> Encoding:
+    """The finest encoding that holds zero and the values from `low` to `high`, which may be arrays."""
+    low, high = np.minimum(low, 0, dtype=np.float64), np.maximum(high, 0, dtype=np.float64)
+    high = np.where(high - low < np.finfo(np.float32).tiny * (1 << bits), _NARROWEST_SPAN, high)
+    if symmetric:
+        half = -centre(bits)
+        return affine(bits, np.maximum(high / (half - 1), -low / half), -half, symmetric=True)
+    scale = (high - low) / ((1 << bits) - 1)
+    return affine(bits, scale, np.rint(low / scale))
+
+
+def covering_weight(
+    values: Array, bits: int, axis: int | None, block_size: int | None = None, *, symmetric: bool = True
+) -> Encoding:
+    """Per channel along `axis`, per block of each channel, or with no axis per tensor."""
+    if axis is None or (values.shape[axis] == 1 and not block_size):
+        return covering(values.min(initial=0), values.max(initial=0), bits, symmetric=symmetric)
+    groups = np.moveaxis(values, axis, 0)
+    if block_size:
+        groups = groups.reshape(len(groups), -1, block_size)
+    within = (2,) if block_size else tuple(range(1, groups.ndim))
+    encoding = covering(groups.min(within), groups.max(within), bits, symmetric=symmetric)
+    return replace(encoding, axis=axis, block_size=block_size)

@@ -1,0 +1,1 @@
+"""Files that carry encodings: AIMET's, QDQ models and htpflow's own."""

@@ -1,0 +1,1 @@
+"""The HTP passes, which edit the graph once its encodings are bound."""

@@ -1,0 +1,132 @@
+"""Checks on what a compiled artifact says of itself: its target, its inputs and outputs, its size."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from htpflow.checks import Check, failed, passed, skipped, warned
+from htpflow.spec.pipeline import Target
+from htpflow.spec.socs import soc_by_id
+from htpflow.text import byte_size, listing
+from htpflow.toolchains.evidence import NO_NODE, ContextInfo, Io, Refusal, Tensor
+from htpflow.toolchains.names import match_names
+
+
+def compiles(refusals: Sequence[Refusal], target: Target) -> Check:
+    soc = target.soc.name
+    if not refusals:
+        return passed("compiles", f"The compiler took every node for {soc}.")
+    sentences = (
+        f"{each['node'] or 'The graph'} does not compile for {soc}: {each['reason']}." for each in refusals
+    )
+    return failed("compiles", " ".join(sentences), [each["node"] or soc for each in refusals], soc=soc)
+
+
+def target_read_back(context: ContextInfo, target: Target) -> Check:
+    """The tools accept a misspelt option or an unknown SoC without a word, and compile for a default."""
+    soc, found_soc = target.soc, soc_by_id(context["soc_id"])
+    comparisons: list[tuple[str, object, object]] = [
+        ("SoC", found_soc.name if found_soc else f"id {context['soc_id']}", soc.name),
+        ("arch", f"v{context['arch']}", f"v{soc.arch}"),
+    ]
+    for graph in context["graphs"]:
+        comparisons += [
+            ("vtcm_mb", graph["vtcm_mb"], target.vtcm_mb),
+            ("optimization", graph["optimization"], target.optimization),
+            ("hvx_threads", graph["hvx_threads"], target.hvx_threads),
+            ("dlbc", graph["dlbc"], target.dlbc),
+        ]
+    wrong = {
+        what: f"{what} {found}, not {wanted}"
+        for what, found, wanted in comparisons
+        if wanted not in (None, found)
+    }
+    if wrong:
+        message = (
+            f"The context says {'; '.join(wrong.values())}. Check that this compiler supports {soc.name}."
+        )
+        return failed(
+            "target-read-back", f"{message[:-1]} with these options.", [soc.name], build=context["build"]
+        )
+    message = (
+        f"The context is for {soc.name}: v{soc.arch}, {target.vtcm_mb} MB of VTCM, by {context['build']}."
+    )
+    return passed("target-read-back", message, build=context["build"], arch=soc.arch, vtcm_mb=target.vtcm_mb)
+
+
+def io_as_declared(graphs: Iterable[tuple[Io, Io | None]]) -> Check:
+    """Each pair is a graph's declared inputs and outputs, and those read back from the artifact."""
+    faults: dict[str, str] = {}
+    unread: list[str] = []
+    for declared, found in graphs:
+        if found is None:
+            return skipped(
+                "io-as-declared", "This toolchain cannot list a DLC's tensors. The context's gate does."
+            )
+        unread += _compare(declared["inputs"], found["inputs"], faults)
+        faults |= dict.fromkeys(_compare(declared["outputs"], found["outputs"], faults), "is missing")
+    if faults:
+        told = listing((f"{name} {fault}" for name, fault in faults.items()), 3)
+        message = f"The compiled inputs and outputs differ from the model's: {told}."
+        return failed("io-as-declared", f"{message} Check their encodings and the spec's io.", faults)
+    if unread:
+        message = f"No node reads {listing(unread)}, so the compiled graph lacks it. Do not pass it."
+        return warned("io-as-declared", message, unread)
+    return passed(
+        "io-as-declared", "Inputs and outputs have the declared names, types, shapes and encodings."
+    )
+
+
+def context_size(size_bytes: int, constant_bytes: Iterable[Mapping[str, int]], max_mb: float | None) -> Check:
+    size = byte_size(size_bytes)
+    if max_mb is None or size_bytes <= max_mb * 1e6:
+        return passed("context-size", f"The context is {size}.", bytes=size_bytes)
+    shared: Counter[str] = Counter()
+    for graph in constant_bytes:
+        shared |= Counter(graph)
+    nodes = largest(shared)
+    blame = f" Most constants: {', '.join(nodes.values())}." if nodes else ""
+    return failed(
+        "context-size",
+        f"The context is {size}; gates.max_context_mb is {max_mb:g}.{blame} Use fewer bits, or `split`.",
+        nodes,
+        bytes=size_bytes,
+        max_context_mb=max_mb,
+    )
+
+
+def largest(bytes_by_node: Counter[str], limit: int = 5) -> dict[str, str]:
+    """Keys are a Check's subjects. Values are for its message: "fc (2.0 MB)"."""
+    ranked = [(node, size) for node, size in bytes_by_node.most_common(limit + 1) if node != NO_NODE]
+    return {node: f"{node} ({byte_size(size)})" for node, size in ranked[:limit]}
+
+
+def _compare(declared: Sequence[Tensor], found: Sequence[Tensor], faults: dict[str, str]) -> list[str]:
+    """Adds to `faults`, and returns the declared names that were not found."""
+    unclaimed = {tensor["name"]: tensor for tensor in found}
+    matches = match_names((tensor["name"] for tensor in declared), unclaimed)
+    for tensor in declared:
+        if tensor["name"] in matches and not _is_same(
+            tensor, actual := unclaimed.pop(matches[tensor["name"]])
+        ):
+            faults[tensor["name"]] = f"is {_described(actual)}, not {_described(tensor)}"
+    faults |= dict.fromkeys(unclaimed, "is not declared")
+    return [tensor["name"] for tensor in declared if tensor["name"] not in matches]
+
+
+def _is_same(declared: Tensor, found: Tensor) -> bool:
+    # QNN has no scalars: it gives them the shape [1].
+    if (declared["dtype"], declared["shape"] or [1]) != (found["dtype"], found["shape"] or [1]):
+        return False
+    if declared["scale"] is None or found["scale"] is None:
+        return declared["scale"] is None
+    return declared["offset"] == found["offset"] and math.isclose(
+        declared["scale"], found["scale"], rel_tol=1e-6
+    )
+
+
+def _described(tensor: Tensor) -> str:
+    encoding = (
+        "" if tensor["scale"] is None else f" with scale {tensor['scale']:.7g}, offset {tensor['offset']}"
+    )
+    return f"{tensor['dtype']} {tensor['shape']}{encoding}"

@@ -1,0 +1,163 @@
+"""The checks of the encodings stage that hold whatever the targets are."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from htpflow.checks import Check, failed, passed, warned
+from htpflow.spec.pipeline import EncodingOptions
+from htpflow.text import counted, listing
+
+Evidence = Mapping[str, Any]
+
+# Saving weights as float16 moves them by far less, and fine-tuning by more.
+_MATERIAL_DRIFT = 0.05
+
+
+def encoding_checks(evidence: Evidence, options: EncodingOptions) -> Iterator[Check]:
+    yield _coverage(evidence, options)
+    yield _bias_fits(evidence)
+    if evidence["file"]:
+        yield _names(evidence["file"], options.file)
+        yield _rewritten_weights(evidence["file"]["stale"], options.file)
+    if evidence["given"]:
+        yield _mask_ranges(evidence["stretched"])
+    if evidence["given"] and options.precision:
+        yield _precision(evidence["widths"], options.precision)
+    if evidence["pinned"]:
+        yield _pinned(evidence["pinned"], options.ranges)
+    if evidence["kv_pairs"]:
+        yield _kv(evidence)
+
+
+def _coverage(evidence: Evidence, options: EncodingOptions) -> Check:
+    missing, constants, expected = evidence["missing"], evidence["float_constants"], evidence["expected"]
+    present = expected - len(missing) - len(constants)
+    counts = {
+        "expected": expected,
+        "present": present,
+        "missing": expected - present,
+        "given": evidence["given"],
+    }
+    if missing:
+        if options.ranges:
+            remedy = "Run `htpflow freeze` again, or give each a range under encodings.overrides."
+        else:
+            remedy = (
+                "Add the entries to the export, give encodings.calibration to fill them, or give each a "
+                "range or float: true under encodings.overrides."
+            )
+        message = f"No encoding for {listing(missing)}: {present:,} of {expected:,} are present. {remedy}"
+        return failed("encoding-coverage", message, missing, **counts)
+    if constants:
+        message = (
+            f"The QDQ model leaves {listing(constants)} in float, so the op that reads it may run in float. "
+            "Give it bits under encodings.overrides."
+        )
+        return warned("encoding-coverage", message, constants, **counts)
+    return passed("encoding-coverage", f"{present:,} of {expected:,} encodings are present.", **counts)
+
+
+def _bias_fits(evidence: Evidence) -> Check:
+    overflows = evidence["overflows"]
+    if not overflows:
+        return passed("bias-fits-int32", f"Every bias fits int32, in {counted(evidence['biases'], 'node')}.")
+    faults = (
+        f"{found['bias']} of {node} needs {found['largest']:.2g} steps; the smallest safe scale of "
+        f"{found['weight']} is "
+        + listing(
+            (
+                f"{scale:g} in channel {channel}"
+                for channel, scale in zip(found["channels"], found["safe_scales"], strict=True)
+            ),
+            3,
+        )
+        for node, found in overflows.items()
+    )
+    message = (
+        f"A bias overflows int32: {listing(faults, 3)}. Raise those scales, or let calibration choose them."
+    )
+    subjects = [name for node, found in overflows.items() for name in (node, found["weight"], found["bias"])]
+    return failed("bias-fits-int32", message, subjects, nodes=overflows)
+
+
+def _names(file: Evidence, label: str | None) -> Check:
+    unknown, misfiled = file["unknown"], file["misfiled"]
+    sentences = [
+        f"{label} names {name!r}, which is no tensor of the model."
+        + (f" Did you mean {near!r}?" if near else "")
+        for name, near in file["nearest"].items()
+    ]
+    if more := len(unknown) - len(sentences):
+        sentences.append(f"{more:,} more are unknown. Export the encodings again from this model.")
+    for wrong, right in (("param", "activation"), ("activation", "param")):
+        if names := [name for name, section in misfiled.items() if section == f"{wrong}_encodings"]:
+            sentences.append(
+                f"{label} lists {listing(names)} under {wrong}_encodings. Move to {right}_encodings."
+            )
+    if sentences:
+        return failed("encoding-names", " ".join(sentences), [*unknown, *misfiled])
+    return passed("encoding-names", f"All {file['entries']:,} names in {label} are the model's.")
+
+
+def _rewritten_weights(stale: list[str], label: str | None) -> Check:
+    if not stale:
+        return passed("rewritten-weights", f"The weights are those that {label} encodes.")
+    message = (
+        f"The model stage changed the values of {listing(stale)}, so the scales in {label} were chosen anew. "
+        "To keep them, fold the model before its export, or switch that rule off under model.rewrites."
+    )
+    return warned("rewritten-weights", message, stale)
+
+
+def _mask_ranges(stretched: list[str]) -> Check:
+    if not stretched:
+        return passed("mask-encoding", "No given encoding is ruled by a mask's constant.")
+    message = (
+        f"The given encodings of {listing(stretched)} reach down to a mask's constant, which leaves few or "
+        "no steps for real values. Export with a mask of about -100, or override them with range: [-100, "
+        "max]."
+    )
+    return warned("mask-encoding", message, stretched)
+
+
+def _precision(widths: Mapping[str, int], precision: str) -> Check:
+    absent = [
+        asked
+        for asked in (precision[:2], precision[2:])
+        if asked not in widths and asked[0] in "".join(widths)
+    ]
+    if not absent:
+        return passed("precision-applied", f"The given encodings agree with {precision}.", widths=widths)
+    message = (
+        f"encodings.precision is {precision}, but no tensor is {' or '.join(absent)}: given encodings win, "
+        "and the precision only fills gaps. Remove it, or change widths under encodings.overrides."
+    )
+    return warned("precision-applied", message, widths=widths)
+
+
+def _pinned(fit: Evidence, label: str | None) -> Check:
+    moved = sorted(
+        (name for name, share in fit["drift"].items() if share > _MATERIAL_DRIFT),
+        key=lambda n: -fit["drift"][n],
+    )
+    faults = {
+        "it lacks": fit["missing"],
+        "the model no longer has": fit["unknown"],
+        "these weights moved since:": moved,
+    }
+    if found := [f"{what} {listing(names, 3)}" for what, names in faults.items() if names]:
+        message = f"{label} no longer fits the model: {'; '.join(found)}. Run `htpflow freeze` again."
+        return warned("pinned-ranges", message, [name for names in faults.values() for name in names])
+    return passed("pinned-ranges", f"{label} has the model's tensors, and no weight has moved materially.")
+
+
+def _kv(evidence: Evidence) -> Check:
+    if unequal := evidence["kv_unequal"]:
+        message = (
+            f"{listing(unequal)} and the present output that becomes it have different encodings, so the "
+            "cache would be misread. Give both the same, in the file or under encodings.overrides."
+        )
+        return failed("kv-encodings", message, unequal)
+    return passed(
+        "kv-encodings", f"Past and present agree in {counted(evidence['kv_pairs'], 'cache tensor')}."
+    )

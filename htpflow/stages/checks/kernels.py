@@ -1,0 +1,175 @@
+"""Checks on the kernels that the compiler chose. They see faults that leave the numbers right."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from htpflow.checks import Check, failed, passed, skipped, warned
+from htpflow.errors import did_you_mean
+from htpflow.spec.pipeline import Gates, Target
+from htpflow.stages.checks.context import largest
+from htpflow.text import byte_size, counted, listing
+from htpflow.toolchains.evidence import Lowering
+
+_FIRST_ARCH_THAT_PACKS = 73
+_TOLD = 3
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """One compiled graph. `source` is the convert stage's evidence."""
+
+    lowering: Lowering
+    source: Mapping[str, Any]
+
+    def unasked(self, by_node: Mapping[str, Mapping[str, int]], gates: Gates) -> dict[str, Mapping[str, int]]:
+        """Without the nodes that may run in floating point."""
+        if self.source["float_model"] or not by_node:
+            return {}
+        allowed = {*self.source["float_nodes"], *gates.allow_float}
+        return {node: kernels for node, kernels in by_node.items() if node not in allowed}
+
+
+def kernel_checks(graphs: Sequence[Lowered], target: Target, gates: Gates) -> Iterator[Check]:
+    yield _expected_kernels(graphs, gates)
+    yield _float_fallback(graphs, gates)
+    yield _stray_conversions(graphs, gates)
+    yield _int32_bias(graphs)
+    if any(graph.source["four_bit"] for graph in graphs):
+        yield _packed_w4(graphs, target)
+    yield _spill(graphs, target, gates)
+
+
+def _expected_kernels(graphs: Sequence[Lowered], gates: Gates) -> Check:
+    """A node is judged in each graph and part that has it."""
+    judged, faults = set(), {}
+    for graph in graphs:
+        for node in gates.kernels.keys() & graph.source["nodes"].keys():
+            judged.add(node)
+            found = [*graph.lowering["before"].get(node, ()), *graph.lowering["kernels"].get(node, ())]
+            if missing := [name for name in gates.kernels[node] if _bare(name) not in map(_bare, found)]:
+                faults[node] = _missing_kernels(node, missing, found)
+    if faults:
+        faults = dict(sorted(faults.items()))
+        return failed("expected-kernels", f"{_told(faults)} Check its encodings, or gates.kernels.", faults)
+    if not judged:
+        return skipped("expected-kernels", "gates.kernels names no node here.")
+    return passed("expected-kernels", f"The expected kernels run {listing(sorted(judged))}.", sorted(judged))
+
+
+def _missing_kernels(node: str, missing: Sequence[str], found: Sequence[str]) -> str:
+    if not found:
+        return f"{node} has no {listing(missing)}: it was folded into a neighbour, and has no kernel."
+    return (
+        f"{node} has no {listing(missing)}: it became {listing(found, 8)}.{did_you_mean(missing[0], found)}"
+    )
+
+
+def _bare(kernel: str) -> str:
+    return kernel.removeprefix("q::").removeprefix("QNN_")
+
+
+def _float_fallback(graphs: Sequence[Lowered], gates: Gates) -> Check:
+    faults: dict[str, str] = {}
+    totals: Counter[str] = Counter()
+    for graph in graphs:
+        for node, kernels in graph.unasked(graph.lowering["float_kernels"], gates).items():
+            faults[node] = _fell_back(
+                node or "An inserted op", kernels, graph.source["unencoded"].get(node, ())
+            )
+            totals.update(kernels)
+    if faults:
+        return failed("float-fallback", _told(faults), filter(None, faults), kernels=dict(totals))
+    asked = sorted({node for graph in graphs for node in graph.lowering["float_kernels"]})
+    if asked:
+        return passed(
+            "float-fallback", f"Floating point runs only where asked: {counted(len(asked), 'node')}."
+        )
+    return passed("float-fallback", "No kernel computes in floating point.")
+
+
+def _fell_back(node: str, kernels: Iterable[str], unencoded: Sequence[str]) -> str:
+    runs, allow = f"{node} runs as {listing(kernels, _TOLD)}", f"list {node} under gates.allow_float"
+    if not unencoded:
+        return (
+            f"{runs} because HTP has no integer kernel for its encodings. Try another precision, or {allow}."
+        )
+    tensors = listing(unencoded)
+    lack = f"tensor {tensors} has" if len(unencoded) == 1 else f"tensors {tensors} have"
+    return f"{runs} because {lack} no encoding. Encode {tensors}, or {allow}."
+
+
+def _stray_conversions(graphs: Sequence[Lowered], gates: Gates) -> Check:
+    stray: dict[str, Mapping[str, int]] = {}
+    for graph in graphs:
+        stray |= graph.unasked(graph.lowering["conversions"], gates)
+    if not stray:
+        return passed("stray-conversions", "No stray Quantize or Dequantize is inside the graph.")
+    places = listing(f"{node or 'an inserted op'} ({', '.join(kernels)})" for node, kernels in stray.items())
+    return failed(
+        "stray-conversions",
+        f"Activations pass through floating point at {places}. Encode every tensor of such a node, "
+        "or list it under gates.allow_float.",
+        filter(None, stray),
+        kernels=dict(sum(map(Counter, stray.values()), Counter[str]())),
+    )
+
+
+def _int32_bias(graphs: Sequence[Lowered]) -> Check:
+    bad = {node: what for graph in graphs for node, what in graph.lowering["bad_biases"].items()}
+    if not bad:
+        return passed("int32-bias", "Every integer convolution loads its bias as an Int32 constant.")
+    told = listing(f"{node} ({what})" for node, what in bad.items())
+    message = f"The bias is not an Int32 constant in {told}. Make it an initializer of the model."
+    return failed("int32-bias", message, bad)
+
+
+def _packed_w4(graphs: Sequence[Lowered], target: Target) -> Check:
+    """4-bit and 8-bit weights share a kernel and a type. Only the stored size tells them apart."""
+    packed, loose, packable = set[str](), set[str](), set[str]()
+    for graph in graphs:
+        stored = graph.lowering["weight_bytes"]
+        for node, elements in graph.source["four_bit"].items():
+            (packed if 0 < stored.get(node, 0) < elements else loose).add(node)
+        packable.update(graph.lowering["packable"])
+    soc, names = target.soc, sorted(loose)
+    if not loose:
+        return passed(
+            "packed-w4", f"The 4-bit weights of {counted(len(packed), 'node')} are stored two to a byte."
+        )
+    message = f"The 4-bit weights of {listing(names)} take a byte each"
+    if soc.arch < _FIRST_ARCH_THAT_PACKS:
+        return warned(
+            "packed-w4", f"{message}: {soc.name} is v{soc.arch}, and packing needs v73. Use 8 bits.", names
+        )
+    if packed or not loose & packable:
+        cause = "HTP does not pack every layer, such as depthwise, dilated or narrow ones"
+        return warned(
+            "packed-w4", f"{message}: {cause}. 8 bits would take no more.", names, packed=len(packed)
+        )
+    return failed("packed-w4", f"{message}, as 8-bit ones would. Give them symmetric 4-bit encodings.", names)
+
+
+def _spill(graphs: Sequence[Lowered], target: Target, gates: Gates) -> Check:
+    """Graphs run one at a time, so the worst is judged."""
+    worst = max((Counter(graph.lowering["spill_bytes"]) for graph in graphs), key=Counter.total)
+    total, limit, nodes = worst.total(), gates.max_spill_bytes, largest(worst)
+    if not total:
+        return passed("spill", f"Nothing spills from {target.vtcm_mb} MB of VTCM.", bytes=0)
+    spills = f"{byte_size(total)} spills from {target.vtcm_mb} MB of VTCM to DRAM"
+    spills += f", most from {', '.join(nodes.values())}" if nodes else ""
+    can_grow = target.vtcm_mb < target.soc.vtcm_mb
+    remedy = f"Raise vtcm_mb (up to {target.soc.vtcm_mb})" if can_grow else "Use smaller or 8-bit activations"
+    if limit is None:
+        return warned(
+            "spill", f"{spills}. {remedy}, or accept it with gates.max_spill_bytes.", nodes, bytes=total
+        )
+    if total > limit:
+        return failed("spill", f"{spills}; gates.max_spill_bytes is {limit:,}. {remedy}.", nodes, bytes=total)
+    return passed("spill", f"{spills}, within gates.max_spill_bytes.", bytes=total)
+
+
+def _told(sentences: Mapping[str, str]) -> str:
+    shown, rest = list(sentences.values())[:_TOLD], list(sentences)[_TOLD:]
+    return " ".join([*shown, f"Likewise {listing(rest)}."] if rest else shown)

@@ -1,0 +1,105 @@
+"""The tensor-error check: which tensors' encodings cost accuracy, and what to try."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from htpflow.checks import Check, failed, passed, skipped
+from htpflow.text import counted, listing
+
+Evidence = Mapping[str, Any]
+Overrides = Mapping[str, Mapping[str, Any]]
+
+_NOTHING_TO_RANK = "The model's own encodings are used as they are, and it has no float form to compare with."
+_FAULTS = {"clipping": ", clipped", "wide range": ", range too wide", "rounding": ""}
+# A longer list of overrides must gain this much to be worth it.
+_LEAST_GAIN_DB = 1
+
+
+def screened(screening: Evidence | None) -> Check:
+    if screening is None:
+        return skipped(
+            "tensor-error", "A split model's tensors are measured on a failure, or by `htpflow debug`."
+        )
+    if not screening["count"]:
+        return skipped("tensor-error", _NOTHING_TO_RANK)
+    worst = screening["tensors"][0]
+    message = (
+        f"Of {counted(screening['count'], 'encoding')}, {worst['name']} keeps the least of its own values, "
+        f"{worst['sqnr_db']:.1f} dB. `htpflow debug` measures what each costs the output."
+    )
+    return passed("tensor-error", message, basis="tensor", tensors=screening["tensors"])
+
+
+def ranked(ranking: Evidence, least_db: float, *, to_blame: bool) -> Check:
+    """It fails if the encodings are `to_blame` for a failure."""
+    if not ranking["count"]:
+        return skipped("tensor-error", _NOTHING_TO_RANK)
+    data = findings(ranking, least_db)
+    worst = data["tensors"][:3]
+    costs = listing(f"{each['name']} ({each['sqnr_db']:.1f} dB{_FAULTS[each['fault']]})" for each in worst)
+    message = f"The output's SQNR with one encoding alone is lowest for {costs}."
+    if not to_blame:
+        whole = f"All encodings together leave {ranking['sqnr_db']:.1f} dB on the CPU."
+        return passed("tensor-error", f"{whole} {message}", **data)
+    if data["first_divergent"]:
+        message += f" {divergence(data, least_db)}"
+    if overrides := data["overrides"]:
+        entries = ", ".join(override_entry(name, rule) for name, rule in overrides.items())
+        message += (
+            f" Under encodings.overrides, try {{{entries}}} for {data['overrides_sqnr_db']:.1f} dB on the "
+            "CPU. `htpflow tune` searches further."
+        )
+    elif worst[0]["bits"] is None:
+        message += " fp16 has 11 bits and ends at 65,504: rescale those tensors in the model, or use w8a16."
+    else:
+        message += " No wider integer helps: try better calibration data, or float: true for those tensors."
+    return failed("tensor-error", message, (each["name"] for each in worst), **data)
+
+
+def findings(ranking: Evidence, least_db: float) -> dict[str, Any]:
+    """The ranking, read against the gate's bound."""
+    trial = _best_trial(ranking, least_db)
+    rules = {each["name"]: each["override"] for each in ranking["tensors"]}
+    return {
+        "basis": "output",
+        "sqnr_db": ranking["sqnr_db"],
+        "samples": ranking["samples"],
+        "count": ranking["count"],
+        "tensors": ranking["tensors"],
+        "first_divergent": next((low for low in ranking["lows"] if low["sqnr_db"] < least_db), None),
+        "overrides": {name: rules[name] for name in trial["tensors"]},
+        "overrides_sqnr_db": trial["sqnr_db"],
+    }
+
+
+def divergence(found: Evidence, least_db: float) -> str:
+    if first := found["first_divergent"]:
+        return (
+            f"In graph order, {first['name']} is the first to fall below {least_db:g} dB, "
+            f"with {first['sqnr_db']:.1f} dB."
+        )
+    return f"No activation falls below {least_db:g} dB."
+
+
+def override_entry(name: str, rule: Mapping[str, Any]) -> str:
+    """One entry of `encodings.overrides`, in YAML. JSON's quoting is YAML's too."""
+    values = ", ".join(f"{key}: {json.dumps(value)}" for key, value in rule.items())
+    return f"{json.dumps(name, ensure_ascii=not name.isprintable())}: {{{values}}}"
+
+
+def overrides_yaml(overrides: Overrides) -> str:
+    entries = (f"    {override_entry(name, rule)}" for name, rule in overrides.items())
+    return "\n".join(("encodings:", "  overrides:", *entries))
+
+
+def _best_trial(ranking: Evidence, least_db: float) -> Evidence:
+    """The first that helps and reaches the bound, or else the last that helps."""
+    best: Evidence = {"tensors": [], "sqnr_db": ranking["sqnr_db"]}
+    for trial in ranking["trials"]:
+        reaches = best["sqnr_db"] < least_db <= trial["sqnr_db"]
+        if reaches or trial["sqnr_db"] >= best["sqnr_db"] + _LEAST_GAIN_DB:
+            best = trial
+            if best["sqnr_db"] >= least_db:
+                break
+    return best

@@ -1,0 +1,1 @@
+"""The verify and profile stages on a device."""

@@ -1,0 +1,76 @@
+"""The device stages' Actions that need no SDK."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from htpflow.devices.address import known_servers
+from htpflow.devices.discovery import find_device, reserved
+from htpflow.devices.shell import ShellCommand
+from htpflow.errors import InputError, ToolError
+from htpflow.profiles.read import read_profile
+from htpflow.spec.socs import find_soc
+from htpflow.text import listing
+from htpflow.toolchains.evidence import Tensor
+from htpflow.toolchains.profiling import write_profile
+from htpflow.toolchains.sdk.raw_files import size_bytes
+
+_TAIL_BYTES = 400
+
+
+def match_target(
+    device: str, targets: Sequence[str], occasion: str, servers: Sequence[str]
+) -> dict[str, Any]:
+    """`occasion` is only for the key: another device may have the name by the next time that it is needed."""
+    soc = find_device(device, known_servers(servers)).soc().name
+    if soc not in targets:
+        raise InputError(
+            f"device {device} is a {soc}, but the targets are {listing(targets)}. "
+            f"Add {soc} to targets, or name another device."
+        )
+    return {"soc": soc}
+
+
+def write_inputs(tensors: Sequence[Tensor]) -> dict[str, Any]:
+    """One sample: seeded steps for a quantized input, and zeros, which are valid indices, for any other."""
+    seeded = random.Random(0)
+    Path("0").mkdir()
+    for index, tensor in enumerate(tensors):
+        fill = bytes if tensor["scale"] is None else seeded.randbytes
+        Path(f"0/{index}.raw").write_bytes(fill(size_bytes(tensor)))
+    return {}
+
+
+def profile_command(
+    command: Mapping[str, Any], soc: str, device: str | None, servers: Sequence[str], log: str
+) -> dict[str, Any]:
+    """Run llama.cpp, and read its log. That can be gigabytes, so it goes through a file on the device."""
+    shell, local = ShellCommand(**command, log=log), Path("llama.log")
+    folder, _, name = log.rpartition("/")
+    with reserved(find_soc(soc), device, known_servers(servers)) as found:
+        found.make_folder(folder)
+        program = f"{shell.argv[0]} on device {found}"
+        print(f"$ {shell}")
+        status = found.run(shell).status
+        found.require_headroom(folder, "the log")
+        found.pull(log, local, found.sizes(folder).get(name, 0))
+        found.clear(folder)
+    if status:
+        raise ToolError(f"{program} exited with status {status}. It ended with: {_tail(local)}")
+    try:
+        profile = read_profile(local)
+    except InputError as error:
+        raise InputError(
+            f"{program} logged no Hexagon op. Add -v and `--device HTP0` to the command. "
+            f"It ended with: {_tail(local)}"
+        ) from error
+    write_profile(replace(profile, soc=soc))
+    return {"device": str(found)}
+
+
+def _tail(path: Path) -> str:
+    with path.open("rb") as stream:
+        stream.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        return " | ".join(stream.read().decode(errors="replace").splitlines()[-3:]) or "nothing"

@@ -1,0 +1,1 @@
+"""A spec's model and data, as hashed inputs of Actions."""

@@ -1,0 +1,1 @@
+"""Readers and writers of the vendor's files, which both toolchains share."""

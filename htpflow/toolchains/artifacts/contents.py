@@ -1,0 +1,73 @@
+"""What is in a DLC, a context or an FCB."""
+
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from htpflow.errors import InputError, ToolError
+from htpflow.spec.socs import soc_by_id
+from htpflow.toolchains.artifacts.container import context_records, is_container, members
+from htpflow.toolchains.embedded import compiler_problem
+from htpflow.toolchains.embedded.library import QnnError
+from htpflow.toolchains.embedded.listing import context_info, dlc_graphs
+from htpflow.toolchains.evidence import ContextInfo
+
+Result = TypeVar("Result")
+
+
+def contents(path: Path) -> dict[str, Any]:
+    """`kind` is "dlc", "context" or "fcb". A DLC's `graphs` are None with no compiler to read them."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Name a DLC, a context binary or an FCB.")
+    if not (size := path.stat().st_size):
+        raise InputError(f"{path} is empty. Build or copy it again.")
+    if not is_container(path):
+        return {"kind": "context", "size_bytes": size, "contexts": [_with_soc(_read_context(path))]}
+    sizes = {name: member.size for name, member in members(path).items()}
+    if records := context_records(path):
+        shared = sum(size for name, size in sizes.items() if name.startswith("htp.shared.weights"))
+        contexts = [_with_soc(context) for context in records.values()]
+        return {
+            "kind": "fcb",
+            "size_bytes": size,
+            "members": sizes,
+            "shared_bytes": shared,
+            "contexts": contexts,
+        }
+    graphs = None if compiler_problem() else _read(dlc_graphs, path, "is a DLC whose graph cannot be read")
+    return {"kind": "dlc", "size_bytes": size, "members": sizes, "graphs": graphs}
+
+
+def _read_context(path: Path) -> ContextInfo:
+    if problem := compiler_problem():
+        raise ToolError(f"{path} is no DLC or FCB, and reading a context needs the compiler. {problem}")
+    return _read(context_info, path, "is not a DLC, a context binary or an FCB, or it is damaged")
+
+
+def _read(reader: Callable[[Path], Result], path: Path, complaint: str) -> Result:
+    """In another process: the libraries print to stdout, and a damaged file can crash them."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        try:
+            result = pool.submit(_quietly, reader, path).result()
+        except BrokenProcessPool:
+            result = None
+    if result is None:
+        raise InputError(f"{path} {complaint}. Build or copy it again.")
+    return result
+
+
+def _quietly(reader: Callable[[Path], Result], path: Path) -> Result | None:
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    try:
+        return reader(path)
+    except (QnnError, ValueError):
+        return None
+
+
+def _with_soc(context: ContextInfo) -> dict[str, Any]:
+    soc = soc_by_id(context["soc_id"])
+    return {"soc": soc.name if soc else None, **context}
