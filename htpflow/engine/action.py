@@ -78,7 +78,7 @@ class Record:
     """
 
     files: Files
-    evidence: Mapping[str, Json]
+    evidence: Json
     log: File
     borrowed: bool = False
 

@@ -4,14 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol
+
+from typing_extensions import TypeVar
 
 from htpflow.checks import Check
 from htpflow.engine.action import Action, File, Files, Json, Record
 
+# A task's evidence: a TypedDict, which the Action that writes it and the gate that reads it share.
+E = TypeVar("E", covariant=True, default=Any)
+
 
 @dataclass(frozen=True)
-class Made:
+class Made(Generic[E]):
     """What a task made.
 
     Attributes:
@@ -21,7 +26,7 @@ class Made:
     """
 
     files: Files = field(default_factory=dict)
-    evidence: Mapping[str, Json] = field(default_factory=dict)
+    evidence: E = field(default_factory=dict)  # type: ignore[assignment]
     kept: Files = field(default_factory=dict)
 
 
@@ -43,7 +48,7 @@ Causes = Mapping[str, Cause]
 class Job(Protocol):
     """A task's only way to the outside."""
 
-    def made(self, task: "Task") -> Made:
+    def made(self, task: "Task[E]") -> Made[E]:
         """What a task made that this one needs, directly or not."""
 
     def source(self, path: Path) -> File:
@@ -62,7 +67,7 @@ class Job(Protocol):
         """`compute()`, kept under `key` and htpflow's source: for pure work that is too slow to repeat."""
 
 
-class Task(ABC):
+class Task(ABC, Generic[E]):
     """`make` and `check` are called in every run, and by `status`, so both must be cheap.
 
     All work is in Actions. When nothing may run, `Job.run` leaves `make` at the first one that would.
@@ -107,17 +112,17 @@ class Task(ABC):
         return ()
 
     @abstractmethod
-    def make(self, job: Job) -> Made: ...
+    def make(self, job: Job) -> Made[E]: ...
 
     @abstractmethod
-    def check(self, made: Made) -> Iterable[Check]:
+    def check(self, made: Made[E]) -> Iterable[Check]:
         """The gate: a pure function of the evidence and the spec."""
 
     def causes(self, job: Job) -> Causes:
         """What this task takes from the spec and from users' files, by label. It may not call `made`."""
         return {}
 
-    def figure(self, made: Made) -> str:
+    def figure(self, made: Made[E]) -> str:
         """The one fact for the closing table, such as "27.2 dB"."""
         return ""
 

@@ -22,18 +22,19 @@ from htpflow.model.opset import (
     replace_old_group_norms,
     upgrade,
 )
-from htpflow.model.passes.apply import rewrite
+from htpflow.model.passes.driver import run_rules
 from htpflow.model.passes.outcome import Outcome
 from htpflow.model.proto import pb
 from htpflow.model.ranks import rank_findings
 from htpflow.model.shapes import Findings, make_static
 from htpflow.model.tensors import raw_bytes, write_model
 from htpflow.model.topology import all_graphs, shape_of, tensor_names
+from htpflow.passes import Selected
 from htpflow.text import counted
 
 
 def prepare(
-    *, dims: Mapping[str, int], rewrites: list[str], label: str, dims_key: str = "model.dims"
+    *, dims: Mapping[str, int], rewrites: list[Selected], label: str, dims_key: str = "model.dims"
 ) -> dict[str, Any]:
     """Reads source/model.onnx and writes model.onnx. `rewrites` names the rules that are on."""
     Path("scratch").mkdir(exist_ok=True)
@@ -52,7 +53,7 @@ def prepare(
     # The converter needs the shapes, or it wraps each old Softmax in Reshapes.
     if not passes[-1].invalid and upgrade(model, label):
         passes.append(_settle(model, spill))
-    outcome = Outcome() if passes[-1].invalid else rewrite(model, rewrites, spill)
+    outcome = Outcome() if passes[-1].invalid else run_rules(model, rewrites, spill)
     if outcome.counts:
         passes.append(_settle(model, spill))
     findings, folded = passes[-1], sum(each.folded for each in passes)

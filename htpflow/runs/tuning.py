@@ -103,7 +103,8 @@ def _widen(bench: Offstage, best: Tuning, start: _Proof) -> Tuning:
         task = Diagnose(pipeline, graph=short[name], goal_db=goal_db)
         made = bench.build([task])[task.name].made
         assert made
-        return made.evidence
+        evidence: Evidence = made.evidence
+        return evidence
 
     def prove(overrides: Overrides) -> _Proof:
         return _Proof.of(bench, _with_overrides(pipeline, overrides))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from htpflow.passes import Switches
 from htpflow.spec.socs import Soc
 
 Precision = Literal["w8a8", "w8a16", "w4a8", "w4a16", "fp16"]
@@ -26,14 +27,14 @@ class ModelSource:
     """A `path` or a `script`. Paths are as written: relative to the spec.
 
     Attributes:
-        rewrites: Rules switched on or off by name, over the defaults for HTP.
+        rewrites: Passes switched on or off by name, or given options.
     """
 
     path: str | HubFile | None = None
     script: str | None = None
     args: tuple[str, ...] = ()
     inputs: tuple[str | HubFile, ...] = ()
-    rewrites: Mapping[str, bool] = field(default_factory=dict)
+    rewrites: Switches = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

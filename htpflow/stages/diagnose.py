@@ -1,6 +1,5 @@
 """The Actions that find where accuracy went. They need no compiler, and only the search knows a bound."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -16,7 +15,7 @@ from htpflow.stages.inputs.verify_samples import raw_samples, whole_io
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
 
-Evidence = Mapping[str, Any]
+Evidence = Any
 
 
 @dataclass(frozen=True)

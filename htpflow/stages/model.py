@@ -8,7 +8,7 @@ from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.engine.action import Action, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made
-from htpflow.model.passes.table import REWRITES, enabled
+from htpflow.passes import PASSES, Selected, Switches, select
 from htpflow.stages.inputs.model import model_causes, model_source
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
@@ -46,24 +46,25 @@ class Model(Stage):
         evidence = made.evidence
         yield _valid(evidence, self._dims_key)
         yield _static(evidence)
-        yield _standard_ops(evidence, self._rewrites())
+        yield _standard_ops(evidence, self.pipeline.model.rewrites)
         yield _rewritten(evidence)
         yield _equal_to_source(evidence)
         yield from _ranks(evidence["ranks"], evidence["quantized"])
 
     def causes(self, job: Job) -> Causes:
-        on = self._rewrites()
+        on = {each["name"]: each["options"] or True for each in self._rewrites()}
+        names = (each.name for each in PASSES if each.phase == "import")
         return {
             **model_causes(job, self.pipeline),
             **{f"model.dims: {name}": Cause(size) for name, size in self.graph.dims.items()},
-            **{f"model.rewrites: {each.name}": Cause(each.name in on) for each in REWRITES},
+            **{f"model.rewrites: {name}": Cause(on.get(name, False)) for name in names},
         }
 
     def figure(self, made: Made) -> str:
         return counted(made.evidence["node_count"], "node")
 
-    def _rewrites(self) -> list[str]:
-        return enabled(self.pipeline.model.rewrites, self.pipeline.where("model.rewrites"))
+    def _rewrites(self) -> list[Selected]:
+        return select("import", self.pipeline.model.rewrites, self.pipeline.where("model.rewrites"))
 
     @property
     def _dims_key(self) -> str:
@@ -91,12 +92,11 @@ def _static(evidence: Evidence) -> Check:
     return passed("static-shapes", "Every tensor has a static shape.")
 
 
-def _standard_ops(evidence: Evidence, on: list[str]) -> Check:
+def _standard_ops(evidence: Evidence, switches: Switches) -> Check:
     left = evidence["nonstandard"]
     if not left:
         return passed("standard-ops", "Every operator is standard ONNX.")
-    ops = {op.rpartition(".")[2] for op in left.values()}
-    off = [each.name for each in REWRITES if each.name not in on and ops.intersection(each.ops)]
+    off = [name for name, switch in switches.items() if switch is False]
     reasons = dict.fromkeys(reason for node, reason in evidence["declined"].items() if node in left)
     sentences = [
         f"Not standard ONNX: {listing(f'{node} ({op})' for node, op in left.items())}.",

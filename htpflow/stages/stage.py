@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
-from htpflow.engine.task import Task
+from htpflow.engine.task import E, Task
 from htpflow.spec.pipeline import Graph, Pipeline, Target
 
 # Every stage, in order, with the start of its artifact's name.
@@ -24,7 +24,7 @@ ARTIFACTS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Stage(Task):
+class Stage(Task[E]):
     """One task: `<pipeline>[@<variant>]:<stage>[:<SOC>][:<qualifier>...]`.
 
     A stage is given only the coordinates that it varies by. Two with one name are the same task, so a stage

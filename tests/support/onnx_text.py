@@ -10,9 +10,9 @@ import onnx
 import onnx.parser
 
 from htpflow.engine.task import Made
-from htpflow.model.passes.table import enabled
 from htpflow.model.prepare import prepare
 from htpflow.model.runtime import open_session, seeded_inputs
+from htpflow.passes import PASSES, select
 from htpflow.spec.pipeline import ModelSource, Pipeline
 from htpflow.stages.model import Model
 
@@ -63,6 +63,7 @@ class Prepared:
 
     def assert_abstained(self, rule):
         assert self.checks["model-valid"].status == "pass"
+        assert rule in {each.name for each in PASSES}
         assert rule not in self.evidence["rewrites"]
         return self
 
@@ -71,7 +72,9 @@ def prepared(source, dims=None, **switches):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path("source").mkdir()
         Path("source/model.onnx").write_bytes(source.SerializeToString())
-        evidence = prepare(dims=dims or {}, rewrites=enabled(switches, "net.yaml:1"), label="net.onnx")
+        evidence = prepare(
+            dims=dims or {}, rewrites=select("import", switches, "net.yaml:1"), label="net.onnx"
+        )
         model = onnx.load("model.onnx")
     stage = Model(Pipeline(Path("net.yaml"), model=ModelSource(rewrites=switches)))
     return Prepared(source, model, evidence, {check.id: check for check in stage.check(Made({}, evidence))})

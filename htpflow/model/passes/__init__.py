@@ -1,1 +1,1 @@
-"""Rewrites for HTP, one rule a file. This module and `table` are light: the stage reads them in every run."""
+"""The import passes, which rewrite the float model. Each has a row in `htpflow.passes`."""

@@ -40,4 +40,4 @@ def _scale_outputs(layer: ir.Node, weight: Array, gain: Array) -> Array:
     return np.asarray(weight * (gain if by_column else gain.reshape(-1, *[1] * (weight.ndim - 1))))
 
 
-RULE = BatchNorm
+run = BatchNorm.run

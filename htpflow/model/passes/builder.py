@@ -18,6 +18,7 @@ from htpflow.model.topology import fresh_name
 class Workspace:
     """What all the rewrites of one model share."""
 
+    model: ir.Model
     spill: Spill
     outcome: Outcome
     node_names: set[str]

@@ -16,4 +16,4 @@ class Dropout(Rule):
         return [op.Identity(x) if node.outputs[0].is_graph_output() else x]
 
 
-RULE = Dropout
+run = Dropout.run

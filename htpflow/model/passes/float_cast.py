@@ -16,4 +16,4 @@ class FloatCast(Rule):
         return [op.Identity(x) if output.is_graph_output() else x]
 
 
-RULE = FloatCast
+run = FloatCast.run

@@ -60,4 +60,4 @@ class GeluFusion(Rule):
         return [op.Gelu(x, approximate="tanh" if "cubic" in constants else "none")]
 
 
-RULE = GeluFusion
+run = GeluFusion.run

@@ -19,4 +19,4 @@ class GeluVariants(Rule):
         return [op.Gelu(op.Add(x, bias) if bias else x, approximate=approximate)]
 
 
-RULE = GeluVariants
+run = GeluVariants.run

@@ -30,4 +30,4 @@ class GemmFactors(Rule):
         return [op.Gemm(*operands, **layout)]
 
 
-RULE = GemmFactors
+run = GemmFactors.run

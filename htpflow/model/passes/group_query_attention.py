@@ -135,4 +135,4 @@ def _bias(op: Builder, mask: ir.Value, length: int, window: int) -> ir.Value:
     return op.Add(bias, causal, label="mask_causal") if causal else bias
 
 
-RULE = GroupQueryAttention
+run = GroupQueryAttention.run

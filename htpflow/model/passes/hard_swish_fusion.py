@@ -22,4 +22,4 @@ class HardSwishFusion(Rule):
         return [op.HardSwish(x)]
 
 
-RULE = HardSwishFusion
+run = HardSwishFusion.run

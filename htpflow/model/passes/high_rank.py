@@ -185,4 +185,4 @@ _LOWERINGS = {
 }
 
 
-RULE = HighRank
+run = HighRank.run

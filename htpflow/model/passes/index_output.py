@@ -22,4 +22,4 @@ class IndexOutput(Rule):
         return [op.reshape(indices, shape(output))]
 
 
-RULE = IndexOutput
+run = IndexOutput.run

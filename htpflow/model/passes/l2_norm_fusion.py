@@ -45,4 +45,4 @@ class L2NormFusion(Rule):
         return [op.LpNormalization(x, axis=int(axes.item()) % len(shape(x)), p=2)]
 
 
-RULE = L2NormFusion
+run = L2NormFusion.run

@@ -37,4 +37,4 @@ class LayerNormFusion(Rule):
         return [op.LayerNormalization(x, scale or np.ones(shape(x)[-1]), bias, axis=-1, epsilon=epsilon)]
 
 
-RULE = LayerNormFusion
+run = LayerNormFusion.run

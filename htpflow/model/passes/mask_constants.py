@@ -82,4 +82,4 @@ def _is_unit(value: ir.Value | None) -> bool:
     return bool(value and value.const_value is not None and np.isin(constant(value), (-1, 0, 1)).all())
 
 
-RULE = MaskConstants
+run = MaskConstants.run

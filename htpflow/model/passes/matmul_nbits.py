@@ -44,4 +44,4 @@ def _unpack(packed: Array, bits: int) -> Array:
     return levels.reshape(len(packed), -1)
 
 
-RULE = MatMulNBits
+run = MatMulNBits.run

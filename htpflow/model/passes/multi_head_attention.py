@@ -61,4 +61,4 @@ def _unpack(op: Builder, packed: ir.Value) -> list[ir.Value]:
     return [op.reshape(part, (batch, length, heads * size), "unpacked") for part in parts]
 
 
-RULE = MultiHeadAttention
+run = MultiHeadAttention.run

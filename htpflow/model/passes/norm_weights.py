@@ -44,4 +44,4 @@ class NormWeights(Rule):
         return [y if last else op.reshape(y, dims)]
 
 
-RULE = NormWeights
+run = NormWeights.run

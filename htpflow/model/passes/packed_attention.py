@@ -47,4 +47,4 @@ def _bias(op: Builder, starts: ir.Value, tokens: int) -> ir.Value:
     return flag_bias(op, op.Cast(same, to=ir.DataType.INT32), (1, 1, tokens, tokens))
 
 
-RULE = PackedAttention
+run = PackedAttention.run

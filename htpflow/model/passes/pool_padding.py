@@ -24,4 +24,4 @@ class PoolPadding(Rule):
         return [op.AveragePool(node.inputs[0], kernel_shape=kernel, strides=strides, pads=pads)]
 
 
-RULE = PoolPadding
+run = PoolPadding.run

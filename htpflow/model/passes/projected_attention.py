@@ -40,4 +40,4 @@ class ProjectedAttention(Rule):
         return [attend(op, query, key, value, biases, scale=attribute(node, "scale"))]
 
 
-RULE = ProjectedAttention
+run = ProjectedAttention.run

@@ -24,4 +24,4 @@ class RmsNormFusion(Rule):
         return [op.RMSNormalization(x, scale or np.ones(shape(x)[-1]), axis=-1, epsilon=epsilon)]
 
 
-RULE = RmsNormFusion
+run = RmsNormFusion.run

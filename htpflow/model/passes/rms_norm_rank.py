@@ -27,4 +27,4 @@ class RmsNormRank(Rule):
         return [op.reshape(y, dims)]
 
 
-RULE = RmsNormRank
+run = RmsNormRank.run

@@ -41,4 +41,4 @@ class RotaryEmbedding(Rule):
         return [op.reshape(rotated, dims) if len(dims) == 3 else rotated]
 
 
-RULE = RotaryEmbedding
+run = RotaryEmbedding.run

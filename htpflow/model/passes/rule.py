@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnxscript.rewriter import pattern as matching
 
 from htpflow.model.opset import CONTRIB
+from htpflow.model.passes.builder import Builder, Workspace
 from htpflow.model.passes.outcome import Outcome
 from htpflow.model.tensors import Array, to_array
 from htpflow.model.topology import Shape
@@ -26,6 +28,13 @@ class Rule(ABC):
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
+
+    @classmethod
+    def run(cls, workspace: Workspace, **options: Any) -> int:
+        """The pass: rewrite every match."""
+        rule, model = cls(workspace.outcome, **options), workspace.model
+        matchers = [matching.Pattern(pattern) for pattern in rule.patterns()]
+        return sum(any(_try(rule, each, model, node, workspace) for each in matchers) for node in model.graph)
 
     @abstractmethod
     def patterns(self) -> Iterable[Pattern]:
@@ -89,3 +98,61 @@ def scalar(value: ir.Value) -> float:
 def require_near(*pairs: tuple[ir.Value, float]) -> None:
     """Loose enough for constants that were once float16."""
     require(all(np.isclose(scalar(value), expected, rtol=1e-3, atol=0) for value, expected in pairs))
+
+
+def _try(rule: Rule, matcher: matching.Pattern, model: ir.Model, node: ir.Node, workspace: Workspace) -> bool:
+    match = matcher.match(model, model.graph, node, check_nodes_are_removable=False)
+    if not match or not _is_private(match, node):
+        return False
+    builder = Builder(node, workspace)
+    try:
+        replacement = rule.rewrite(builder, node, **match.bindings)
+        if replacement:
+            _require_used_outputs(node, replacement)
+    except Declined as declined:
+        if str(declined):
+            workspace.outcome.declined[str(node.name)] = str(declined)
+        for new in builder.nodes:
+            for index in range(len(new.inputs)):
+                new.replace_input_with(index, None)
+        return False
+    for value in builder.constants:
+        model.graph.register_initializer(value)
+    if replacement:
+        _splice(model.graph, match, node, builder.nodes, replacement)
+    return True
+
+
+def _is_private(match: matching.MatchResult, root: ir.Node) -> bool:
+    """Whether the matched nodes, but for the last, serve the match alone."""
+    nodes = set(match.nodes)
+    inner = [value for node in nodes - {root} for value in node.outputs]
+    return not any(value.is_graph_output() or set(value.consumers()) - nodes for value in inner)
+
+
+def _require_used_outputs(node: ir.Node, replacement: Replacement) -> None:
+    for index, old in enumerate(node.outputs):
+        replaced = index < len(replacement) and replacement[index] is not None
+        require(replaced or not is_used(old), f"its optional output {old.name} is in use")
+
+
+def _splice(
+    graph: ir.Graph,
+    match: matching.MatchResult,
+    root: ir.Node,
+    nodes: list[ir.Node],
+    replacement: Replacement,
+) -> None:
+    """New outputs take the old ones' names. So does the node that makes the first, unless the rule chose."""
+    made = set(nodes)
+    inherited = {node.name for node in match.nodes}.intersection(node.name for node in nodes)
+    if not inherited and replacement[0] and (main := replacement[0].producer()) in made:
+        main.name = root.name
+    for old, new in zip(root.outputs, replacement, strict=False):
+        if new is None or not old.name:
+            continue
+        if new.producer() in made:
+            new.name, new.type, new.shape = old.name, old.type, old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    graph.insert_after(root, nodes)
+    graph.remove(list(dict.fromkeys(match.nodes)), safe=True)

@@ -15,4 +15,4 @@ class SimplifiedLayerNorm(Rule):
         return [op.RMSNormalization(*node.inputs, axis=axis, epsilon=epsilon)]
 
 
-RULE = SimplifiedLayerNorm
+run = SimplifiedLayerNorm.run

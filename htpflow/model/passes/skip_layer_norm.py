@@ -20,4 +20,4 @@ class SkipLayerNorm(Rule):
         return [y, None, None, total]
 
 
-RULE = SkipLayerNorm
+run = SkipLayerNorm.run
