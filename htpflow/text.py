@@ -1,10 +1,17 @@
-"""Text for people: lists, counts and sizes in messages, and the layout of JSON files."""
+"""Text for people: lists, counts, sizes, tables in which users' names stay text, and the layout of JSON."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 _ONE_LINE = json.JSONEncoder(ensure_ascii=False).encode
+# Controls, line and paragraph separators, bidirectional overrides, and what UTF-8 or XML cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# An underscore between two letters or digits is no emphasis, so MUL_MAT stays as it is.
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;"})  # not ">", so that "f32 -> f16" stays readable
 
 
 def listing(names: Iterable[str], limit: int = 5) -> str:
@@ -25,6 +32,51 @@ def byte_size(size: float) -> str:
         if abs(size) >= factor:
             return f"{size / factor:.1f} {unit}"
     return f"{size:.0f} B"
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal: a control character is shown as its escape."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def markdown_text(text: str) -> str:
+    """Text for a table cell or the middle of a line."""
+    return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
+
+
+def _cell(text: str) -> str:
+    """A cell is parsed alone, so the one star of q::*InputSlice can open no emphasis."""
+    escaped = markdown_text(text)
+    return escaped.replace("\\*", "*") if text.count("*") == 1 else escaped
+
+
+class Table(NamedTuple):
+    """Cells are raw text. `right` holds the indices of the columns that align to the right."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    right: Collection[int] = ()
+
+    def markdown(self) -> str:
+        header, *rows = self._padded([[_cell(c) for c in row] for row in (self.header, *self.rows)])
+        rule = [
+            "-" * max(len(cell) - 1, 1) + (":" if index in self.right else "-")
+            for index, cell in enumerate(header)
+        ]
+        return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+    def text(self, indent: str = "") -> str:
+        """A header of empty cells is left out."""
+        lines = [self.header, *self.rows] if any(self.header) else self.rows
+        rows = self._padded([[printable(cell) for cell in row] for row in lines])
+        return "\n".join((indent + "  ".join(row)).rstrip() for row in rows)
+
+    def _padded(self, rows: list[list[str]]) -> list[list[str]]:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        pads = [str.rjust if index in self.right else str.ljust for index in range(len(widths))]
+        return [
+            [pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in rows
+        ]
 
 
 def write_json(path: Path, value: object, levels: int = 2) -> None:

@@ -14,8 +14,7 @@ from htpflow.engine.cache.pruning import entries, prune, size_of
 from htpflow.engine.cache.store import FORMAT, Store, default_root
 from htpflow.engine.remote.address import Address
 from htpflow.errors import InputError
-from htpflow.profiles.tables import printable
-from htpflow.text import byte_size, counted
+from htpflow.text import byte_size, counted, printable
 
 _BYTES = {"b": 1} | {
     f"{letter}{suffix}": base**power

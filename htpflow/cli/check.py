@@ -8,8 +8,7 @@ from pathlib import Path
 from htpflow.engine.digests import sha256_of
 from htpflow.engine.outputs import MANIFEST, REPORT
 from htpflow.errors import InputError
-from htpflow.profiles.tables import printable
-from htpflow.text import counted
+from htpflow.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from htpflow.engine.result import Result
-from htpflow.profiles.tables import Table, printable
 from htpflow.report.summary import findings as gate_findings
 from htpflow.runs.cache_only import offstage
 from htpflow.stages.checks.tensor_error import divergence, findings, overrides_yaml
 from htpflow.stages.diagnose import Diagnose
-from htpflow.text import counted
+from htpflow.text import Table, counted, printable
 
 _ROWS = 12
 _HEADER = ("tensor", "kind", "bits", "output SQNR", "own SQNR", "fault")

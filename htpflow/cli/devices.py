@@ -6,7 +6,7 @@ import sys
 
 from htpflow.devices.address import known_servers
 from htpflow.errors import ToolError
-from htpflow.profiles.tables import Table, printable
+from htpflow.text import Table, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

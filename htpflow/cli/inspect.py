@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from htpflow.profiles.tables import printable
-from htpflow.text import byte_size
+from htpflow.text import byte_size, printable
 from htpflow.toolchains.artifacts.contents import contents
 
 Facts = Mapping[str, Any]

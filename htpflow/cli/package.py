@@ -11,11 +11,10 @@ from pathlib import Path
 from htpflow.errors import InputError
 from htpflow.package.folder import require_replaceable
 from htpflow.package.graphs import Choice, choose
-from htpflow.profiles.tables import printable
 from htpflow.runs.closing import print_closing
 from htpflow.runs.opening import open_run
 from htpflow.runs.options import BUILD
-from htpflow.text import byte_size
+from htpflow.text import byte_size, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,13 +7,12 @@ import sys
 from pathlib import Path
 
 from htpflow.errors import InputError
+from htpflow.profiles.columns import HEADINGS, Layout, column_table
 from htpflow.profiles.markdown import profile_markdown, summary_blocks
-from htpflow.profiles.op_table import HEADINGS, Layout, op_table
 from htpflow.profiles.profile import Profile
 from htpflow.profiles.read import read_profile
 from htpflow.profiles.readers.llama_cpp import ROUTE, Selection
-from htpflow.profiles.tables import markdown_text
-from htpflow.text import listing
+from htpflow.text import listing, markdown_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,10 +64,10 @@ def profile_file(path: Path) -> Path:
 def _markdown(profile: Profile, layout: Layout) -> str:
     if profile.route == ROUTE:
         notes = (f"Note: {markdown_text(note)}" for note in profile.notes)
-        return "\n\n".join((op_table(profile, layout), *notes))
+        return "\n\n".join((column_table(profile, layout), *notes))
     if layout == Layout(layout.top):
         return profile_markdown(profile, layout.top).rstrip()
-    return "\n\n".join((*summary_blocks(profile), op_table(profile, layout)))
+    return "\n\n".join((*summary_blocks(profile), column_table(profile, layout)))
 
 
 def _positive(text: str) -> int:

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from htpflow.errors import InputError
-from htpflow.profiles.tables import printable
 from htpflow.report.html import refresh_report
 from htpflow.report.snapshot import Snapshot
+from htpflow.text import printable
 
 _BUILD = Path("build")
 

@@ -16,11 +16,10 @@ from typing import NamedTuple
 import htpflow
 from htpflow.engine.execution.admission import usable_cores
 from htpflow.engine.outputs import MANIFEST
-from htpflow.profiles.tables import printable
 from htpflow.runs.difference import first_difference
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
-from htpflow.text import counted
+from htpflow.text import counted, printable
 
 
 class _Surroundings(NamedTuple):

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from htpflow.devices.address import known_servers
 from htpflow.errors import InputError
-from htpflow.profiles.tables import printable
 from htpflow.spec.pipeline import Devices
+from htpflow.text import printable
 from htpflow.toolchains.sdk.installation import Feature, Installation, find_sdk
 
 

@@ -9,13 +9,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from htpflow.profiles.tables import printable
 from htpflow.report.summary import findings
 from htpflow.runs.cache_only import offstage
 from htpflow.runs.tuning import Tuning, tune
 from htpflow.stages.checks.tensor_error import overrides_yaml
 from htpflow.stages.diagnose import takes_wide_weights
-from htpflow.text import counted
+from htpflow.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,10 +16,9 @@ from htpflow.engine.cluster.service import Service
 from htpflow.engine.execution.admission import usable_cores, usable_memory_bytes
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.errors import InputError
-from htpflow.profiles.tables import printable
 from htpflow.runs.capabilities import Equipment
 from htpflow.runs.executors import PRELOAD
-from htpflow.text import byte_size, counted
+from htpflow.text import byte_size, counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

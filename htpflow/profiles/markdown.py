@@ -2,7 +2,7 @@
 
 from htpflow.profiles.figures import COSTS, Grouping, Unit, best_cost, costs_by, whole_of, written
 from htpflow.profiles.profile import Profile, Runs
-from htpflow.profiles.tables import Table, markdown_text
+from htpflow.text import Table, markdown_text
 
 _TOTALS: dict[str, tuple[str, Unit]] = {
     "usec": ("Time", "usec"),

@@ -7,12 +7,11 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from htpflow.checks import Check
 from htpflow.profiles.markdown import title, total_rows
-from htpflow.profiles.tables import Table, markdown_text, printable
 from htpflow.report.diff import diff_snapshots
 from htpflow.report.snapshot import Gate, Snapshot
 from htpflow.report.sweep import sweep_markdown
 from htpflow.report.tasks import Tasks, unfinished
-from htpflow.text import counted
+from htpflow.text import Table, counted, markdown_text, printable
 
 # The file, relative to the repository, and the line that a finding should point at.
 Locate = Callable[[Gate, Check], tuple[str, int] | None]

@@ -7,9 +7,8 @@ from typing import Any, Literal
 from htpflow.profiles.changes import Change, mismatch, notable, row_changes, total_changes
 from htpflow.profiles.figures import COSTS, TOTALS, best_cost, written
 from htpflow.profiles.profile import Profile
-from htpflow.profiles.tables import Table, markdown_text, printable
 from htpflow.report.snapshot import Gate, Snapshot
-from htpflow.text import listing
+from htpflow.text import Table, listing, markdown_text, printable
 
 State = Literal["changed", "same", "new", "not rebuilt"]
 _LABELS = {name: figure.label for name, figure in TOTALS.items()} | {

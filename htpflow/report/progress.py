@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from htpflow.engine.result import Result
 from htpflow.errors import HtpflowError
-from htpflow.profiles.tables import printable
+from htpflow.text import printable
 
 if TYPE_CHECKING:
     import rich.progress

@@ -6,8 +6,7 @@ from pathlib import Path
 from htpflow.checks import worst
 from htpflow.engine.action import named, total_size
 from htpflow.engine.result import Result
-from htpflow.profiles.tables import printable
-from htpflow.text import byte_size
+from htpflow.text import byte_size, printable
 
 
 def stage_table(pipeline: str, results: Iterable[Result]) -> str:

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from htpflow.profiles.tables import printable
 from htpflow.runs.run import Run
 from htpflow.stages.dry_run import dry_run
+from htpflow.text import printable
 
 
 def print_dry_run(run: Run, selected: Collection[str]) -> int:

@@ -8,8 +8,8 @@ from htpflow.engine.execution.admission import usable_cores
 from htpflow.engine.execution.executor import Executor, LocalExecutor
 from htpflow.engine.remote.address import Address
 from htpflow.errors import InputError
-from htpflow.profiles.tables import printable
 from htpflow.spec.pipeline import Pipeline
+from htpflow.text import printable
 
 # The Actions that follow an override, in their order.
 PRELOAD = (

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from htpflow.profiles.figures import Unit, written
-from htpflow.profiles.tables import Table, printable
+from htpflow.text import Table, printable
 
 
 class Html(str):

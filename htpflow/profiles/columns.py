@@ -7,7 +7,7 @@ from typing import Any
 from htpflow.errors import InputError
 from htpflow.profiles.profile import Op, Profile
 from htpflow.profiles.readers.llama_cpp import ROUTE
-from htpflow.profiles.tables import Table
+from htpflow.text import Table
 
 HEADINGS = {
     "node": "Node",
@@ -43,7 +43,7 @@ class Layout:
             raise InputError(f"Cannot sort by {self.sort} without --pmu-index.")
 
 
-def op_table(profile: Profile, layout: Layout) -> str:
+def column_table(profile: Profile, layout: Layout) -> str:
     """Text sorts up and figures sort down. A total's column appears when it is the order."""
     sort = layout.sort or _default_order(profile)
     rows = _sorted([_cells(op, layout.pmu_index) for op in profile.ops], sort)[: layout.top]
