@@ -1,0 +1,173 @@
+"""What the Actions of this package report to their gates. Every run imports this module, so it is light."""
+
+from typing import NotRequired, TypedDict
+
+
+class Tensor(TypedDict):
+    """A graph's input or output. `dtype` is numpy's name. A real value is (stored + offset) * scale.
+
+    `layout` is "onnx" or "channel_last". Only io.json has it, since compiled artifacts do not record it.
+    """
+
+    name: str
+    dtype: str
+    shape: list[int]
+    layout: NotRequired[str]
+    scale: float | None
+    offset: int | None
+
+
+class Io(TypedDict):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class MaskConstant(TypedDict):
+    """A value that stands for minus infinity, and the tensors whose range it sets."""
+
+    value: str
+    tensors: list[str]
+
+
+class Calibrated(TypedDict):
+    """`constant_inputs` have one value in all samples. `masks` is by the constant or input that holds it."""
+
+    samples: int
+    tensors: int
+    inputs: int
+    not_finite: list[str]
+    constant_inputs: list[str]
+    masks: dict[str, MaskConstant]
+
+
+class Coverage(TypedDict):
+    """`bitwidths` counts tensors by kind, as in {"a16": 40, "w8": 12}."""
+
+    expected: int
+    given: int
+    missing: list[str]
+    float_constants: list[str]
+    bitwidths: dict[str, int]
+
+
+class Unsupported(TypedDict):
+    """A limit of the op table that some nodes meet. `nodes` gives each one's tensor at fault."""
+
+    feature: str
+    needs: str | None
+    cause: str
+    remedy: str
+    nodes: dict[str, str]
+
+
+class BiasOverflow(TypedDict):
+    weight: str
+    bias: str
+    channels: list[int]
+    largest: float
+    safe_scales: list[float]
+
+
+class FileNames(TypedDict):
+    """How an encodings file's names fit the model. `stale` weights were rewritten after it encoded them."""
+
+    entries: int
+    unknown: list[str]
+    nearest: dict[str, str | None]
+    misfiled: dict[str, str]
+    stale: list[str]
+
+
+class PinnedFit(TypedDict):
+    """How pinned ranges fit the model. `drift` is how far each weight has moved, as a share of its norm."""
+
+    unknown: list[str]
+    missing: list[str]
+    drift: dict[str, float]
+
+
+class Encoded(TypedDict):
+    """The encodings stage's evidence.
+
+    Attributes:
+        kv_unequal: The past inputs whose encoding differs from their present output's.
+        mask_ranges: The activations whose given encoding reaches down to a mask's constant.
+        moved_to_grid: For each weight whose block scales were moved onto the LPBQ grid, the SQNR of that.
+    """
+
+    coverage: Coverage
+    passes: dict[str, int]
+    kv_pairs: int
+    kv_unequal: list[str]
+    mask_ranges: list[str]
+    moved_to_grid: dict[str, float]
+    unsupported: list[Unsupported]
+    biases: int
+    overflows: dict[str, BiasOverflow]
+    weight_bytes: int
+    file: FileNames | None
+    pinned: PinnedFit | None
+
+
+class Part(TypedDict):
+    io: Io
+    weight_bytes: int
+
+
+class Partitioned(TypedDict):
+    """`moved` are the nodes that this graph needs in a later part than the first graph does."""
+
+    moved: list[str]
+    parts: dict[str, Part]
+
+
+class Conversion(TypedDict):
+    """A change of encoding where a node reads or writes a tensor. No bits means float."""
+
+    tensor: str
+    node: str
+    from_bits: int | None
+    to_bits: int | None
+
+
+class PassCheck(TypedDict):
+    """Of the nodes that a pass replaced, how many were run beside their replacement, and the worst."""
+
+    checked: int
+    node: str
+    sqnr_db: float
+
+
+class Exported(TypedDict):
+    """What went into the QDQ model.
+
+    Attributes:
+        nodes: The operator of each of the user's nodes.
+        added_nodes: The user's node that each added node serves.
+        float_nodes: Those that are asked to run in float, or that have no float tensor to encode.
+        unencoded: Each other node's tensors that lack an encoding.
+        narrowed: The operand that each node reads with fewer bits than it has.
+        four_bit: The number of values in each node's 4-bit weight.
+    """
+
+    nodes: dict[str, str]
+    added_nodes: dict[str, str]
+    float_nodes: list[str]
+    unencoded: dict[str, list[str]]
+    float_model: bool
+    applied: int
+    io: Io
+    conversions: list[Conversion]
+    narrowed: dict[str, str]
+    four_bit: dict[str, int]
+    blockwise: bool
+    passes: dict[str, int]
+    pass_checks: dict[str, PassCheck]
+
+
+class Converted(Exported):
+    """The convert stage's evidence: also what the toolchain's converter left in float, or ignored."""
+
+    moved_to_grid: dict[str, float]
+    float_fallback: list[str]
+    ignored_encodings: list[str]
