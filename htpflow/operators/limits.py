@@ -1,0 +1,81 @@
+"""The limits that an operator's encodings can meet. Rows of the op table list those that apply to them."""
+
+from collections.abc import Callable
+
+from htpflow.operators.op import Form, Limit, Operand, Quantizer
+
+FAILING_LOG_STEP = 2.0**-14
+
+
+def _weight(test: Callable[[Quantizer, Form], object]) -> Callable[[Form], Operand | None]:
+    """Tests the encoding of the second input of a node that runs in integers."""
+
+    def at_fault(form: Form) -> Operand | None:
+        weight = form.inputs[1] if form.bits and len(form.inputs) > 1 else None
+        return weight if weight and weight.encoding and test(weight.encoding, form) else None
+
+    return at_fault
+
+
+def _float_tensor(form: Form) -> Operand | None:
+    tensors = filter(None, (*form.outputs, *form.inputs))
+    return next((each for each in tensors if each.encoding and each.encoding.is_float), None)
+
+
+def _runs_blocks(weight: Quantizer, form: Form) -> bool:
+    return (weight.bits, form.bits) == (4, 16) and weight.centred
+
+
+def _fine_logarithm(form: Form) -> Operand | None:
+    """The compiler folds a Concat's encoding into its inputs', so that one counts too."""
+    for result in filter(None, (form.outputs[0], form.joined) if form.bits else ()):
+        encoding = result.encoding
+        if encoding and not encoding.is_float and encoding.bits == 16 and encoding.scale <= FAILING_LOG_STEP:
+            return result
+    return None
+
+
+FP16 = Limit(
+    "fp16",
+    _float_tensor,
+    "it has no fp16",
+    "Quantize those tensors, to 16 bits if need be, or drop the target.",
+    needs="fp16",
+)
+WIDE_WEIGHT = Limit(
+    "16-bit weights",
+    _weight(lambda weight, _: weight.bits == 16),
+    "a 16-bit weight or second operand needs arch v73 or later",
+    "Give those tensors bits: 8 under encodings.overrides, or drop the target.",
+    needs="wide_weights",
+)
+WEIGHT_SCALES = (
+    Limit(
+        "other blocks",
+        _weight(lambda weight, form: weight.block_size and not _runs_blocks(weight, form)),
+        "block scales run only with symmetric 4-bit weights and 16-bit activations",
+        "Use w4a16, or encode those weights per channel.",
+    ),
+    Limit(
+        "odd block size",
+        _weight(
+            lambda weight, form: (
+                (size := weight.block_size) and _runs_blocks(weight, form) and size != 16 and size % 32
+            )
+        ),
+        "blocks compute correctly only with 16 input channels, or a multiple of 32",
+        "Use a block size such as 32.",
+    ),
+    Limit(
+        "asymmetric channels",
+        _weight(lambda weight, _: not (weight.block_size or weight.per_tensor or weight.centred)),
+        "a weight with a scale for each channel must be symmetric",
+        "Give those weights symmetric: true under encodings.overrides.",
+    ),
+)
+FINE_LOGARITHM = Limit(
+    "fine logarithm",
+    _fine_logarithm,
+    "a 16-bit Log writes one value throughout if its output, or the Concat of it, spans 4 or less",
+    "Give those tensors a range that spans 4.1 or more under encodings.overrides, or float: true.",
+)
