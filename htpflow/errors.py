@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Iterable
+from typing import Self
 
 _FREE_SPACE = "Free some space (`htpflow cache prune` helps) and run again; finished stages are kept."
 _WRITABLE = "htpflow writes to build/ in the working directory, and to .htpflow/ or $HTPFLOW_CACHE."
@@ -20,6 +21,14 @@ class HtpflowError(Exception):
     """Something that a user can cause or mend, so it is shown without a traceback."""
 
     exit_code = 3
+    place = ""  # The spec's "file:line" that it is about, if any
+
+    @classmethod
+    def at(cls, place: str, message: str) -> Self:
+        """An error about one line of a spec. The message starts with `place`, and CI annotates that line."""
+        error = cls(f"{place}: {message}")
+        error.place = place
+        return error
 
 
 class InputError(HtpflowError):

@@ -110,7 +110,7 @@ def _validate(switches: Switches, where: str) -> None:
     for name, switch in switches.items():
         if name not in rows:
             hint = did_you_mean(name, rows) or f" The passes are {', '.join(rows)}."
-            raise SpecError(f"{where}: model.rewrites has no pass named {name!r}.{hint}")
+            raise SpecError.at(where, f"model.rewrites has no pass named {name!r}.{hint}")
         if isinstance(switch, Mapping) and (unknown := switch.keys() - rows[name].options.keys()):
             known = ", ".join(rows[name].options) or "none: write true or false"
-            raise SpecError(f"{where}: the pass {name} has no option {min(unknown)!r}. It takes {known}.")
+            raise SpecError.at(where, f"the pass {name} has no option {min(unknown)!r}. It takes {known}.")

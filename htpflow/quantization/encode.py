@@ -73,7 +73,7 @@ def encode(
         for network, known in zip(networks, given, strict=True):
             encodings = assign(network, known, rules, policy) | encodings
     except RuleError as error:
-        raise SpecError(f"{places[error.key]}: {error}") from None
+        raise SpecError.at(places[error.key], str(error)) from None
 
     constants = {name for network in networks for name in network.constants}
     ordered = {name: encodings[name] for name in names if name in encodings}

@@ -38,7 +38,7 @@ def slice_model(parts: Sequence[str], at: Sequence[Sequence[str]], where: str) -
         models = splitter.parts(plan)
         _require_outputs(model, models)
     except InputError as error:
-        raise SpecError(f"{where}: {error}") from None
+        raise SpecError.at(where, str(error)) from None
 
     paths = [part / _MODEL for part in map(Path, parts)]
     write_parts(models, paths)

@@ -1,6 +1,5 @@
 """A run's results for a CI system: JUnit XML, a Markdown summary, and GitHub annotations."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -13,8 +12,8 @@ from htpflow.report.sweep import sweep_markdown
 from htpflow.report.tasks import Tasks, unfinished
 from htpflow.text import Table, counted, markdown_text, printable
 
-# The file, relative to the repository, and the line that a finding should point at.
-Locate = Callable[[Gate, Check], tuple[str, int] | None]
+# The "file:line" in the spec that a finding should point at, or "".
+Locate = Callable[[Gate, Check], str]
 _MOST_ROWS = 40  # a pull request's comment holds 65,536 characters
 
 
@@ -72,13 +71,7 @@ def annotations(
         if check.status in ("fail", "warn")
     ]
     broken = (task for task in unfinished(snapshots, tasks) if not task.blocked)
-    return lines + [_command("error", _place(task.reason), task.task, task.reason) for task in broken]
-
-
-def _place(message: str) -> tuple[str, int] | None:
-    """An error that is about the spec starts with its file and line."""
-    match = re.match(r"([^:\n]+\.ya?ml):([0-9]+): ", message)
-    return (match[1], int(match[2])) if match else None
+    return lines + [_command("error", task.place, task.task, task.reason) for task in broken]
 
 
 def _gates(snapshots: Sequence[Snapshot]) -> Iterator[Gate]:
@@ -100,11 +93,12 @@ def _case(suite: Element, name: str, outcome: str | None, message: str) -> None:
     detail.text = "\n".join(lines)
 
 
-def _command(level: str, place: tuple[str, int] | None, heading: str, message: str) -> str:
+def _command(level: str, place: str, heading: str, message: str) -> str:
     def data(text: str) -> str:
         return "%0A".join(line.replace("%", "%25") for line in _lines(text))
 
-    properties = ({"file": place[0], "line": str(place[1])} if place else {}) | {"title": heading}
+    file, _, line = place.rpartition(":")
+    properties = ({"file": file, "line": line} if place else {}) | {"title": heading}
     escaped = (
         f"{key}={data(text).replace(':', '%3A').replace(',', '%2C')}" for key, text in properties.items()
     )

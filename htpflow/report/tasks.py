@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from htpflow.report.snapshot import Snapshot
 
-# Each has `name`, `status` and `needs`, and may have `error`.
+# Each has `name`, `status` and `needs`, and may have `error` and its `place` in the spec.
 Tasks = Sequence[Mapping[str, Any]]
 
 
@@ -13,6 +13,7 @@ class Unfinished(NamedTuple):
     task: str
     blocked: bool
     reason: str
+    place: str = ""
 
 
 def unfinished(snapshots: Iterable[Snapshot], tasks: Tasks | None) -> list[Unfinished]:
@@ -25,7 +26,6 @@ def unfinished(snapshots: Iterable[Snapshot], tasks: Tasks | None) -> list[Unfin
             causes = ", ".join(need for need in task.get("needs", ()) if need in stopped)
             found.append(Unfinished(task["name"], True, f"Blocked by {causes or 'an earlier failure'}."))
         elif task["status"] == "failed" and task["name"] not in judged:
-            found.append(
-                Unfinished(task["name"], False, task.get("error") or "It broke before its gate ran.")
-            )
+            reason = task.get("error") or "It broke before its gate ran."
+            found.append(Unfinished(task["name"], False, reason, task.get("place") or ""))
     return found

@@ -1,7 +1,6 @@
 """A run's results as the files and annotations that a CI system reads."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,12 +14,25 @@ from htpflow.report.tasks import Tasks
 from htpflow.runs.builds import Builds
 from htpflow.runs.reporting import builds_of, task_rows
 from htpflow.runs.run import Run
-from htpflow.spec.pipeline import Pipeline
 
-_SECTIONS = {
+# The key of the spec that sets a check's limit or mends its finding, by check id or else by stage.
+_KEYS = {
+    "context-size": "gates.max_context_mb",
+    "fits-context": "gates.max_context_mb",
+    "latency": "gates.max_usec",
+    "oracle-lsb": "gates.max_lsb",
+    "regression": "gates.max_regression_percent",
+    "spill": "gates.max_spill_bytes",
+    "sqnr": "gates.min_sqnr_db",
+    "expected-kernels": "gates.kernels",
+    "known-nodes": "gates",
+    "float-fallback": "gates.allow_float",
+    "precision-applied": "encodings.precision",
+    "equal-to-source": "model.rewrites",
     "model": "model",
     "calibrate": "encodings.calibration",
     "split": "split",
+    "context": "targets",
     "verify": "gates",
     "bundle": "bundle",
     "profile": "profile",
@@ -32,7 +44,7 @@ class CiOutput:
     tasks: Tasks
     builds: Sequence[Builds] = ()
     strict: bool = False
-    locate: Locate = lambda gate, check: None
+    locate: Locate = lambda gate, check: ""
 
     @classmethod
     def of_run(cls, run: Run, results: list[Result], drift: list[str]) -> "CiOutput":
@@ -43,7 +55,7 @@ class CiOutput:
 
     @classmethod
     def of_error(cls, error: SpecError) -> "CiOutput":
-        return cls([_failure("spec", str(error))])
+        return cls([_failure("spec", str(error)) | {"place": error.place}])
 
     def write_junit(self, path: Path) -> None:
         _write(path, junit_xml([each.latest for each in self.builds], self.tasks, self.strict))
@@ -68,24 +80,15 @@ def _write(path: Path, text: str) -> None:
         raise InputError(f"{path} cannot be written: {error.strerror}. Name another file.") from None
 
 
-def _locate(run: Run, gate: Gate, check: Check) -> tuple[str, int]:
+def _locate(run: Run, gate: Gate, check: Check) -> str:
+    """The most exact of the spec's keys that a finding may be about."""
     pipeline = run.pipelines[gate.task.partition(":")[0]]
-    key = next(key for key in _keys(pipeline, gate, check) if key in pipeline.lines)
-    spec = pipeline.spec
-    return (
-        spec.relative_to(Path.cwd()) if spec.is_relative_to(Path.cwd()) else spec
-    ).as_posix(), pipeline.lines[key]
-
-
-def _keys(pipeline: Pipeline, gate: Gate, check: Check) -> Iterator[str]:
-    """The spec's keys that a finding may be about, the most exact first."""
-    for subject in check.subjects:
-        yield (
-            f"gates.kernels.{subject}" if check.id == "expected-kernels" else f"encodings.overrides.{subject}"
-        )
-    yield from re.findall(r"\b(?:gates|encodings|model|verify|io)\.[a-z_]+", check.message)
+    table = "gates.kernels" if check.id == "expected-kernels" else "encodings.overrides"
+    keys = [*(f"{table}.{subject}" for subject in check.subjects), _KEYS.get(check.id)]
     if gate.stage == "context":
-        socs = [target.soc.name for target in pipeline.targets]
-        yield from (f"targets.{index}" for index, soc in enumerate(socs) if soc == gate.target)
-        yield "targets"
-    yield from (_SECTIONS.get(gate.stage, "encodings"), "model", "")
+        keys += [
+            f"targets.{index}" for index, it in enumerate(pipeline.targets) if it.soc.name == gate.target
+        ]
+    keys += [_KEYS.get(gate.stage, "encodings"), "model"]
+    key = next((key for key in keys if key and key in pipeline.lines), "")
+    return pipeline.where(key).removeprefix(f"{Path.cwd()}/")

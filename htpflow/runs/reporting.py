@@ -35,7 +35,11 @@ def builds_of(folder: Path, store: Store) -> Builds:
 
 
 def task_rows(results: Iterable[Result]) -> list[Json]:
-    return [result.to_json() | {"needs": [need.name for need in result.task.needs()]} for result in results]
+    return [
+        result.to_json()
+        | {"needs": [need.name for need in result.task.needs()], "place": result.error and result.error.place}
+        for result in results
+    ]
 
 
 def _log(folder: Path, store: Store) -> BuildLog:

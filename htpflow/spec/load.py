@@ -45,8 +45,8 @@ def load_specs(paths: Iterable[Path], remember: Remember = lambda _, compute: co
     for path in spec_files(paths):
         first = by_stem.setdefault(path.stem.casefold(), path)
         if not first.samefile(path):
-            raise SpecError(
-                f"{path}:1: {first} is called {path.stem} too, and each needs its own folder. Rename one."
+            raise SpecError.at(
+                f"{path}:1", f"{first} is called {path.stem} too, and each needs its own folder. Rename one."
             )
     return [pipeline for path in by_stem.values() for pipeline in _load(path, remember)]
 
@@ -71,16 +71,17 @@ def _load(path: Path, remember: Remember) -> list[Pipeline]:
     if path.suffix.lower() == ".onnx":
         raise InputError(f"{path} is a model, not a spec. `htpflow init {path}` writes a spec for it.")
     if path.stem in DOIT_COMMANDS:
-        raise SpecError(
-            f"{path}:1: {path.stem} is a doit command, so it cannot name a pipeline. Rename the file."
+        raise SpecError.at(
+            f"{path}:1", f"{path.stem} is a doit command, so it cannot name a pipeline. Rename the file."
         )
     if re.search(r"[:@=*]|^[-.]", path.stem):
-        raise SpecError(
-            f"{path}:1: a pipeline's name cannot hold : @ = or *, or start with - or a dot. Rename the file."
+        raise SpecError.at(
+            f"{path}:1",
+            "a pipeline's name cannot hold : @ = or *, or start with - or a dot. Rename the file.",
         )
     if path.stat().st_size > MAX_BYTES:
-        raise SpecError(
-            f"{path}:1: a spec is at most {MAX_BYTES // 10**6} MB. Keep encodings in encodings.file."
+        raise SpecError.at(
+            f"{path}:1", f"a spec is at most {MAX_BYTES // 10**6} MB. Keep encodings in encodings.file."
         )
     try:
         data = path.read_bytes()

@@ -46,7 +46,7 @@ class Section:
         return self if not self or isinstance(self.value, dict) else replace(self, value={key: self.value})
 
     def error(self, message: str) -> SpecError:
-        return SpecError(f"{where(self.file, self.lines, self.path)}: {message}")
+        return SpecError.at(where(self.file, self.lines, self.path), message)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

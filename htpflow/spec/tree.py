@@ -34,12 +34,12 @@ def parse(data: bytes, name: str) -> Node:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         if "nesting depth" in str(error.problem):  # The scanner reads ahead, and meets its own limit first.
-            raise SpecError(f"{name}:{line + 1}: {_TOO_DEEP}") from None
+            raise SpecError.at(f"{name}:{line + 1}", _TOO_DEEP) from None
         lines = text.split("\n")
         hint = _hint(lines[min(line, len(lines) - 1)])
-        raise SpecError(f"{name}:{line + 1}: this is not valid YAML: {error.problem}.{hint}") from None
+        raise SpecError.at(f"{name}:{line + 1}", f"this is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
-        raise SpecError(f"{name}:1: this is not a text file. Name the pipeline's YAML spec.") from None
+        raise SpecError.at(f"{name}:1", "this is not a text file. Name the pipeline's YAML spec.") from None
 
 
 def _decode(data: bytes) -> str:
@@ -132,4 +132,4 @@ class _Parser:
             )
 
     def _error(self, line: int, message: str) -> SpecError:
-        return SpecError(f"{self._name}:{line}: {message}")
+        return SpecError.at(f"{self._name}:{line}", message)

@@ -45,13 +45,14 @@ def read_document(data: bytes, name: str) -> tuple[dict[str, Any], dict[str, int
     reader = _Reader(json.loads(schema_path("spec").read_bytes()), name)
     tree = parse(data, name)
     if not isinstance(tree.value, dict):
-        raise SpecError(
-            f"{name}:1: a spec is a mapping with `model` and `targets`. `htpflow init` writes one."
+        raise SpecError.at(
+            f"{name}:1", "a spec is a mapping with `model` and `targets`. `htpflow init` writes one."
         )
     document = reader.read(tree, reader.root, "")
     errors = Draft202012Validator(reader.root).iter_errors(document)
     if found := [(reader.lines.get(_dotted(error), 1), _describe(error)) for error in errors]:
-        raise SpecError("{}:{}: {}".format(name, *min(found)))
+        line, problem = min(found)
+        raise SpecError.at(f"{name}:{line}", problem)
     return document, reader.lines
 
 
@@ -95,8 +96,8 @@ class _Reader:
             advice = f" It belongs under {homes[0]}."
         else:
             advice = did_you_mean(key, known) or f" The keys here are {', '.join(known)}."
-        raise SpecError(
-            f"{self._name}:{child.line}: unknown key {key!r}{f' in {path}' if path else ''}.{advice}"
+        raise SpecError.at(
+            f"{self._name}:{child.line}", f"unknown key {key!r}{f' in {path}' if path else ''}.{advice}"
         )
 
 

@@ -86,9 +86,9 @@ def quantize_stages(pipeline: Pipeline, part: str) -> list[Quantize]:
     names: dict[str, str] = {}
     for graph in pipeline.graphs:
         if (other := names.setdefault(graph_name(graph), graph.name)) != graph.name:
-            raise SpecError(
-                f"{pipeline.where(f'graphs.{graph.name}')}: {other!r} and {graph.name!r} would both be "
-                f"{graph_name(graph)!r} in a context. Rename one."
+            raise SpecError.at(
+                pipeline.where(f"graphs.{graph.name}"),
+                f"{other!r} and {graph.name!r} would both be {graph_name(graph)!r} in a context. Rename one.",
             )
     return [Quantize(pipeline, graph=graph, part=part) for graph in pipeline.graphs]
 

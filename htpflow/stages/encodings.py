@@ -123,8 +123,9 @@ class Encodings(Stage):
 
     def _require_quantized(self, model: Made) -> None:
         if not model.evidence["quantized"]:
-            raise SpecError(
-                f"{self.pipeline.where('encodings')}: the model is not in QDQ form, and the spec does not "
+            raise SpecError.at(
+                self.pipeline.where("encodings"),
+                "the model is not in QDQ form, and the spec does not "
                 "say how to quantize it. Under encodings, give calibration, file or ranges, or set "
-                "precision: fp16."
+                "precision: fp16.",
             )

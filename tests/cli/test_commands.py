@@ -114,6 +114,12 @@ def test_a_bad_spec_is_in_the_ci_output_too(project):
     assert "unknown SoC" in ElementTree.parse(project / "junit.xml").find(".//error").text
 
 
+def test_an_error_inside_a_task_is_annotated_at_its_line(built):
+    built.spec(**TWO_TARGETS, encodings={"calibration": "calib.npz", "overrides": {"nothing": {"bits": 16}}})
+    line = (built / "net.yaml").read_text().splitlines().index("    nothing:") + 1
+    assert f"::error file=net.yaml,line={line},title=net%3Aencodings::" in built.run("--annotations").err
+
+
 def test_a_locked_run_names_what_drifted(built):
     assert built.run("--locked").code == 2
     built.htpflow("lock", "net.yaml").ok()

@@ -45,12 +45,12 @@ def test_strict_turns_a_warning_into_a_failure_in_every_format(tmp_path):
     ):
         assert fromstring(junit_xml([warning], strict=strict)).get("failures") == failures
         assert summary_markdown([(warning, None)], strict=strict).startswith(f"## htpflow: {verdict}")
-        assert annotations([warning], lambda *_: None, strict=strict)[0].startswith(level)
+        assert annotations([warning], lambda *_: "", strict=strict)[0].startswith(level)
 
 
 def test_annotations_point_at_the_spec_and_stay_on_one_line(snapshot):
     error, warning, broken = annotations(
-        [snapshot], lambda gate, check: ("a,b:c.yaml", len(gate.stage)), TASKS
+        [snapshot], lambda gate, check: f"a,b:c.yaml:{len(gate.stage)}", TASKS
     )
     assert warning == "::warning file=a%2Cb%3Ac.yaml,line=5,title=net%3Amodel b::Odd."
     assert broken == "::error title=net%3Aprofile::The device%0Adropped."

@@ -83,7 +83,9 @@ class LocalExecutor:
             return Failure(error, self._log(folder))
         result, log = json.loads((folder / "result.json").read_bytes()), self._log(folder)
         if "error" in result:
-            return Failure((InputError if result["bad_input"] else ToolError)(result["error"]), log)
+            failure = Failure((InputError if result["bad_input"] else ToolError)(result["error"]), log)
+            failure.error.place = result["place"]
+            return failure
         outputs = {name: self._store.absorb(path) for name, path in _outputs(action, folder / "work")}
         return Record(outputs, result["evidence"], log)
 

@@ -114,4 +114,6 @@ def _result(call: dict[str, Any], work: Path) -> str:
             traceback.print_exc()
         shutil.rmtree(work, ignore_errors=True)  # On a full disk, this makes room to say so.
         error = explain(exception)
-        return json.dumps({"error": str(error), "bad_input": isinstance(error, InputError)})
+        return json.dumps(
+            {"error": str(error), "place": error.place, "bad_input": isinstance(error, InputError)}
+        )

@@ -15,7 +15,7 @@ from htpflow.toolchains.sdk.on_device import DeviceRun
 
 def device_folder(pipeline: Pipeline) -> str:
     if not pipeline.devices.folder.startswith("/"):
-        raise SpecError(f"{pipeline.where('devices.folder')}: devices.folder must start with /.")
+        raise SpecError.at(pipeline.where("devices.folder"), "devices.folder must start with /.")
     return pipeline.devices.folder.rstrip("/")
 
 

@@ -43,7 +43,7 @@ def local_inputs(job: Job, pipeline: Pipeline) -> dict[str, File]:
         if isinstance(pattern, str):
             place = pipeline.where(f"model.inputs.{index}")
             if not (found := _expand(pipeline, pattern)):
-                raise InputError(f"{place}: no file matches {pattern!r}. Paths are relative to the spec.")
+                raise InputError.at(place, f"no file matches {pattern!r}. Paths are relative to the spec.")
             for name, path in found.items():
                 _add(files, name, job.source(path), place)
     return files
@@ -51,8 +51,8 @@ def local_inputs(job: Job, pipeline: Pipeline) -> dict[str, File]:
 
 def _add(files: dict[str, File], name: str, file: File, place: str) -> None:
     if files.setdefault(name, file) != file:
-        raise InputError(
-            f"{place}: two inputs would be called {name} in the script's folder. Rename one, or leave it out."
+        raise InputError.at(
+            place, f"two inputs would be called {name} in the script's folder. Rename one, or leave it out."
         )
 
 

@@ -105,7 +105,7 @@ def sdk_for(pipeline: Pipeline) -> Installation:
     try:
         return find_sdk(pipeline.resolve(root) if root else None, python)
     except InputError as error:
-        raise InputError(f"{pipeline.where('sdk')}: {error}") from error
+        raise InputError.at(pipeline.where("sdk"), str(error)) from error
 
 
 def _interpreter(python: str | None) -> str | None:
