@@ -19,7 +19,6 @@ import psutil
 from measuring import ENVIRONMENT, ROOT
 
 sys.path.insert(0, str(ROOT))
-from htpflow.engine.cache.store import Store
 from htpflow.engine.cluster.executor import ClusterExecutor
 from htpflow.engine.cluster.resources import offered
 from htpflow.engine.cluster.service import Service
@@ -28,6 +27,7 @@ from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.cache import SharedCache
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from htpflow.runs.executors import default_jobs
 from tests.support.cluster import running_cluster
 from tests.support.toy import Step

@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from htpflow.engine.cache.pruning import entries, prune, size_of
-from htpflow.engine.cache.store import FORMAT, Store, default_root
+from htpflow.engine.cache.store import FORMAT
 from htpflow.engine.remote.address import Address
+from htpflow.engine.store import Store, default_root
 from htpflow.errors import InputError
 from htpflow.text import byte_size, counted, printable
 

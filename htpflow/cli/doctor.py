@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from htpflow import __version__
 from htpflow.cli import self_test
-from htpflow.engine.cache.store import default_root
 from htpflow.engine.execution.admission import usable_cores, usable_memory_bytes
 from htpflow.engine.identity import installed
+from htpflow.engine.store import default_root
 from htpflow.errors import HtpflowError
 from htpflow.toolchains.embedded.wheel import compiler_problem, compiler_version
 from htpflow.toolchains.sdk.installation import ROOT_VARIABLES, find_sdk

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from htpflow.cli.run import add_selection
-from htpflow.engine.cache.store import Store, default_root
 from htpflow.engine.execution.executor import Executor
+from htpflow.engine.store import Store, default_root
 from htpflow.errors import HtpflowError, explain
 from htpflow.report.progress import Progress, print_error
 from htpflow.runs.closing import print_closing

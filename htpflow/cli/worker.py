@@ -9,12 +9,12 @@ import os
 import socket
 
 from htpflow.cli.cache import size
-from htpflow.engine.cache.store import Store, default_root
 from htpflow.engine.cluster.executor import patience_s
 from htpflow.engine.cluster.resources import offered
 from htpflow.engine.cluster.service import Service
 from htpflow.engine.execution.admission import usable_cores, usable_memory_bytes
 from htpflow.engine.execution.executor import LocalExecutor
+from htpflow.engine.store import Store, default_root
 from htpflow.errors import InputError
 from htpflow.runs.capabilities import Equipment
 from htpflow.runs.executors import PRELOAD
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if memory == float("inf"):
         raise InputError("this system does not tell how much memory is free. Give --memory.")
     store = Store(default_root())
-    equipment, executor = Equipment.here(store.hashes), LocalExecutor(store, PRELOAD)
+    equipment, executor = Equipment.here(store.digests), LocalExecutor(store, PRELOAD)
 
     def announce(name: str) -> None:
         offers = [counted(args.jobs, "job"), byte_size(memory), *equipment.toolchains, *args.device]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from htpflow.engine.action import Action, Failure, File, Json, Record
-from htpflow.engine.cache.store import Store
 from htpflow.engine.digests import digest_json
 from htpflow.engine.identity import code_digest
 from htpflow.engine.sources import Sources
+from htpflow.engine.store import Store
 from htpflow.engine.task import Made, Task
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from htpflow.engine.action import File
 from htpflow.engine.cache.locks import locked
-from htpflow.engine.cache.store import Store
 from htpflow.engine.digests import digest_bytes
+from htpflow.engine.store import Store
 
 GATE = "gate.json"
 MANIFEST = "manifest.json"
@@ -19,7 +19,7 @@ _PARTIAL = ".partial"
 Contents = Mapping[str, File | bytes]
 
 
-class Shelf:
+class OutputFolder:
     """One pipeline's folder. Names are relative to it."""
 
     def __init__(self, folder: Path, store: Store) -> None:
@@ -35,7 +35,7 @@ class Shelf:
         return [
             name
             for name, content in contents.items()
-            if not self._store.hashes.holds(self.folder / name, content_digest(content))
+            if not self._store.digests.holds(self.folder / name, content_digest(content))
         ]
 
     def show(self, contents: Contents) -> None:
@@ -64,7 +64,7 @@ class Shelf:
             else:
                 shutil.copyfile(self._store.path(content), partial)
             self.remove(name)
-            self._store.hashes.note(partial.replace(path), content_digest(content))
+            self._store.digests.note(partial.replace(path), content_digest(content))
         finally:
             partial.unlink(missing_ok=True)
 

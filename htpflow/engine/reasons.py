@@ -50,7 +50,7 @@ class Reasons:
 
     def _history(self, group: str) -> History:
         if group not in self._histories:
-            store, folder = self._session.store, self._session.shelves[group].folder
+            store, folder = self._session.store, self._session.outputs[group].folder
             self._histories[group] = History(store.notes, note_name("history", folder, store.root))
         return self._histories[group]
 

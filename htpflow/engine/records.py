@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from htpflow.engine.action import Action, Failure, File, Record
-from htpflow.engine.cache.store import Lost, Store
+from htpflow.engine.cache.store import MissingBlob
 from htpflow.engine.execution.executor import Executor
 from htpflow.engine.sources import Sources
+from htpflow.engine.store import Store
 from htpflow.errors import ToolError
 
 # "other run": one that shares the store, or a worker, had just made it.
@@ -76,7 +77,7 @@ class Records:
     def recover(self, file: File, turn: Turn) -> None:
         """Make a lost blob again. Its inputs may be lost too."""
         if (action := self._makers.get(file.digest)) is None:
-            raise ToolError(str(Lost(file)))
+            raise ToolError(str(MissingBlob(file)))
         self.remake(action, turn, "lacks a file that one of its records names")
 
     def remake(self, action: Action, turn: Turn, trouble: str) -> None:
@@ -91,7 +92,7 @@ class Records:
             while action.key not in self._redone and revision == self.revision:
                 try:
                     outcome = self._execute(action, group, turn, force=True)
-                except Lost as lost:
+                except MissingBlob as lost:
                     self.recover(lost.file, turn)
                 else:
                     if isinstance(outcome, Failure):

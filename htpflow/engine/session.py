@@ -11,13 +11,14 @@ from pathlib import Path
 
 from htpflow.checks import worst
 from htpflow.engine.action import Action, Failure, Record
-from htpflow.engine.cache.store import Lost, Store
+from htpflow.engine.cache.store import MissingBlob
 from htpflow.engine.execution.executor import Executor
 from htpflow.engine.job import Stale, TaskJob
-from htpflow.engine.outputs import GATE, Contents, Shelf
+from htpflow.engine.outputs import GATE, Contents, OutputFolder
 from htpflow.engine.records import Records, Turn
 from htpflow.engine.result import Result, gate_report
 from htpflow.engine.sources import Sources
+from htpflow.engine.store import Store
 from htpflow.engine.task import Task, with_needs
 from htpflow.errors import HtpflowError, InputError, ToolError, explain
 from htpflow.text import json_bytes
@@ -41,11 +42,11 @@ class Session:
     def __init__(self, tasks: Iterable[Task], store: Store, build: Path, *, strict: bool = False) -> None:
         self.tasks = with_needs(tasks)
         self.store = store
-        self.sources = Sources(store.hashes)
+        self.sources = Sources(store.digests)
         self.groups: dict[str, list[Task]] = {}
         for task in self.tasks.values():
             self.groups.setdefault(task.group, []).append(task)
-        self.shelves = {group: Shelf(build / group, store) for group in self.groups}
+        self.outputs = {group: OutputFolder(build / group, store) for group in self.groups}
         self.results: dict[str, Result] = {}
         self.head_starts: dict[str, tuple[Turn, float]] = {}
         self._failing = {"fail", "warn"} if strict else {"fail"}
@@ -65,7 +66,7 @@ class Session:
         if task.name not in self.results:
             try:
                 result = self._waiting(task) or self._evaluate(task, self.job(group=task.group))
-            except (Lost, _Suspect):
+            except (MissingBlob, _Suspect):
                 result = Result(task, "stale")
             self.results[task.name] = result
         return self.results[task.name]
@@ -131,7 +132,7 @@ class Session:
             try:
                 self._catch_up(turn)
                 result = self._attempt(task, turn)
-            except Lost as lost:
+            except MissingBlob as lost:
                 self._records.recover(lost.file, turn)
             except _Suspect as suspect:
                 self._wary = True
@@ -161,7 +162,7 @@ class Session:
         elif turn.force or result.made is None or self._records.revision:
             result = self._evaluate(task, self.job(group=task.group, turn=turn))
         try:
-            self.shelves[task.group].show(result.contents)
+            self.outputs[task.group].show(result.contents)
         except OSError as error:
             return Result(task, "failed", error=result.error or explain(error))
         return result
@@ -181,7 +182,7 @@ class Session:
             files: Contents = {**made.files, GATE: json_bytes(gate_report(task, made, checks))}
         except Stale:
             return Result(task, "stale", actions=tuple(job.actions))
-        except Lost:
+        except MissingBlob:
             raise
         except Exception as exception:
             if not isinstance(exception, HtpflowError | OSError | MemoryError):
@@ -194,7 +195,7 @@ class Session:
                 task, "failed", contents=contents, actions=tuple(job.actions), error=explain(exception)
             )
         shown = {f"{task.folder}/{name}": content for name, content in files.items()}
-        outdated = tuple(self.shelves[task.group].outdated(shown))
+        outdated = tuple(self.outputs[task.group].outdated(shown))
         result = Result(task, "fresh", made, checks, shown, outdated, tuple(job.actions))
         if worst(checks) in self._failing:
             return replace(result, status="failed")

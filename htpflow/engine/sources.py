@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from htpflow.engine.action import File
-from htpflow.engine.cache.digest_cache import Hashes, signature, signature_now
+from htpflow.engine.cache.digest_cache import DigestCache, signature, signature_now
 from htpflow.errors import InputError, did_you_mean
 
 
 class Sources:
     """Each file is hashed once, so all tasks of a run agree on its content."""
 
-    def __init__(self, hashes: Hashes) -> None:
-        self._hashes = hashes
+    def __init__(self, digests: DigestCache) -> None:
+        self._digests = digests
         self._seen: dict[Path, tuple[File, str]] = {}
         self.asked: set[Path] = set()
 
@@ -24,7 +24,7 @@ class Sources:
                 found = path.stat()
                 if not stat.S_ISREG(found.st_mode):
                     raise InputError(f"{path} is not a regular file. Name a file, not a folder or a pipe.")
-                file = File(self._hashes.digest(path, found), found.st_size, source=path)
+                file = File(self._digests.digest(path, found), found.st_size, source=path)
             except (FileNotFoundError, NotADirectoryError):
                 neighbours = (neighbour.name for neighbour in path.parent.glob("*"))
                 raise InputError(f"{path} does not exist.{did_you_mean(path.name, neighbours)}") from None

@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from htpflow.engine.cache.store import Store, default_root
 from htpflow.engine.execution.executor import Executor
-from htpflow.engine.outputs import Contents, Shelf
+from htpflow.engine.outputs import Contents, OutputFolder
 from htpflow.engine.result import Result
 from htpflow.engine.session import Session
+from htpflow.engine.store import Store, default_root
 from htpflow.engine.task import Task
 from htpflow.errors import InputError
 from htpflow.report.progress import Progress
@@ -20,7 +20,7 @@ from htpflow.spec.load import load_specs
 from htpflow.spec.pipeline import Pipeline
 
 
-class _NoShelf(Shelf):
+class _NoOutputs(OutputFolder):
     def outdated(self, contents: Contents) -> list[str]:
         return []
 
@@ -37,7 +37,7 @@ class Offstage:
     def build(self, tasks: Iterable[Task]) -> dict[str, Result]:
         """By name, with all that they need, less those that a failed gate blocks. An error is raised."""
         session = Session(tasks, self.store, Path())
-        session.shelves = {group: _NoShelf(Path(), self.store) for group in session.groups}
+        session.outputs = {group: _NoOutputs(Path(), self.store) for group in session.groups}
         results = {}
         for name, task in session.tasks.items():
             result = session.probe(task)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from htpflow.engine.action import Action
-from htpflow.engine.cache.digest_cache import Hashes
+from htpflow.engine.cache.digest_cache import DigestCache
 from htpflow.errors import InputError, ToolError
 from htpflow.toolchains.embedded import compiler_problem
 from htpflow.toolchains.sdk.installation import Installation, find_sdk
@@ -14,14 +14,14 @@ from htpflow.toolchains.sdk.installation import Installation, find_sdk
 class Equipment:
     embedded: bool
     sdk: Installation | None
-    hashes: Hashes
+    digests: DigestCache
 
     @classmethod
-    def here(cls, hashes: Hashes) -> "Equipment":
+    def here(cls, digests: DigestCache) -> "Equipment":
         sdk = None
         with suppress(InputError):
             sdk = find_sdk()
-        return cls(compiler_problem() is None, sdk, hashes)
+        return cls(compiler_problem() is None, sdk, digests)
 
     @property
     def toolchains(self) -> list[str]:
@@ -37,7 +37,7 @@ class Equipment:
         if self.sdk is None or "sdk" not in action.extras:
             return action
         for name, digest in action.tools.items():
-            if "/" in name and not self.hashes.holds(self.sdk.root / name, digest):
+            if "/" in name and not self.digests.holds(self.sdk.root / name, digest):
                 raise ToolError(
                     f"the SDK's {name} is not the one that the run has. Unpack the same SDK there."
                 )

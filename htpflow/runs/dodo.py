@@ -14,10 +14,10 @@ from doit import Globals
 from doit.reporter import ConsoleReporter
 from doit.runner import ERROR
 
-from htpflow.engine.cache.store import Store, default_root
 from htpflow.engine.execution.admission import usable_cores
 from htpflow.engine.outputs import MANIFEST, REPORT
 from htpflow.engine.scheduling import DOIT_SETTINGS, doit_tasks, matching, members
+from htpflow.engine.store import Store, default_root
 from htpflow.errors import InputError, explain
 from htpflow.report.progress import Progress, print_any_name, print_error
 from htpflow.runs.closing import print_closing

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from htpflow.engine.cache.store import Store
 from htpflow.engine.execution.admission import usable_cores
 from htpflow.engine.execution.executor import Executor, LocalExecutor
 from htpflow.engine.remote.address import Address
+from htpflow.engine.store import Store
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import Pipeline
 from htpflow.text import printable

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from htpflow.engine.outputs import GATE, MANIFEST, REPORT, Shelf
+from htpflow.engine.outputs import GATE, MANIFEST, REPORT, OutputFolder
 from htpflow.engine.result import Result
 from htpflow.engine.session import Session
 from htpflow.runs.manifest import manifest
@@ -17,31 +17,31 @@ _PARTIAL_REPORTS = ".report.*"
 
 
 @contextmanager
-def holding(shelf: Shelf) -> Iterator[None]:
+def holding(outputs: OutputFolder) -> Iterator[None]:
     """The folder's lock, where it can be had. A read-only folder that is right already needs none."""
     with ExitStack() as stack:
         with suppress(OSError):
-            stack.enter_context(shelf.lock())
+            stack.enter_context(outputs.lock())
         yield
 
 
 def settle(pipeline: Pipeline, session: Session, broken: Iterable[Result] = ()) -> bool:
     """Returns whether the folder changed. The `broken` tasks keep their logs. The caller holds the folder."""
-    shelf = session.shelves[pipeline.name]
+    outputs = session.outputs[pipeline.name]
     results = [session.probe(task) for task in session.groups[pipeline.name]]
     in_place = [result for result in results if result.made and result.artifacts_in_place]
     wanted = {name for result in (*in_place, *broken) for name in result.contents}
     whole = len(in_place) == len(results) and all(result.usable for result in results)
     bookkeeping = {name: result.contents[name] for result in in_place for name in result.outdated}
-    strays = shelf.strays(ARTIFACTS, wanted) + [path.name for path in shelf.folder.glob(_PARTIAL_REPORTS)]
+    strays = outputs.strays(ARTIFACTS, wanted) + [path.name for path in outputs.folder.glob(_PARTIAL_REPORTS)]
     if whole:
         listed = {MANIFEST: json_bytes(manifest(pipeline, results, session))}
-        bookkeeping |= {name: listed[name] for name in shelf.outdated(listed)}
-    elif (shelf.folder / MANIFEST).exists():
+        bookkeeping |= {name: listed[name] for name in outputs.outdated(listed)}
+    elif (outputs.folder / MANIFEST).exists():
         strays.insert(0, MANIFEST)
-    shelf.discard(strays)
+    outputs.discard(strays)
     for name, content in bookkeeping.items():
-        shelf.write(name, content)
+        outputs.write(name, content)
     return bool(strays or bookkeeping)
 
 

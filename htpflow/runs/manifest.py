@@ -5,11 +5,11 @@ from pathlib import Path
 
 from htpflow import __version__
 from htpflow.engine.action import File, Json
-from htpflow.engine.cache.store import Store
 from htpflow.engine.digests import sha256_of
 from htpflow.engine.identity import code_digest
 from htpflow.engine.result import Result
 from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.inputs.hub import DOWNLOAD
 

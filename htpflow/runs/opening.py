@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from htpflow.engine.cache.store import Store, default_root
 from htpflow.engine.execution.executor import LocalExecutor
+from htpflow.engine.store import Store, default_root
 from htpflow.report.progress import Progress
 from htpflow.runs.executors import PRELOAD, executor_for
 from htpflow.runs.options import Options
@@ -37,7 +37,7 @@ def open_run(
     options, store = options or Options(), Store(default_root())
     local = LocalExecutor(store, PRELOAD)
     if eager and options.scheduler is None:
-        store.on_news = local.processes.warm_up
+        store.on_miss = local.processes.warm_up
     with closing(local.processes):
         pipelines = [adapt(pipeline) for pipeline in load_specs(specs, store.remember)]
         # Only now, so that the workers start while doit and the stages load.

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from htpflow.engine.action import Json
-from htpflow.engine.cache.store import Store
 from htpflow.engine.history import note_name
 from htpflow.engine.outputs import REPORT
 from htpflow.engine.result import Result
+from htpflow.engine.store import Store
 from htpflow.report.diff import diff_snapshots
 from htpflow.report.html import write_report
 from htpflow.report.snapshot import Snapshot

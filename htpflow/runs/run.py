@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from htpflow.engine.cache.store import Store
 from htpflow.engine.execution.executor import Executor
 from htpflow.engine.reasons import Reasons
 from htpflow.engine.records import Turn
 from htpflow.engine.result import Result
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from htpflow.engine.task import Job, Task, with_needs
 from htpflow.errors import InputError, did_you_mean
 from htpflow.report.progress import Progress
@@ -173,17 +173,17 @@ class Run:
         worked = any(result.status != "fresh" or result.outdated for result in results)
         if worked:
             self.reasons.save(pipeline.name)
-        shelf = judge.shelves[pipeline.name]
-        if not shelf.folder.is_dir():
+        outputs = judge.outputs[pipeline.name]
+        if not outputs.folder.is_dir():
             return
-        with holding(shelf):
+        with holding(outputs):
             tidied = settle(pipeline, judge, [result for result in results if result.error])
             receipt = ReportReceipt(judge, pipeline.name)
             if worked or tidied or not receipt.holds():
                 from htpflow.runs.reporting import report_on
 
                 planned = [task.name for task in judge.groups[pipeline.name]]
-                self.moved[pipeline.name] = report_on(shelf.folder, judge.store, planned, results)
+                self.moved[pipeline.name] = report_on(outputs.folder, judge.store, planned, results)
                 receipt.save()
 
     def _session(self, store: Store, tasks: Iterable[Task]) -> Session:

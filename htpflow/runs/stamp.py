@@ -14,7 +14,7 @@ class ReportReceipt:
     """
 
     def __init__(self, session: Session, group: str) -> None:
-        folder, self._store = session.shelves[group].folder, session.store
+        folder, self._store = session.outputs[group].folder, session.store
         self._report, self._name = folder / REPORT, note_name("report", folder, session.store.root)
         self._shown = [
             [name, content.digest if isinstance(content, File) else digest_bytes(content)]
@@ -30,4 +30,4 @@ class ReportReceipt:
         self._store.notes.put(self._name, self._digest())
 
     def _digest(self) -> bytes:
-        return digest_json([self._store.hashes.digest(self._report), self._shown]).encode()
+        return digest_json([self._store.digests.digest(self._report), self._shown]).encode()

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import pytest
 
 from htpflow.engine.action import Action
-from htpflow.engine.cache.store import Store
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.reasons import Reasons
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from htpflow.report.progress import Progress
 from htpflow.runs.options import Options
 from htpflow.runs.run import Run

@@ -3,10 +3,10 @@ import threading
 import pytest
 
 from htpflow.engine.action import Action
-from htpflow.engine.cache.store import Store
 from htpflow.engine.execution.admission import Admission
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.execution.processes import Processes
+from htpflow.engine.store import Store
 
 
 @pytest.mark.parametrize("fork", [True, False])

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 import pytest
 
-from htpflow.engine.cache.store import Store
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.records import Turn
 from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
 from htpflow.package.graphs import Artifact, ShippedGraph, choose
 from htpflow.package.libraries import libraries

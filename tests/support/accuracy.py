@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from htpflow.engine.action import Record
-from htpflow.engine.cache.store import Store
+from htpflow.engine.store import Store
 from htpflow.report.progress import Progress
 from htpflow.runs.cache_only import Offstage
 from htpflow.runs.executors import executor_for

@@ -9,10 +9,10 @@ import pytest
 from onnx.external_data_helper import set_external_data
 
 from htpflow.engine.action import Failure
-from htpflow.engine.cache.store import Store
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.job import TaskJob
 from htpflow.engine.sources import Sources
+from htpflow.engine.store import Store
 from htpflow.engine.task import Made
 from htpflow.spec.pipeline import Pipeline, Target
 from htpflow.spec.socs import find_soc
@@ -36,7 +36,7 @@ class Bench:
         self.store = Store(folder)
         self.executor = LocalExecutor(self.store)
         self.ran, self.models = [], {}
-        self.job = TaskJob(self.store, Sources(self.store.hashes), self.make, self._obtain)
+        self.job = TaskJob(self.store, Sources(self.store.digests), self.make, self._obtain)
 
     def given(self, qdq=None, **by_graph_or_part):
         self.models = by_graph_or_part or {"": qdq}

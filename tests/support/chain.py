@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from htpflow.engine.cache.store import Store
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.records import Turn
 from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from htpflow.model.proto import read_model
 from htpflow.model.runtime import open_session
 from htpflow.quantization.graph_io import from_native, to_native

@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 
-from htpflow.engine.cache.store import Store
 from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from htpflow.package.graphs import choose, shipped_graphs
 from htpflow.spec.load import load_specs
 from htpflow.stages.context import runnable_context

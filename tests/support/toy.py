@@ -8,12 +8,12 @@ from pathlib import Path
 
 from htpflow.checks import failed, passed
 from htpflow.engine.action import Action
-from htpflow.engine.cache.store import Store
 from htpflow.engine.cluster.executor import ClusterExecutor
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.cache import SharedCache
 from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from htpflow.engine.task import Cause, Made, Task
 
 TOOLS = "tests.support.toy_tools"

@@ -24,7 +24,7 @@ def signature_now(path: Path) -> str | None:
         return None
 
 
-class Hashes:
+class DigestCache:
     """Digests by file signature. Losing an entry costs one more read and nothing else."""
 
     def __init__(self, saved: bytes | None) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from htpflow.engine.cache.store import Store, read_record
+from htpflow.engine.cache.store import LocalStore, read_record
 
 
 class Entry(NamedTuple):
@@ -42,7 +42,7 @@ class Pruned:
     in_use: bool = False
 
 
-def prune(store: Store, *, max_bytes: float = math.inf, max_age_s: float = math.inf) -> Pruned:
+def prune(store: LocalStore, *, max_bytes: float = math.inf, max_age_s: float = math.inf) -> Pruned:
     if not store.tmp.parent.is_dir():
         return Pruned()
     store.sweep()
@@ -65,7 +65,7 @@ def prune(store: Store, *, max_bytes: float = math.inf, max_age_s: float = math.
 class _Contents:
     """`roots` are the records, the memos, and the blobs that no record names."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: LocalStore) -> None:
         records, memos = list(entries(store.records)), list(entries(store.memos))
         self._blobs = {entry.path.name: entry for entry in entries(store.blobs)}
         self._named = {entry: _digests(entry) & self._blobs.keys() for entry in records}

@@ -1,31 +1,27 @@
-"""The content-addressed store, which is the truth about what has been built.
+"""The content-addressed store on this machine's disk.
 
     v1/blobs/<digest>     every output, read-only
-    v1/records/<key>      what an Action left; written last, so it never names a blob that is not there yet
+    v1/records/<key>      an Action's result; written after its blobs
     v1/memos/<scope>/     caches that only save time
     v1/tmp/<name>.*       locks, and the private folders that they guard
     v1/usage              hits and misses
 
-A borrowed record is the exception: its blobs are fetched from a shared cache when they are first read.
-
-Another format lives in another folder than v1, so no release misreads it.
+A remote hit's record may name blobs that are not here: they are downloaded when they are first read.
+Another format gets another folder than v1, so no release misreads it.
 """
 
 import hashlib
 import json
-import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import xxhash
 
 from htpflow.engine.action import Action, File, Json, Record
-from htpflow.engine.cache.digest_cache import Hashes
+from htpflow.engine.cache.digest_cache import DigestCache
 from htpflow.engine.cache.lease import Lease
 from htpflow.engine.cache.locks import locked
 from htpflow.engine.cache.memo import Memo, mark_used, read_sealed, seal
@@ -34,14 +30,7 @@ from htpflow.engine.digests import digest_json, fingerprint_file
 from htpflow.engine.identity import code_digest
 from htpflow.errors import ToolError
 
-if TYPE_CHECKING:
-    from htpflow.engine.remote.cache import SharedCache
-
 FORMAT = "v1"
-
-
-def default_root() -> Path:
-    return Path(os.environ.get("HTPFLOW_CACHE") or ".htpflow").expanduser().absolute()
 
 
 def read_record(path: Path) -> Record | None:
@@ -52,20 +41,16 @@ def read_record(path: Path) -> Record | None:
         return None
 
 
-class Lost(ToolError):
+class MissingBlob(ToolError):
     """A blob that a record names is neither in the store nor in a shared cache."""
 
     def __init__(self, file: File) -> None:
-        super().__init__("a file has left the store and the shared cache. `htpflow run --force` makes it.")
+        super().__init__("a stored file was lost. Check the disk and the shared cache, and run again.")
         self.file = file
 
 
-class Store:
-    """
-    Attributes:
-        shared: The shared cache of each group of tasks that has one.
-        on_news: Called before `remember` works out something that it has not seen.
-    """
+class LocalStore:
+    """`on_miss` is called before `remember` computes a value that it does not hold."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -73,11 +58,10 @@ class Store:
             root / FORMAT / name for name in ("blobs", "records", "memos", "tmp")
         )
         self.notes = Memo(self.memos / "notes")
-        self.hashes = Hashes(self.notes.get("hashes"))
+        self.digests = DigestCache(self.notes.get("hashes"))
         self.lease = Lease(self.tmp, self.private_folder)
         self.usage = Usage(root / FORMAT / "usage", self.tmp / "usage.lock")
-        self.shared: dict[str, SharedCache] = {}
-        self.on_news: Callable[[], None] = lambda: None
+        self.on_miss: Callable[[], None] = lambda: None
 
     def find(self, key: str) -> Record | None:
         """The record, unless it or a blob that should be here is missing or damaged."""
@@ -93,14 +77,14 @@ class Store:
         return self._intact(file)
 
     def _intact(self, file: File) -> bool:
-        return self.hashes.holds(self.blobs / file.digest, file.digest)
+        return self.digests.holds(self.blobs / file.digest, file.digest)
 
     def path(self, file: File) -> Path:
-        """Where to read a file, once it has been fetched if need be. Raises Lost."""
+        """Where to read a file. Raises MissingBlob."""
         if file.source:
             return file.source
-        if not self.holds(file) and not any(cache.fetch(file) for cache in self._caches()):
-            raise Lost(file)
+        if not self.holds(file):
+            raise MissingBlob(file)
         return self.blobs / file.digest
 
     def absorb(self, path: Path) -> File:
@@ -114,7 +98,7 @@ class Store:
         if not self.holds(file):
             self.blobs.mkdir(parents=True, exist_ok=True)
             path.chmod(0o444)
-            self.hashes.note(path.replace(self.blobs / file.digest), file.digest)
+            self.digests.note(path.replace(self.blobs / file.digest), file.digest)
 
     def put(self, data: bytes) -> File:
         file = File(xxhash.xxh3_128_hexdigest(data), len(data), hashlib.sha256(data).hexdigest())
@@ -144,7 +128,7 @@ class Store:
     def remember(self, key: Json, compute: Callable[[], Json], *, again: bool = False) -> Json:
         name = digest_json([code_digest(), key])
         if again or (data := self.notes.get(name)) is None:
-            self.on_news()
+            self.on_miss()
             data = json.dumps(compute()).encode()
             self.notes.put(name, data)
         return json.loads(data)
@@ -162,18 +146,9 @@ class Store:
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def finish_sharing(self) -> None:
-        """Wait for the uploads, unless an exception such as Ctrl-C's is on its way up."""
-        for cache in self._caches():
-            if sys.exception():
-                cache.stop()
-            else:
-                cache.finish()
-                self.close()
-
     def close(self) -> None:
         """Keep what was learnt, and let a prune have what the run used. The store can be used again."""
-        if updated := self.hashes.updated():
+        if updated := self.digests.updated():
             self.notes.put("hashes", updated)
         self.usage.save()
         self.lease.end()
@@ -184,6 +159,3 @@ class Store:
         for entry in self.tmp.glob("*"):
             with suppress(OSError), locked(self.tmp / f"{entry.name.partition('.')[0]}.lock", wait=False):
                 shutil.rmtree(entry, ignore_errors=True)
-
-    def _caches(self) -> "list[SharedCache]":
-        return list(dict.fromkeys(self.shared.values()))

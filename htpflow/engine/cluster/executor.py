@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from htpflow.engine.action import Action, Failure, File, Record
-from htpflow.engine.cache.store import Store
 from htpflow.engine.cluster import resources
 from htpflow.engine.cluster.messages import Reply, Request
 from htpflow.engine.execution.executor import Executed
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.entries import record_from_json
-from htpflow.engine.remote.link import Unavailable
 from htpflow.engine.remote.transfers import Transfers
+from htpflow.engine.remote.transport import Unavailable
 from htpflow.engine.settings import number_from_environment
+from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
 from htpflow.text import listing
 
@@ -49,7 +49,7 @@ class ClusterExecutor:
             if reply.lost:
                 for file in action.inputs.values():
                     if file.digest in reply.lost:
-                        self._store.path(file)  # Raises Lost, unless we can replace it.
+                        self._store.path(file)  # Raises MissingBlob, unless we can replace it.
                         self._transfers.upload(file, again=True)
                 reply = self._ask(action, force)
         except Unavailable as error:
@@ -64,7 +64,7 @@ class ClusterExecutor:
 
     def close(self) -> None:
         connection, self._connection = self._connection, ToolError("the run was stopped.")
-        self._transfers.link.stopped = True
+        self._transfers.transport.stopped = True
         if connection and not isinstance(connection, ToolError):
             connection.close()
         self._store.finish_sharing()

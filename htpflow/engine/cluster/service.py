@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from htpflow.engine.action import Action, Failure, File, Record
-from htpflow.engine.cache.store import Store
 from htpflow.engine.cluster.messages import Reply, Request
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.identity import NOT_INSTALLED, installed
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.cache import is_shareable
 from htpflow.engine.remote.entries import Damaged, record_to_json
-from htpflow.engine.remote.link import Unavailable
 from htpflow.engine.remote.transfers import Transfers
+from htpflow.engine.remote.transport import Unavailable
+from htpflow.engine.store import Store
 from htpflow.errors import HtpflowError, InputError, ToolError, explain
 
 _LOG_BYTES = 1_000_000

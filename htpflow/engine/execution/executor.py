@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from htpflow.engine.action import Action, Failure, File, Record
-from htpflow.engine.cache.store import Store
 from htpflow.engine.execution.admission import Admission
 from htpflow.engine.execution.processes import Processes
 from htpflow.engine.settings import number_from_environment
+from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
 
 _DEFAULT_TIMEOUT_S = 3600
@@ -28,7 +28,7 @@ class Executor(Protocol):
     def execute(self, action: Action, *, force: bool, confirm_inputs: Callable[[], None]) -> Executed:
         """`confirm_inputs` raises if a user's file has changed. It is called before anything is published.
 
-        Raises Lost for an input that is nowhere to be had.
+        Raises MissingBlob for an input that is nowhere to be had.
         """
 
     def close(self) -> None:

@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import partial
 
 from htpflow.engine.action import Action, File, Json, Record
-from htpflow.engine.cache.store import Store
+from htpflow.engine.cache.store import LocalStore
 from htpflow.engine.digests import fingerprint_file
 from htpflow.engine.remote import entries
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.entries import Damaged
-from htpflow.engine.remote.link import Unavailable
 from htpflow.engine.remote.outbox import Outbox
 from htpflow.engine.remote.transfers import Transfers
+from htpflow.engine.remote.transport import Unavailable
 from htpflow.errors import HtpflowError
 
 _LOG = b"Restored from a shared cache. The log stays on the machine that ran the tool.\n"
@@ -29,7 +29,7 @@ def is_shareable(action: Action) -> bool:
 
 
 class SharedCache:
-    def __init__(self, address: Address, store: Store, warn: Callable[[str], None]) -> None:
+    def __init__(self, address: Address, store: LocalStore, warn: Callable[[str], None]) -> None:
         self.address = address
         self._store, self._warn = store, warn
         self._transfers = Transfers(address, store)
@@ -100,7 +100,7 @@ class SharedCache:
     def stop(self) -> None:
         """Give up the transfers that are under way."""
         self._readable = self._writable = False
-        self._transfers.link.stopped = True
+        self._transfers.transport.stopped = True
         self._first_warning.acquire(blocking=False)  # What fails from now on is not the cache's fault.
 
     def finish(self) -> None:
@@ -116,7 +116,7 @@ class SharedCache:
     def _get(self, kind: str, key: str) -> Json:
         if self._readable:
             try:
-                self._transfers.link.connect()
+                self._transfers.transport.connect()
                 started = time.monotonic()
                 try:
                     return self._transfers.get(kind, key)
@@ -129,7 +129,7 @@ class SharedCache:
         raise KeyError(key)
 
     def _count_delay(self, seconds: float) -> None:
-        limit = self._transfers.link.timeout_s
+        limit = self._transfers.transport.timeout_s
         if _SLOW_SHARE * limit < seconds < limit:
             self._slow_s += seconds
             if self._slow_s > limit:

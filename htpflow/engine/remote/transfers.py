@@ -13,33 +13,33 @@ from dataclasses import replace
 from pathlib import Path
 
 from htpflow.engine.action import File, Json
-from htpflow.engine.cache.store import FORMAT, Store
+from htpflow.engine.cache.store import FORMAT, LocalStore
 from htpflow.engine.digests import CHUNK_BYTES, Fingerprint, fingerprint_file
 from htpflow.engine.remote import entries
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.entries import Damaged
-from htpflow.engine.remote.link import Link, Unavailable
+from htpflow.engine.remote.transport import Transport, Unavailable
 from htpflow.errors import InputError, explain
 
 
 class Transfers:
-    def __init__(self, address: Address, store: Store) -> None:
-        self.link = Link(address)
+    def __init__(self, address: Address, store: LocalStore) -> None:
+        self.transport = Transport(address)
         self._store = store
         self._uploading: dict[str, threading.Lock] = {}
 
     def has(self, kind: str, key: str) -> bool:
-        return self.link.size(_name(kind, key)) is not None
+        return self.transport.size(_name(kind, key)) is not None
 
     def get(self, kind: str, key: str) -> Json:
         """Raises KeyError when there is no such entry."""
         data = bytearray()
-        if not self.link.read(_name(kind, key), data.extend, entries.MAX_BYTES):
+        if not self.transport.read(_name(kind, key), data.extend, entries.MAX_BYTES):
             raise KeyError(key)
         return entries.unpack(key, bytes(data))
 
     def put(self, kind: str, key: str, value: Json) -> None:
-        self.link.write(_name(kind, key), [entries.pack(key, value)])
+        self.transport.write(_name(kind, key), [entries.pack(key, value)])
 
     def download(self, file: File) -> bool:
         """Whether the cache has it. Nothing enters the store unless its size and both digests are right."""
@@ -56,7 +56,7 @@ class Transfers:
                     except OSError as error:
                         raise explain(error) from None
 
-                if not self.link.read(_name("blobs", file.sha256), take, file.size):
+                if not self.transport.read(_name("blobs", file.sha256), take, file.size):
                     return False
             if seen.result() != (file.digest, file.size, file.sha256):
                 raise Damaged
@@ -68,12 +68,12 @@ class Transfers:
         file = file if file.sha256 else replace(file, sha256=fingerprint_file(self._store.path(file))[2])
         name = _name("blobs", file.sha256)
         with self._uploading.setdefault(name, threading.Lock()):
-            if again or self.link.size(name) != file.size:
+            if again or self.transport.size(name) != file.size:
                 try:
-                    self.link.write(name, _unchanged(self._store.path(file), file))
+                    self.transport.write(name, _unchanged(self._store.path(file), file))
                 except Unavailable:  # Some servers fail one of two machines that write the same name at once.
-                    if again or self.link.size(name) != file.size:
-                        self.link.write(name, _unchanged(self._store.path(file), file))
+                    if again or self.transport.size(name) != file.size:
+                        self.transport.write(name, _unchanged(self._store.path(file), file))
         return replace(file, source=None)
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from htpflow.engine.action import Action
-from htpflow.engine.cache.digest_cache import Hashes
+from htpflow.engine.cache.digest_cache import DigestCache
 from htpflow.engine.cluster.messages import Request
 from htpflow.engine.cluster.resources import offered, shortfall, wanted
 from htpflow.engine.digests import digest_bytes
@@ -174,7 +174,7 @@ def test_an_action_keeps_its_key_on_the_way():
 def test_a_worker_uses_its_own_sdk_if_that_has_the_same_files(tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/tool").write_bytes(b"same")
-    equipment = Equipment(False, Installation(tmp_path, "2.50", "1"), Hashes(None))
+    equipment = Equipment(False, Installation(tmp_path, "2.50", "1"), DigestCache(None))
     action = Action("m:f", tools={"bin/tool": digest_bytes(b"same")}, extras={"sdk": {"root": "/elsewhere"}})
     assert equipment.localise(action).extras["sdk"]["root"] == str(tmp_path)
     (tmp_path / "bin/tool").write_bytes(b"patched")

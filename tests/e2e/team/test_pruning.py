@@ -8,7 +8,7 @@ import pytest
 from htpflow.cli import main
 from htpflow.engine.cache.memo import Memo
 from htpflow.engine.cache.pruning import prune
-from htpflow.engine.cache.store import Store
+from htpflow.engine.store import Store
 from tests.support.bench import assert_valid
 from tests.support.toy import Step, build, statuses, wait_until
 

@@ -17,7 +17,7 @@ from htpflow.engine.cache.memo import unseal
 from htpflow.engine.digests import digest_bytes
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.entries import Damaged, pack, record_from_json
-from htpflow.engine.remote.link import Link
+from htpflow.engine.remote.transport import Transport
 from tests.support.s3 import free_port
 from tests.support.toy import Chain, Reader, Step, build, statuses
 
@@ -320,7 +320,7 @@ def test_a_broken_upload_leaves_nothing_in_the_cache(remote):
         raise ConnectionResetError
 
     with pytest.raises(Exception, match="cannot be written"):
-        Link(Address(str(remote))).write("v1/blobs/x", chunks())
+        Transport(Address(str(remote))).write("v1/blobs/x", chunks())
     assert not list((remote / "v1/blobs").iterdir())
 
 

@@ -28,7 +28,7 @@ class Unavailable(Exception):
     """The message ends a sentence that starts with the cache's name."""
 
 
-class Link:
+class Transport:
     """A call is given up once it has made no progress for `timeout_s`, or once `stopped` is set."""
 
     def __init__(self, address: Address) -> None:
