@@ -2,8 +2,8 @@
 
 import json
 
-from htpflow.spec import load, matrix, tree
-from htpflow.spec.schemas import schema_path
+from htpflow.spec import document, load
+from htpflow.spec.load import schema_path
 from htpflow.spec.socs import all_socs
 
 SCHEMA = json.loads(schema_path("spec").read_bytes())
@@ -35,8 +35,8 @@ gates: {{min_sqnr_db: 20}}
 ```
 
 An unknown key, or one given twice, is an error. SoCs and listed values may be in any case, and a name such
-as `007` or `no` needs no quotes. A spec may have {load.MAX_BYTES // 10**6} MB, {tree.MAX_DEPTH} levels of
-nesting, {tree.MAX_VALUES:,} values with its aliases expanded, and {matrix.MAX_VARIANTS:,} variants.
+as `007` or `no` needs no quotes. A spec may have {load.MAX_BYTES // 10**6} MB, {document.MAX_DEPTH} levels of
+nesting, {document.MAX_VALUES:,} values with its aliases expanded, and {load.MAX_VARIANTS:,} variants.
 
 A generator `script` runs with htpflow's Python, in a private folder that holds only itself and its
 `inputs`. Each input keeps its path from the spec, or its name in the hub repository. Other paths in the

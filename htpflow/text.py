@@ -1,11 +1,18 @@
-"""Text for people: lists, counts, sizes, tables in which users' names stay text, and the layout of JSON."""
+"""Text in and out: decoding users' files, reading and writing JSON, and wording messages and tables."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from htpflow.errors import InputError
+
+MAX_JSON_BYTES = 4_000_000_000
+
+# With no other code page on offer, the detector cannot take a short file for another script.
+_CODECS = ("ascii", "cp1252", *(f"utf-{form}" for form in ("8", "8-sig", "16", "16-le", "16-be", "32")))
 _ONE_LINE = json.JSONEncoder(ensure_ascii=False).encode
 # Controls, line and paragraph separators, bidirectional overrides, and what UTF-8 or XML cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -77,6 +84,54 @@ class Table(NamedTuple):
         return [
             [pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in rows
         ]
+
+
+def codec_of(data: bytes) -> str:
+    """The codec of a user's text, or of its first bytes: a Unicode form, or else Windows-1252."""
+    import chardet  # A run with nothing to do decodes nothing.
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_CODECS, compat_names=False)
+    return (found["encoding"] or "cp1252").replace("ascii", "utf-8")  # A stream may leave ASCII later.
+
+
+def decode(data: bytes) -> str:
+    return data.decode(codec_of(data), "replace")
+
+
+def read_json(path: Path, label: str | None = None) -> Any:
+    """A user's JSON file. Any fault is an InputError that starts with `label`, by default the path."""
+    try:
+        if (size := path.stat().st_size) > MAX_JSON_BYTES:
+            raise InputError(f"it holds {byte_size(size)}, and the limit is {byte_size(MAX_JSON_BYTES)}.")
+        return parse_json(decode(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"{label or path} cannot be read: {error.strerror}.") from None
+    except InputError as error:
+        raise InputError(f"{label or path}: {error}") from None
+
+
+def parse_json(text: str, *, strict: bool = True) -> Any:
+    """Unless `strict`, keys may repeat and strings may hold control characters, as in the vendor's output."""
+    if not text or text.isspace():
+        raise InputError("the file is empty.")
+    if text.startswith("version https://git-lfs"):
+        raise InputError("this is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    try:
+        return json.loads(text, strict=strict, object_pairs_hook=_without_repeats if strict else None)
+    except json.JSONDecodeError as error:
+        raise InputError(f"truncated or damaged JSON at line {error.lineno}: {error.msg}.") from None
+    except RecursionError:
+        raise InputError("the JSON nests too deeply to be read.") from None
+    except ValueError:
+        raise InputError("the JSON holds a number too long to be read.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise InputError(f"the key {key!r} is given twice. Keep one.")
+    return found
 
 
 def write_json(path: Path, value: object, levels: int = 2) -> None:

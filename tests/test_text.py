@@ -1,8 +1,10 @@
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from htpflow.text import Table, printable
+from htpflow.errors import InputError
+from htpflow.text import Table, codec_of, decode, printable, read_json
 from tests.support.builds import HOSTILE
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -25,3 +27,33 @@ def test_everyday_names_need_no_escapes():
 
 def test_a_name_cannot_steer_a_terminal():
     assert Table(("Node",), [("a\x1b[2J\r\n\u202e",)]).text() == "Node\na\\x1b[2J\\r\\n\\u202e"
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "ÿ", "°C", "größe", "“a”", "\xa0"])
+def test_even_a_short_text_decodes_as_it_was_written(codec, word):
+    for form in ("{}\n", "a.png,{}\n", '{{"{}": 1}}', "\x1b[0m{}\x1b[1m\n", "a: {}\n\x1a"):
+        assert decode(form.format(word).encode(codec)) == form.format(word)
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+def test_one_accent_far_into_a_text_decides_its_codec(codec):
+    text = "x" * 300_000 + "é\n"
+    assert decode(text.encode(codec)) == text
+
+
+@pytest.mark.parametrize("head", [b"plain log\n", "é, é and 猫".encode()[:-1]])
+def test_the_head_of_a_stream_is_utf8_if_it_can_be(head):
+    assert codec_of(head) == "utf-8"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("[" * 100_000, "nests too deeply"), ("1" * 5000, "number too long"), (None, "No such file")],
+    ids=["deep", "long", "missing"],
+)
+def test_unreadable_json_is_an_input_error(tmp_path, content, message):
+    if content:
+        (tmp_path / "a.json").write_text(content)
+    with pytest.raises(InputError, match=f"^the lock.*{message}"):
+        read_json(tmp_path / "a.json", "the lock")

@@ -1,21 +1,21 @@
 """Tell a profile's format from its content, and read it."""
 
 import io
-import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, cast
 
 from htpflow.errors import InputError
 from htpflow.profiles.profile import Profile
-from htpflow.profiles.readers import hextimate, llama_cpp, mapping, optrace, qhas, viewer, viewer_csv
+from htpflow.profiles.readers import chrome_trace, llama_cpp, mapping, qhas, qnn_log
 from htpflow.profiles.readers.llama_cpp import EVERYTHING, Selection
-from htpflow.profiles.trace import is_hextimate
+from htpflow.text import codec_of, parse_json
 
 _CHUNK = 1 << 16
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*\{)')
@@ -34,9 +34,10 @@ def read_profile(
     try:
         if isinstance(source, str | PathLike):
             name = name or str(source)
-            with Path(source).open("rb") as stream:
-                return _read(_decoded(stream), selection)
-        return _read(_decoded(source), selection)
+            with Path(source).open("rb") as stream, _decoded(stream) as text:
+                return _read(text, selection)
+        with _decoded(source) as text:
+            return _read(text, selection)
     except OSError as error:
         raise InputError(f"{name or 'input'}: {error.strerror or error}.") from error
     except InputError as error:
@@ -46,25 +47,15 @@ def read_profile(
         raise InputError(f"{name or 'input'}: a damaged profile ({fault}). Export it again.") from error
 
 
-class _Rewound(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def _decoded(stream: IO[bytes]) -> IO[str]:
-    head = stream.read(4)
-    encoding = json.detect_encoding(head)  # tells the UTFs apart, with or without a byte order mark
-    return io.TextIOWrapper(io.BufferedReader(_Rewound(head, stream), _CHUNK), encoding, errors="replace")
+@contextmanager
+def _decoded(stream: IO[bytes]) -> Iterator[IO[str]]:
+    """The stream as text. It may be a pipe, and it stays open."""
+    buffered = io.BufferedReader(cast(io.RawIOBase, stream), _CHUNK)
+    text = io.TextIOWrapper(buffered, codec_of(buffered.peek()), "replace")
+    try:
+        yield text
+    finally:
+        text.detach().detach()
 
 
 def _read(text: IO[str], selection: Selection) -> Profile:
@@ -77,10 +68,10 @@ def _read(text: IO[str], selection: Selection) -> Profile:
         return llama_cpp.read(lines, selection)
     if _JSON.match(head):
         return _selected(_read_json(head + text.read()), selection)
-    if viewer_csv.MARK.search(head):
-        return _selected(viewer_csv.read(lines), selection)
-    if viewer.MARK.search(head):
-        return _selected(viewer.read(lines), selection)
+    if qnn_log.CSV_MARK.search(head):
+        return _selected(qnn_log.read_csv(lines), selection)
+    if qnn_log.TEXT_MARK.search(head):
+        return _selected(qnn_log.read_text(lines), selection)
     try:
         return llama_cpp.read(lines, selection)
     except llama_cpp.NoOpsError:
@@ -89,17 +80,16 @@ def _read(text: IO[str], selection: Selection) -> Profile:
 
 def _read_json(text: str) -> Profile:
     try:
-        document = _parsed(text)
-    except json.JSONDecodeError as error:
-        if "htp_overall_summary" in text[:_CHUNK]:
+        document = parse_json(text, strict=False)
+    except InputError:
+        if "htp_overall_summary" in text[:_CHUNK] and qhas.is_cut_by_sdk(text):
             return qhas.read_truncated(text)
-        raise InputError(
-            f"truncated or damaged JSON at line {error.lineno}: {error.msg}. Copy or export it again."
-        ) from error
+        # The viewer can leave trailing commas.
+        document = parse_json(_STRING_OR_TRAILING_COMMA.sub(r"\1", text), strict=False)
     if isinstance(document, list):
         document = {"traceEvents": document}
     if "traceEvents" in document:
-        return hextimate.read(document) if is_hextimate(document) else optrace.read(document)
+        return chrome_trace.read(document)
     if "route" in document:
         return Profile.from_json(document)
     if "htp_overall_summary" in document.get("data", ()):
@@ -107,13 +97,6 @@ def _read_json(text: str) -> Profile:
     if "nodes" in document.get("graph", ()):
         return mapping.read(document)
     raise InputError(_UNKNOWN)
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError:  # the viewer can leave trailing commas
-        return json.loads(_STRING_OR_TRAILING_COMMA.sub(r"\1", text), strict=False)
 
 
 def _selected(profile: Profile, selection: Selection) -> Profile:

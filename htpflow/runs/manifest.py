@@ -11,7 +11,7 @@ from htpflow.engine.result import Result
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.spec.pipeline import Pipeline
-from htpflow.stages.inputs.hub import DOWNLOAD
+from htpflow.stages.inputs.model import DOWNLOAD
 
 
 def manifest(pipeline: Pipeline, results: list[Result], session: Session) -> Json:

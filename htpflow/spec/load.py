@@ -1,20 +1,21 @@
-"""From spec files to Pipelines. No model is opened here."""
+"""From spec files to Pipelines, one for each variant of a matrix. No model is opened here."""
 
+import itertools
+import json
+import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from htpflow.engine.digests import digest_bytes
 from htpflow.errors import InputError, SpecError, did_you_mean
-from htpflow.spec.hardware import read_bundle, read_profiles, read_targets, read_verify
-from htpflow.spec.matrix import variants
-from htpflow.spec.model import read_command, read_encodings, read_graphs, read_model, read_split
-from htpflow.spec.pipeline import Devices, Gates, IoOptions, ModelSource, Pipeline, Remote, Sdk
-from htpflow.spec.schemas import schema_path
-from htpflow.spec.section import Section
+from htpflow.spec.pipeline import Pipeline
+from htpflow.spec.sections import Section, read_pipeline
 
 MAX_BYTES = 16_000_000
+MAX_VARIANTS = 10_000
 SUFFIXES = (".yaml", ".yml")
 DOIT_COMMANDS = frozenset(
     [
@@ -31,6 +32,8 @@ DOIT_COMMANDS = frozenset(
         "tabcompletion",
     ]
 )
+# A matrix's axes, in the order of a variant's name, each with its prefix there.
+_AXES = {"precision": "", "overrides": "", "vtcm_mb": "vtcm", "optimization": "O", "hvx_threads": "hvx"}
 
 Remember = Callable[[Any, Callable[[], Any]], Any]
 
@@ -49,6 +52,12 @@ def load_specs(paths: Iterable[Path], remember: Remember = lambda _, compute: co
                 f"{path}:1", f"{first} is called {path.stem} too, and each needs its own folder. Rename one."
             )
     return [pipeline for path in by_stem.values() for pipeline in _load(path, remember)]
+
+
+def schema_path(name: str) -> Path:
+    """A JSON schema, which a wheel carries inside the package and a checkout keeps beside it."""
+    package = Path(__file__).parent.parent
+    return (package if (package / "schemas").is_dir() else package.parent) / f"schemas/{name}.schema.json"
 
 
 def spec_files(paths: Iterable[Path]) -> list[Path]:
@@ -88,63 +97,52 @@ def _load(path: Path, remember: Remember) -> list[Pipeline]:
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
+    schema = schema_path("spec").read_bytes()
+
     def validate() -> Any:
-        from htpflow.spec.validation import read_document
+        from htpflow.spec.document import read_document
 
-        return read_document(data, str(path))
+        return read_document(data, str(path), json.loads(schema))
 
-    document, lines = remember(
-        ["spec", digest_bytes(data), digest_bytes(schema_path("spec").read_bytes())], validate
-    )
-    return [_pipeline(spec, variant) for variant, spec in variants(Section(document, path, lines))]
+    document, lines = remember(["spec", digest_bytes(data), digest_bytes(schema)], validate)
+    return [read_pipeline(spec, variant) for variant, spec in _variants(Section(document, path, lines))]
 
 
-def _pipeline(spec: Section, variant: str) -> Pipeline:
-    _require_subject(spec)
-    targets = read_targets(spec)
-    bundle = None if spec["command"] else read_bundle(spec, targets)
-    remote = spec["remote"].expanded("url")
-    return Pipeline(
-        spec=spec.file,
-        variant=variant,
-        by_default=spec.get("default", True),
-        toolchain=spec.get("toolchain", "embedded"),
-        sdk=Sdk(**spec.get("sdk", {})),
-        model=read_model(spec["model"]) if spec["model"] else ModelSource(),
-        command=read_command(spec["command"]) if spec["command"] else None,
-        graphs=read_graphs(spec),
-        split=read_split(spec["split"]),
-        encodings=read_encodings(spec["encodings"]),
-        io=IoOptions(**spec.get("io", {})),
-        targets=targets,
-        bundle=bundle,
-        verify=read_verify(spec["verify"], targets),
-        profiles=read_profiles(spec, targets, bundle),
-        gates=_gates(spec["gates"]),
-        devices=Devices(spec["devices"]["servers"].names(), **spec["devices"].given("folder")),
-        genai=spec.get("genai"),
-        remote=Remote(**remote.value) if remote else None,
-        lines=spec.lines,
-    )
+def _variants(spec: Section) -> Iterator[tuple[str, Section]]:
+    """Each combination of the matrix's values: its name, and the spec with those values filled in."""
+    matrix = spec["matrix"]
+    axes = {axis: _choices(axis, values) for axis, values in matrix.given(*_AXES).items()}
+    if (count := math.prod(map(len, axes.values()))) > MAX_VARIANTS:
+        raise matrix.error(f"the matrix has {count:,} variants, over the limit of {MAX_VARIANTS:,}.")
+    for words in itertools.product(*axes.values()):
+        document = spec.value
+        for axis, word in zip(axes, words, strict=True):
+            document = _varied(document, axis, axes[axis][word])
+        yield "-".join(words), replace(spec, value=document)
 
 
-def _require_subject(spec: Section) -> None:
-    if spec["command"]:
-        if others := spec.given("model", "encodings", "graphs", "split", "verify", "matrix"):
-            key = next(iter(others))
-            raise spec[key].error(
-                f"a spec with `command` builds no model, so it has no {key}. Remove one of them."
-            )
-        if not (spec["targets"] or spec["profile"]):
-            raise spec["command"].error("name the device's SoC, as in `targets: [SM8650]`.")
-    elif not spec["model"]:
-        raise spec.error("the spec needs `model`, as in `model: {path: model.onnx}`.")
-    elif not spec["targets"]:
-        raise spec.error("the spec needs `targets`, as in `targets: [SM8650]`.")
+def _choices(axis: str, values: Any) -> dict[str, Any]:
+    if isinstance(values, dict):
+        return values
+    if axis == "overrides":
+        return {f"overrides{number}": value for number, value in enumerate(values, 1)}
+    return {f"{_AXES[axis]}{value}": value for value in values}
 
 
-def _gates(section: Section) -> Gates:
-    kernels = {node: section["kernels"][node].names() for node in sorted(section.get("kernels", ()))}
-    return Gates(
-        **(section.value or {}) | {"kernels": kernels, "allow_float": section["allow_float"].names()}
-    )
+def _varied(document: dict[str, Any], axis: str, value: Any) -> dict[str, Any]:
+    if axis in ("precision", "overrides"):
+        encodings = document.get("encodings", {})
+        value = encodings.get(axis, {}) | value if axis == "overrides" else value
+        return document | {"encodings": encodings | {axis: value}}
+    shortened_to = {"targets": "soc", "profile": "route"}
+    return document | {
+        key: _with(document[key], short, {axis: value})
+        for key, short in shortened_to.items()
+        if key in document
+    }
+
+
+def _with(entries: Any, short: str, option: dict[str, Any]) -> Any:
+    if isinstance(entries, list):
+        return [_with(entry, short, option) for entry in entries]
+    return (entries if isinstance(entries, dict) else {short: entries}) | option

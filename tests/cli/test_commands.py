@@ -12,7 +12,7 @@ import yaml
 
 import htpflow
 from htpflow.cli import COMMANDS, main
-from htpflow.spec.schemas import schema_path
+from htpflow.spec.load import schema_path
 from tests.support.small import TWO_TARGETS, small_model, small_project
 from tests.support.toy import wait_until
 

@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and its references are whole."""
 
+import json
 import re
 import runpy
 import shlex
@@ -9,9 +10,11 @@ import sys
 import pytest
 
 from htpflow.cli import COMMANDS, _parser
-from htpflow.spec.validation import read_document
+from htpflow.spec.document import read_document
+from htpflow.spec.load import schema_path
 from tests.support.project import ROOT
 
+SCHEMA = json.loads(schema_path("spec").read_bytes())
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -44,7 +47,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(project):
 @each_page
 def test_every_spec_example_fits_the_schema(page):
     for _, text in blocks(page, "yaml"):
-        assert read_document(text.encode(), page.name)[0]
+        assert read_document(text.encode(), page.name, SCHEMA)[0]
 
 
 @each_page

@@ -12,7 +12,7 @@ import onnx
 import pytest
 import yaml
 
-from htpflow.spec.schemas import schema_path
+from htpflow.spec.load import schema_path
 from tests.support.project import ROOT
 from tests.support.small import TWO_TARGETS, deliverables, samples, small_model
 

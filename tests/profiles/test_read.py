@@ -133,7 +133,7 @@ def test_every_format_fits_the_schema_however_it_was_saved(name):
         ),
         ('{"traceEvents": [{"ph": "X"}]}', "'pid' is missing"),
         (FORMATS["optrace"][:300], "truncated or damaged JSON at line"),
-        (FORMATS["qhas"][:-200], "QHAS is truncated or damaged"),
+        (FORMATS["qhas"][:-200], "truncated or damaged JSON at line"),
         ("ggml-hex: Hexagon backend\n", "GGML_HEXAGON_PROFILE"),
         (made.viewer_text(runs=()), "holds no inference"),
         (made.viewer_csv().replace("3010", "3.01E+3"), "line 6: Time is '3.01E+3'"),

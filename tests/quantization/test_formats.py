@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from htpflow.errors import InputError
 from htpflow.quantization.encoding import FLOAT, affine
-from htpflow.quantization.formats import json_file as jsonfile
 from htpflow.quantization.formats.aimet import read_encodings
 from htpflow.quantization.formats.overrides_file import write_overrides
+from htpflow.text import MAX_JSON_BYTES
 from tests.support.project import SAMPLES
 from tests.support.quantizing import entry
 
@@ -81,9 +81,9 @@ def test_a_file_reads_the_same_however_it_was_saved(path, codec):
         ({"version": "3.0.0", "encodings": []}, "has format 3.0.0"),
         ({"model": 1}, "not an encodings file"),
         (b'{"activation_encodings": {"x": [], "x": []}}', "'x' is given twice"),
-        (b'{\n"encodings": [', "model.encodings:2: not valid JSON"),
+        (b'{\n"encodings": [', "model.encodings: truncated or damaged JSON at line 2"),
         (b" ", "is empty"),
-        (b"[" * 65 + b"]" * 65, "limit of 64 levels"),
+        pytest.param(b"[" * 100_000, "nests too deeply", id="deep"),
     ],
 )
 def test_a_fault_is_named(path, document, message):
@@ -93,7 +93,7 @@ def test_a_fault_is_named(path, document, message):
 
 def test_a_file_past_the_size_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge").open("wb") as sparse:
-        sparse.truncate(jsonfile.MAX_BYTES + 1)
+        sparse.truncate(MAX_JSON_BYTES + 1)
     with pytest.raises(InputError, match=r"limit is 4\.0 GB"):
         read_encodings(tmp_path / "huge", "huge")
 

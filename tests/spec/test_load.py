@@ -1,4 +1,5 @@
 import codecs
+import json
 from dataclasses import replace
 
 import pytest
@@ -6,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from htpflow.errors import InputError, SpecError
-from htpflow.spec.load import load_specs
+from htpflow.spec.document import read_document
+from htpflow.spec.load import load_specs, schema_path
 from htpflow.spec.pipeline import Bundle, Data, HubFile
-from htpflow.spec.validation import read_document
 from tests.support.project import ROOT
 
+SCHEMA = json.loads(schema_path("spec").read_bytes())
 BASE = "model: missing.onnx\n"
 TARGET = BASE + "targets: [SM8650]\n"
 
@@ -161,7 +163,9 @@ EXAMPLE = (ROOT / "pipelines/resnet50.yaml").read_bytes()
 @given(st.integers(0, len(EXAMPLE)), st.integers(0, 8), st.text(" \n:-[]{}&*!|>'\"#,?a1\t\0", max_size=4))
 def test_any_typo_gives_a_spec_or_a_message(start, length, typed):
     try:
-        document, _ = read_document(EXAMPLE[:start] + typed.encode() + EXAMPLE[start + length :], "net.yaml")
+        document, _ = read_document(
+            EXAMPLE[:start] + typed.encode() + EXAMPLE[start + length :], "net.yaml", SCHEMA
+        )
     except SpecError as error:
         assert str(error).startswith("net.yaml:")
     else:

@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 
-from htpflow.spec.schemas import schema_path
+from htpflow.spec.load import schema_path
 
 
 def tree(folder):

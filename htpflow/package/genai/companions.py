@@ -10,8 +10,7 @@ from htpflow.engine.action import Json
 from htpflow.engine.task import Job
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import HubFile, Pipeline
-from htpflow.stages.inputs.hub import hub_file
-from htpflow.stages.inputs.model import generated
+from htpflow.stages.inputs.model import generated, hub_file
 
 CONFIG = "genai_config.json"
 TOKENIZER = "tokenizer.json"

@@ -1,6 +1,5 @@
 """QHAS, the QNN HTP Analysis Summary."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import Any
 from htpflow.errors import InputError
 from htpflow.profiles.profile import Op, Profile, Total, sum_of
 from htpflow.profiles.readers.rows import dims_text, merged, name_of, total_traffic, traffic, whole
+from htpflow.text import parse_json
 
 Row = dict[str, Any]
 TRUNCATED = (
@@ -38,13 +38,13 @@ def read(summary: Mapping[str, Any]) -> Profile:
     )
 
 
+def is_cut_by_sdk(text: str) -> bool:
+    return bool(re.search(r'"inf_per_s"\s*:?\s*$', text[-200:]))
+
+
 def read_truncated(text: str) -> Profile:
-    """What is left of a summary that is not whole JSON."""
-    if not re.search(r'"inf_per_s"\s*:?\s*$', text[-200:]):
-        raise InputError(
-            "this QHAS is truncated or damaged. Copy it again, or read the Chrome trace beside it."
-        )
-    summary = json.loads(text[: text.rindex('"inf_per_s"')] + '"inf_per_s": null}]}}}')
+    """The totals of a summary that the SDK cut short."""
+    summary = parse_json(text[: text.rindex('"inf_per_s"')] + '"inf_per_s": null}]}}}')
     return replace(read(summary), route="hextimate", measured=False, notes=(TRUNCATED,))
 
 

@@ -12,10 +12,9 @@ import numpy as np
 from htpflow.errors import InputError
 from htpflow.model.tensors import Array
 from htpflow.quantization.encoding import Span
-from htpflow.quantization.formats.json_file import read_json
 from htpflow.quantization.graph import Network
 from htpflow.quantization.ops import Role
-from htpflow.text import write_json
+from htpflow.text import read_json, write_json
 
 _SKETCH_PERIOD = 1024
 _SKETCH_SIZE = 6

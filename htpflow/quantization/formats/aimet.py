@@ -14,7 +14,7 @@ import numpy as np
 from htpflow.errors import InputError
 from htpflow.model.tensors import Array
 from htpflow.quantization.encoding import FLOAT, Encoding, affine, centre, covering
-from htpflow.quantization.formats.json_file import read_json
+from htpflow.text import read_json
 
 ACTIVATIONS, PARAMETERS = "activation_encodings", "param_encodings"
 

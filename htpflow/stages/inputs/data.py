@@ -1,4 +1,4 @@
-"""A spec's data as an Action's inputs. `encodings.samples` reads them in the worker."""
+"""A spec's data as an Action's inputs. `data.samples` reads them in the worker."""
 
 import os
 import posixpath
@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+from htpflow.data.labels import folder_classes, label, label_table
 from htpflow.engine.action import File, Files, within
 from htpflow.engine.task import Cause, Causes, Job
-from htpflow.errors import InputError, did_you_mean
+from htpflow.errors import InputError
 from htpflow.spec.pipeline import Data, Pipeline
 from htpflow.stages.inputs.model import generated
+from htpflow.text import decode
 
 T = TypeVar("T")
 
@@ -123,8 +125,8 @@ class _Finder:
         )
 
     def _lines(self, path: str) -> list[str]:
-        data = self.job.path(self._file(path)).read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        file = self._file(path)
+        text = self.job.remember(["text", file.digest], lambda: decode(self.job.path(file).read_bytes()))
         return [line for line in map(str.strip, text.splitlines()) if line and line[0] not in "#%"]
 
     def _input_list(self, path: str) -> list[list[tuple[str | None, str]]]:
@@ -151,33 +153,12 @@ class _Finder:
         return posixpath.normpath(path) in self.made or os.path.isfile(self.pipeline.resolve(path))  # noqa: PTH113
 
     def _classes(self, root: str, images: Sequence[str], labels: str | None) -> list[int | None]:
-        """From the labels file, or from folders: by their number, or else by their place in sorted order."""
         inside = [image.removeprefix(f"{root}/") for image in images]
         folders = [name.partition("/")[0] if "/" in name and root not in images else "" for name in inside]
-        if labels:
-            table = _label_table(self._lines(posixpath.normpath(labels)))
-            return [_label(table, labels, name, folder) for name, folder in zip(inside, folders, strict=True)]
-        if not all(folders):
-            return [None] * len(images)
-        names = sorted(set(folders))
-        numbered = all(name.isdecimal() for name in names)
-        index = {name: int(name) if numbered else place for place, name in enumerate(names)}
-        return [index[folder] if numbered or len(names) > 1 else None for folder in folders]
-
-
-def _label_table(lines: Sequence[str]) -> dict[str, int]:
-    """Lines of "<image or folder> <class index>", or a line for each class that starts with its folder."""
-    pairs = [re.fullmatch(r"(.+?)[\s,]+(\d{1,9})", line) for line in lines]
-    if all(pairs):
-        return {pair[1]: int(pair[2]) for pair in pairs if pair}
-    return {name: index for index, line in enumerate(lines) for name in (line.split()[0], line)}
-
-
-def _label(table: Mapping[str, int], labels: str, image: str, folder: str) -> int:
-    for key in (image, posixpath.basename(image), folder):
-        if key in table:
-            return table[key]
-    raise InputError(f"{labels} gives no class for {image}.{did_you_mean(folder or image, table)}")
+        if not labels:
+            return folder_classes(folders)
+        table = label_table(self._lines(posixpath.normpath(labels)))
+        return [label(table, labels, name, folder) for name, folder in zip(inside, folders, strict=True)]
 
 
 def _spread(items: Sequence[T], limit: int | None) -> list[T]:

@@ -85,14 +85,15 @@ def find_sdk(root: str | os.PathLike[str] | None = None, python: str | None = No
         raise InputError("this needs Qualcomm's QAIRT SDK. Name its folder in sdk.root or QAIRT_SDK_ROOT.")
     folder = Path(root).expanduser().absolute()
     try:
-        text = (folder / "sdk.yaml").read_text(encoding="utf-8-sig", errors="replace")
+        data = (folder / "sdk.yaml").read_bytes()
     except OSError as error:
         raise InputError(
             f"{folder} is no QAIRT SDK: it has no readable sdk.yaml. Name the folder that holds that file, "
             "usually qairt/<version>."
         ) from error
-    # Not through a YAML parser, which would read version 2.50 as the number 2.5.
-    fields = dict(re.findall(r"""^(version|build_id):[ \t]*["']?([\w.-]+)""", text, re.MULTILINE))
+    # A YAML parser would read version 2.50 as 2.5. The fields are ASCII, so an idle run needs no decoder.
+    unindented = re.findall(rb"""(?<![\t -~])(version|build_id):[ \t]*["']?([\w.-]+)""", data)
+    fields = {key.decode(): value.decode() for key, value in unindented}
     if not release(fields.get("version", "")):
         raise InputError(f"{folder / 'sdk.yaml'} names no version. Unpack the SDK again.")
     return Installation(folder, fields["version"], fields.get("build_id", ""), _interpreter(python))

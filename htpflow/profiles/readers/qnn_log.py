@@ -1,7 +1,8 @@
-"""From the events of a QNN profiling log, however they were printed, to a profile."""
+"""QNN profiling logs: qnn-profile-viewer's text and CSV, and the CSV of ONNX Runtime's QNN provider."""
 
+import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from htpflow.errors import InputError
@@ -9,7 +10,12 @@ from htpflow.profiles.profile import Op, Profile, Run, Runs, Total, quantile
 from htpflow.text import counted
 
 Event = tuple[str, int]
-START = "number of hvx threads used"
+TEXT_MARK = re.compile(r"Input Log File Location:|Execute Stats?\b|OpId_\d+ \(cycles\)\s*:")
+_FIGURE = re.compile(r"(\d{1,20})\s+(?:us|cycles|count)")
+CSV_MARK = re.compile(r"Event[ _]Identifier", re.IGNORECASE)
+# Every figure is a whole number, so a spreadsheet's separators can only be grouping.
+_NUMBER = re.compile(r"(\d{1,20}|\d{1,3}(?:[,.'\u2019\s]\d{3}){1,6})(?:[.,]0{1,2})?")
+_START = "number of hvx threads used"
 _CYCLES = "accelerator (execute) time (cycles)"
 _USEC = "accelerator (execute) time"
 _EXECUTE_USEC = "accelerator (execute excluding wait) time"
@@ -19,6 +25,46 @@ _NO_DEVICE = (
     "The log has no RPC time, so it may come from the x86 emulator, whose figures are host timings "
     "that say nothing of a device."
 )
+
+
+def read_text(lines: Iterable[str]) -> Profile:
+    parts = (line.replace("\xa0", " ").rpartition(":") for line in lines)
+    return _profile(
+        (name.strip(), int(figure[1]))
+        for name, _, rest in parts
+        if (figure := _FIGURE.fullmatch(rest.strip()))
+    )
+
+
+def read_csv(lines: Iterable[str]) -> Profile:
+    try:
+        return _profile(_csv_events(iter(lines)))
+    except csv.Error as error:
+        raise InputError(f"a damaged CSV file: {error}. Export it again.") from error
+
+
+def _csv_events(lines: Iterator[str]) -> Iterator[Event]:
+    start, header = next(((n, line) for n, line in enumerate(lines, 1) if CSV_MARK.search(line)), (0, ""))
+    delimiter = max(",;\t|", key=header.count)
+    titles = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True), [])
+    columns = [title.strip().casefold().replace("_", " ") for title in titles]
+    if "time" not in columns or "event identifier" not in columns:
+        raise InputError(f"line {start}: the header needs the columns Time and Event Identifier.")
+    time, name = columns.index("time"), columns.index("event identifier")
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for row in rows:
+        if len(row) <= max(time, name):
+            continue
+        # Neither writer quotes a name that holds a comma.
+        cells = row[name:] if name == len(columns) - 1 else [row[name]]
+        event = delimiter.join(cells).rstrip(delimiter).strip()
+        if number := _NUMBER.fullmatch(row[time].strip()):
+            yield event, int(re.sub(r"\D", "", number[1]))
+        elif event.casefold().endswith(("(cycles)", "(execute) time")):
+            raise InputError(
+                f"line {start + rows.line_num}: Time is {row[time]!r}, not a whole number. "
+                "Use the file as the tool wrote it."
+            )
 
 
 @dataclass
@@ -36,7 +82,7 @@ class _Inference:
         return name in self.totals and not echo
 
 
-def profile_of(events: Iterable[Event]) -> Profile:
+def _profile(events: Iterable[Event]) -> Profile:
     """The log's "cycles" are the sum over ops, so they are `work_cycles`. It has no elapsed cycles."""
     inferences = [inference for inference in _split(events) if inference.run != Run()]
     if not inferences:
@@ -74,8 +120,8 @@ def _split(events: Iterable[Event]) -> list[_Inference]:
             if key in inferences[-1].ops:
                 inferences.append(_Inference())
             inferences[-1].ops[key] = value
-        elif name in (START, _RPC, _CYCLES, _USEC, _EXECUTE_USEC):
-            if (name == START and inferences[-1].run != Run()) or inferences[-1].repeats(name, value):
+        elif name in (_START, _RPC, _CYCLES, _USEC, _EXECUTE_USEC):
+            if (name == _START and inferences[-1].run != Run()) or inferences[-1].repeats(name, value):
                 inferences.append(_Inference())
             inferences[-1].totals[name] = value
     return inferences
