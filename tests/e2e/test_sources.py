@@ -8,7 +8,7 @@ import pytest
 from htpflow.engine.action import File
 from htpflow.errors import InputError
 from htpflow.spec.load import load_specs
-from htpflow.stages.inputs import script
+from htpflow.stages.inputs import model
 from tests.support.small import samples, small_project
 
 SCRIPT = """
@@ -48,11 +48,11 @@ def test_a_script_in_a_folder_imports_its_neighbour(net):
 
 
 def test_two_hub_files_of_one_name_do_not_replace_each_other(net, monkeypatch):
-    monkeypatch.setattr(script, "hub_file", lambda _, file: File(file.repo, 1))
+    monkeypatch.setattr(model, "hub_file", lambda _, file: File(file.repo, 1))
     inputs = [{"hub": repo, "revision": "main", "file": "config.json"} for repo in ("a/one", "a/two")]
     [pipeline] = load_specs([net.spec(model={"script": "make.py", "inputs": inputs}) / "net.yaml"])
     with pytest.raises(InputError, match=r"two inputs would be called config\.json"):
-        script.script_action(SimpleNamespace(source=lambda _: File("script", 1)), pipeline)
+        model.script_action(SimpleNamespace(source=lambda _: File("script", 1)), pipeline)
 
 
 @pytest.mark.parametrize(
