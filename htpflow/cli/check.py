@@ -1,13 +1,12 @@
 """Verify a build folder or a package against its manifest. Needs no compiler."""
 
 import argparse
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from htpflow.engine.digests import sha256_of
 from htpflow.engine.outputs import MANIFEST, REPORT
-from htpflow.errors import InputError
+from htpflow.runs.manifest import document
 from htpflow.text import counted, printable
 
 
@@ -29,32 +28,17 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _folders(folder: Path) -> list[Path]:
-    if (folder / MANIFEST).is_file():
-        return [folder]
-    # A pipeline without a manifest must be an error, not passed over.
-    pipelines = [each for each in sorted(folder.glob("*")) if {MANIFEST, REPORT} & set(_names(each))]
-    return pipelines or [folder]
-
-
-def _names(folder: Path) -> Iterator[str]:
-    return (entry.name for entry in folder.glob("*"))
+    """A pipeline is known by its report too, so that a missing manifest is an error and not passed over."""
+    pipelines = {file.parent for name in (MANIFEST, REPORT) for file in folder.glob(f"*/{name}")}
+    return sorted(pipelines) if pipelines and not (folder / MANIFEST).is_file() else [folder]
 
 
 def _listed(path: Path) -> dict[str, str]:
-    try:
-        manifest = json.loads(path.read_bytes())
-        if manifest["schema"] != 1:
-            raise InputError(
-                f"{path} has schema {manifest['schema']}, from a newer htpflow. Upgrade htpflow."
-            )
-        listed = {str(each["path"]): str(each["sha256"]) for each in manifest["deliverables"]}
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{path} does not exist. Only a whole build with no failed gate has one.") from None
-    except (ValueError, LookupError, TypeError):
-        listed = {}
-    if not listed or any(Path(name).is_absolute() or ".." in Path(name).parts for name in listed):
-        raise InputError(f"{path} is damaged, or is not htpflow's. Build or package again.")
-    return listed
+    with document(path, "Build or package again, with no gate failing.") as manifest:
+        listed = {each["path"]: each["sha256"] for each in manifest["deliverables"]}
+        if not listed or any(Path(name).is_absolute() or ".." in Path(name).parts for name in listed):
+            raise ValueError(listed)
+        return listed
 
 
 def _faults(folder: Path, listed: dict[str, str]) -> Iterator[str]:

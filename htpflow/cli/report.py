@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from htpflow.errors import InputError
-from htpflow.report.html import refresh_report
+from htpflow.report.html.page import refresh_report
 from htpflow.report.snapshot import Snapshot
 from htpflow.text import printable
 

@@ -51,9 +51,8 @@ def title(profile: Profile) -> str:
 
 def caveat(profile: Profile) -> str:
     if profile.measured:
-        return "Measured on a device." + " Totals and rows are of the first, cold inference." * bool(
-            profile.runs
-        )
+        cold = " Totals and rows are of the first, cold inference." if profile.runs else ""
+        return f"Measured on a device.{cold}"
     if profile.route == "static":
         return "The compiler's own estimate of memory traffic. Nothing ran, so there are no cycles."
     return "An estimate, not a measurement on a device."

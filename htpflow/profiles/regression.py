@@ -1,4 +1,4 @@
-"""The regression gate, and who to name when a budget is blown. Comparing and judging are separate."""
+"""The regression gate, and the costliest nodes for a budget's message."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -118,9 +118,8 @@ def _sentence(figure: Mapping[str, Any], basis: str) -> str:
     change = _change(figure)
     before, after = written(change.before, change.unit), written(change.after, change.unit)
     moved = f"{before} -> {after}, {change.amount}" if change.delta else f"{after}, unchanged"
-    spread = f", allowing {figure['spread_percent']:g}% for the device's spread" * bool(
-        figure["spread_percent"]
-    )
+    percent = figure["spread_percent"]
+    spread = f", allowing {percent:g}% for the device's spread" if percent else ""
     return f"Against the baseline, {TOTALS[change.name].label} ({basis}): {moved}{spread}"
 
 

@@ -7,9 +7,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from htpflow.checks import Check
 from htpflow.profiles.markdown import title, total_rows
 from htpflow.report.diff import diff_snapshots
-from htpflow.report.snapshot import Gate, Snapshot
+from htpflow.report.snapshot import Gate, Snapshot, Tasks, unfinished
 from htpflow.report.sweep import sweep_markdown
-from htpflow.report.tasks import Tasks, unfinished
 from htpflow.text import Table, counted, markdown_text, printable
 
 # The "file:line" in the spec that a finding should point at, or "".

@@ -1,17 +1,20 @@
-"""What a pipeline's build folder says, as one record that can be kept until the next run."""
+"""What every report is made from: a build folder as one record, and the tasks that did not finish."""
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from htpflow.checks import Check, Status, worst
 from htpflow.errors import InputError
 from htpflow.profiles.profile import Profile
 from htpflow.stages.stage import ARTIFACTS
 
+# What a run did with each task, which a build folder cannot say. Each has `name`, `status` and `needs`, and
+# may have an `error` and its `place` in the spec.
+Tasks = Sequence[Mapping[str, Any]]
 _STAGES = tuple(ARTIFACTS)
 _SIZED = ("context.bin", "bundle.dlc")
 
@@ -52,8 +55,7 @@ class Gate:
 
     @property
     def status(self) -> Status:
-        status: Status = self.report["status"]
-        return status
+        return cast(Status, self.report["status"])
 
     @property
     def checks(self) -> list[Check]:
@@ -119,6 +121,28 @@ class Snapshot:
         return cls(data["name"], _ordered(gates))
 
 
+class Unfinished(NamedTuple):
+    task: str
+    blocked: bool
+    reason: str
+    place: str = ""
+
+
+def unfinished(snapshots: Iterable[Snapshot], tasks: Tasks | None) -> list[Unfinished]:
+    """The tasks that were blocked, and those that failed with no finding to show for it."""
+    judged = {gate.task for snapshot in snapshots for gate in snapshot.current() if gate.status != "pass"}
+    stopped = {task["name"] for task in tasks or () if task["status"] in ("failed", "blocked")}
+    found = []
+    for task in tasks or ():
+        if task["status"] == "blocked":
+            causes = ", ".join(need for need in task.get("needs", ()) if need in stopped)
+            found.append(Unfinished(task["name"], True, f"Blocked by {causes or 'an earlier failure'}."))
+        elif task["status"] == "failed" and task["name"] not in judged:
+            reason = task.get("error") or "It broke before its gate ran."
+            found.append(Unfinished(task["name"], False, reason, task.get("place") or ""))
+    return found
+
+
 def finite(value: Any) -> float | None:
     """A figure from a check's data, which is free-form."""
     return value if isinstance(value, int | float) and math.isfinite(value) else None
@@ -144,6 +168,6 @@ def _read_gate(folder: Path, root: Path) -> Gate:
             profile=Profile.from_json(json.loads(profile.read_bytes())) if is_read else None,
         )
         gate.stage, gate.status, gate.checks  # noqa: B018 (a missing field must show here, not mid-report)
-    except (OSError, ValueError, LookupError, TypeError, InputError) as error:
+    except (OSError, ValueError, LookupError, TypeError, RecursionError, InputError) as error:
         raise InputError(f"{folder}: its gate.json or profile.json is damaged. Build it again.") from error
     return gate

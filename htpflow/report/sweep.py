@@ -6,8 +6,7 @@ from typing import NamedTuple
 from htpflow.profiles.figures import total_of, written
 from htpflow.profiles.markdown import title
 from htpflow.profiles.profile import Profile, combined
-from htpflow.report.snapshot import Gate, Snapshot
-from htpflow.report.tasks import Tasks
+from htpflow.report.snapshot import Gate, Snapshot, Tasks
 from htpflow.text import Table
 
 _LEGEND = "front: no passing variant with the same profile is as good in every figure and better in one."

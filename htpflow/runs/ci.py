@@ -9,10 +9,8 @@ from htpflow.checks import Check
 from htpflow.engine.result import Result
 from htpflow.errors import InputError, SpecError
 from htpflow.report.ci import Locate, annotations, junit_xml, summary_markdown
-from htpflow.report.snapshot import Gate
-from htpflow.report.tasks import Tasks
-from htpflow.runs.builds import Builds
-from htpflow.runs.reporting import builds_of, task_rows
+from htpflow.report.snapshot import Gate, Snapshot, Tasks
+from htpflow.runs.reporting import saved_build, task_rows
 from htpflow.runs.run import Run
 
 # The key of the spec that sets a check's limit or mends its finding, by check id or else by stage.
@@ -42,15 +40,15 @@ _KEYS = {
 @dataclass(frozen=True)
 class CiOutput:
     tasks: Tasks
-    builds: Sequence[Builds] = ()
+    builds: Sequence[tuple[Snapshot, Snapshot | None]] = ()
     strict: bool = False
     locate: Locate = lambda gate, check: ""
 
     @classmethod
     def of_run(cls, run: Run, results: list[Result], drift: list[str]) -> "CiOutput":
         tasks = task_rows(results) + ([_failure("lock", "\n".join(drift))] if drift else [])
-        groups = dict.fromkeys(result.task.group for result in results)
-        builds = [builds_of(run.options.build / group, run.session.store) for group in groups]
+        folders = dict.fromkeys(run.options.build / result.task.group for result in results)
+        builds = [(Snapshot.read(it), saved_build(it, run.session.store, "previous")) for it in folders]
         return cls(tasks, builds, run.options.strict, partial(_locate, run))
 
     @classmethod
@@ -58,14 +56,13 @@ class CiOutput:
         return cls([_failure("spec", str(error)) | {"place": error.place}])
 
     def write_junit(self, path: Path) -> None:
-        _write(path, junit_xml([each.latest for each in self.builds], self.tasks, self.strict))
+        _write(path, junit_xml([now for now, _ in self.builds], self.tasks, self.strict))
 
     def write_summary(self, path: Path) -> None:
-        pairs = [(each.latest, each.previous) for each in self.builds]
-        _write(path, summary_markdown(pairs, self.tasks, self.strict))
+        _write(path, summary_markdown(self.builds, self.tasks, self.strict))
 
     def annotations(self) -> list[str]:
-        return annotations([each.latest for each in self.builds], self.locate, self.tasks, self.strict)
+        return annotations([now for now, _ in self.builds], self.locate, self.tasks, self.strict)
 
 
 def _failure(name: str, message: str) -> dict[str, str]:

@@ -38,9 +38,7 @@ def _first_byte(one: Path, other: Path) -> int:
     offset = 0
     for ours, theirs in zip(chunks(one), chunks(other), strict=False):
         if ours != theirs:
-            unequal = (
-                index for index, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]
-            )
-            return offset + next(unequal, min(len(ours), len(theirs)))
+            common = min(len(ours), len(theirs))
+            return offset + next((index for index in range(common) if ours[index] != theirs[index]), common)
         offset += len(ours)
     return offset

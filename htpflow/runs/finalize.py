@@ -54,7 +54,7 @@ def remove_dropped_variants(build: Path, stem: str, current: Collection[str]) ->
 
 def _is_ours(folder: Path) -> bool:
     """Other tools write to build/ too."""
-    from htpflow.report.html import has_report
+    from htpflow.report.html.page import has_report
 
     return (any(folder.glob(f"model/**/{GATE}")) or has_report(folder)) and all(
         entry.name in (*ARTIFACTS, MANIFEST, REPORT) for entry in folder.iterdir()

@@ -1,14 +1,11 @@
 """The lock file beside a spec: what went into a build and what came out, and any drift from that."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from htpflow.engine.action import Json
 from htpflow.engine.identity import installed
 from htpflow.engine.result import Result
-from htpflow.errors import InputError
-from htpflow.runs.manifest import content_sha256, manifest
+from htpflow.runs.manifest import content_sha256, document, input_names, inputs, manifest
 from htpflow.runs.run import Run
 from htpflow.spec.pipeline import Pipeline
 from htpflow.text import json_bytes, listing
@@ -33,26 +30,19 @@ def write_locks(run: Run, results: list[Result]) -> list[Path]:
 
 
 def drift_before(run: Run) -> list[str]:
-    """What is known to differ before any tool runs: installed versions, and the users' files."""
-    drift = []
+    """What is known to differ before any tool runs: variants, installed versions, and the user's files."""
+    drift, sources, store = [], run.session.sources, run.session.store
     for pipeline in {each.spec: each for each in run.pipelines.values()}.values():
-        dropped = (name for name in _read(lock_path(pipeline.spec)) if name not in run.pipelines)
-        drift += _sentences(pipeline, [f"variant {name} is gone" for name in dropped])
+        dropped = (name for name in _read(pipeline.spec) if name not in run.pipelines)
+        drift += _sentences(pipeline, (f"variant {name} is gone" for name in dropped))
     for pipeline in run.pipelines.values():
-        locks = _read(lock_path(pipeline.spec))
-        if pipeline.name not in locks:
+        if (lock := _read(pipeline.spec).get(pipeline.name)) is None:
             drift += _sentences(pipeline, ["this variant is not in the lock"])
             continue
-        lock = locks[pipeline.name]
-        files = {name: path for name in lock["inputs"] if (path := pipeline.resolve(name)).is_file()}
-        sources, store = run.session.sources, run.session.store
-        now = {
-            "tools": {
-                name: installed()[name] for name in lock["tools"] if name != "htpflow" and name in installed()
-            },
-            "inputs": {name: content_sha256(sources.file(path), store) for name, path in files.items()},
-        }
-        drift += _sentences(pipeline, list(_differences(lock, now, whole=False)))
+        tools = {it: installed()[it] for it in lock["tools"] if it != "htpflow" and it in installed()}
+        files = {it: sources.file(path) for it in lock["inputs"] if (path := pipeline.resolve(it)).is_file()}
+        now = {"tools": tools, "inputs": {name: content_sha256(file, store) for name, file in files.items()}}
+        drift += _sentences(pipeline, _differences(lock, now, whole=False))
     return drift
 
 
@@ -61,20 +51,27 @@ def drift_after(run: Run, results: list[Result], *, whole: bool) -> list[str]:
     whole = whole and all(result.usable for result in results)
     drift = []
     for pipeline in run.pipelines.values():
-        lock = _read(lock_path(pipeline.spec))[pipeline.name]
-        drift += _sentences(pipeline, list(_differences(lock, _locked(pipeline, run, results), whole=whole)))
+        lock = _read(pipeline.spec)[pipeline.name]
+        drift += _sentences(pipeline, _differences(lock, _locked(pipeline, run, results, lock), whole=whole))
     return drift
 
 
-def _locked(pipeline: Pipeline, run: Run, results: list[Result]) -> Locked:
-    listed = manifest(pipeline, [r for r in results if r.task.group == pipeline.name and r.made], run.session)
+def _locked(pipeline: Pipeline, run: Run, results: list[Result], lock: Locked | None = None) -> Locked:
+    """What a lock would hold now. Given a `lock` to compare with, inputs have their names from there."""
+    own = [result for result in results if result.task.group == pipeline.name and result.made]
+    listed, before = manifest(pipeline, own, run.session), lock["inputs"] if lock else {}
+    found: dict[str, str] = {}
+    for names, file in inputs(pipeline, own):
+        # A bare name would be taken for a file beside the spec. Older locks have one, for several files even.
+        known = [name for name in input_names(pipeline, file.source or Path()) if name in before]
+        name = known[-1] if known else next((it for it in names if "/" in it), names[0])
+        if found.get(name, "") != before.get(name):
+            found[name] = content_sha256(file, run.session.store)
     return {
         "tools": {"htpflow": listed["htpflow"]["version"], **listed["tools"]},
-        "inputs": {each["path"]: each["sha256"] for each in listed["inputs"]},
+        "inputs": found,
         "hub": {f"{each['repo']}/{each['file']}": each["commit"] for each in listed["hub"]},
-        "artifacts": {
-            each["path"]: each["sha256"] for each in listed["deliverables"] if not each["measured"]
-        },
+        "artifacts": {it["path"]: it["sha256"] for it in listed["deliverables"] if not it["measured"]},
     }
 
 
@@ -89,26 +86,12 @@ def _differences(lock: Locked, now: Mapping[str, Mapping[str, str]], *, whole: b
                 yield f"{_KINDS[kind]} {name} {change}"
 
 
-def _sentences(pipeline: Pipeline, differences: list[str]) -> list[str]:
-    if not differences:
-        return []
-    return [
-        f"{pipeline.name} has drifted from {lock_path(pipeline.spec)}: {listing(differences, _SHOWN)}. "
-        f"If that is meant, run `htpflow lock {pipeline.spec}`."
-    ]
+def _sentences(pipeline: Pipeline, differences: Iterable[str]) -> list[str]:
+    drifted = f"{pipeline.name} has drifted from {lock_path(pipeline.spec)}"
+    listed = listing(differences, _SHOWN)
+    return [f"{drifted}: {listed}. If that is meant, run `htpflow lock {pipeline.spec}`."] if listed else []
 
 
-def _read(path: Path) -> dict[str, Locked]:
-    try:
-        document: Json = json.loads(path.read_bytes())
-        if document["schema"] != 1:
-            raise InputError(
-                f"{path} has schema {document['schema']}, from a newer htpflow. Upgrade htpflow."
-            )
-        return {name: {kind: dict(it[kind]) for kind in _KINDS} for name, it in document["pipelines"].items()}
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist. `htpflow lock SPEC` writes it.") from None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise InputError(
-            f"{path} is damaged, perhaps by a merge. `htpflow lock SPEC` writes it again."
-        ) from None
+def _read(spec: Path) -> dict[str, Locked]:
+    with document(lock_path(spec), f"`htpflow lock {spec}` writes it.") as lock:
+        return {name: {kind: dict(it[kind]) for kind in _KINDS} for name, it in lock["pipelines"].items()}

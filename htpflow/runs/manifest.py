@@ -1,6 +1,8 @@
 """manifest.json: every deliverable of a pipeline, with its SHA-256, its inputs and the tools that made it."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from htpflow import __version__
@@ -10,29 +12,62 @@ from htpflow.engine.identity import code_digest
 from htpflow.engine.result import Result
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
+from htpflow.errors import InputError
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.inputs.model import DOWNLOAD
+from htpflow.text import read_json
 
 
 def manifest(pipeline: Pipeline, results: list[Result], session: Session) -> Json:
     """The same on every machine: it holds no absolute path and no time."""
-    actions = [action for result in results for action in result.actions]
-    sources = {_name(pipeline, f.source): f for action in actions for f in action.inputs.values() if f.source}
-    downloads = {action.key: action for action in actions if action.function == DOWNLOAD}
+    store = session.store
+    downloads = {it.key: it for result in results for it in result.actions if it.function == DOWNLOAD}
     tools = {name: version for result in results for name, version in result.tools.items()}
     return {
         "schema": 1,
         "pipeline": pipeline.name,
         "htpflow": {"version": __version__, "source": code_digest()},
         "tools": dict(sorted(tools.items())),
-        "inputs": [{"path": name, **_entry(file, session.store)} for name, file in sorted(sources.items())],
+        "inputs": [{"path": names[0], **_entry(file, store)} for names, file in inputs(pipeline, results)],
         "hub": [
-            {**action.params, **record.evidence, **_entry(record.files["file"], session.store)}
+            {**action.params, **record.evidence, **_entry(record.files["file"], store)}
             for action in downloads.values()
             if (record := session.job().run(action))
         ],
-        "deliverables": list(_deliverables(results, session.store)),
+        "deliverables": list(_deliverables(results, store)),
     }
+
+
+def inputs(pipeline: Pipeline, results: list[Result]) -> list[tuple[list[str], File]]:
+    """The user's files, each with those of its `input_names` that no other file has."""
+    actions = (action for result in results for action in result.actions)
+    files = {file.source: file for action in actions for file in action.inputs.values() if file.source}
+    names = {path: input_names(pipeline, path) for path in files}
+    count = Counter(name for own in names.values() for name in own)
+    unique = {path: [name for name in own if count[name] == 1] or own[-1:] for path, own in names.items()}
+    return [(unique[path], files[path]) for path in sorted(files, key=unique.__getitem__)]
+
+
+def input_names(pipeline: Pipeline, path: Path) -> list[str]:
+    """Its path from the spec, or the ever longer tails of an absolute path: x.npz, .../x.npz, .../a/x.npz."""
+    if path.is_relative_to(folder := pipeline.spec.parent):
+        return [path.relative_to(folder).as_posix()]
+    return [path.name, *("/".join(("...", *path.parts[-count:])) for count in range(1, len(path.parts)))]
+
+
+@contextmanager
+def document(path: Path, remedy: str) -> Iterator[Json]:
+    """Reads a manifest or a lock. A field that the caller finds missing or misshapen is the file's fault."""
+    try:
+        content = read_json(path)
+        if content["schema"] > 1:
+            remedy = "Upgrade htpflow."
+            raise InputError(f"{path} has schema {content['schema']}, from a newer htpflow.")
+        yield content
+    except InputError as error:
+        raise InputError(f"{error} {remedy}") from None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InputError(f"{path} is damaged, or is not htpflow's. {remedy}") from None
 
 
 def content_sha256(file: File, store: Store) -> str:
@@ -51,12 +86,6 @@ def _deliverables(results: Iterable[Result], store: Store) -> Iterator[Json]:
             # Logs and schematics hold times and addresses, and nobody ships them.
             if isinstance(file, File) and not path.endswith((".log", "_schematic.bin")):
                 yield {"path": path, **_entry(file, store), **origin}
-
-
-def _name(pipeline: Pipeline, path: Path) -> str:
-    """As the spec writes it, except for an absolute path, which belongs to one machine."""
-    folder = pipeline.spec.parent
-    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else path.name
 
 
 def _entry(file: File, store: Store) -> Json:

@@ -7,7 +7,7 @@ import pytest
 from htpflow.checks import failed, passed, skipped, warned
 from htpflow.cli import report as report_command
 from htpflow.errors import InputError
-from htpflow.report.html import write_report
+from htpflow.report.html.page import write_report
 from htpflow.report.snapshot import Snapshot
 from tests.support.browser import chromium
 from tests.support.builds import HOSTILE, write_build, write_gate

@@ -4,6 +4,7 @@ The report is rewritten after every rebuild, and importing a template engine and
 take longer than all the rest.
 """
 
+import html
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -41,10 +42,6 @@ def join(content: Content) -> Html:
     if isinstance(content, str):
         return Html(_escaped(content))
     return Html("".join(map(join, content or ())))
-
-
-def section(anchor: str, heading: str, *content: Content) -> Html:
-    return tag("section", tag("h2", heading), content, id=anchor)
 
 
 def remark(text: str) -> Html:
@@ -105,4 +102,4 @@ def _cell(cell: str | Number, right: bool) -> str:
 def _escaped(text: str) -> str:
     if not text.isprintable():
         text = "\n".join(map(printable, text.split("\n")))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace('"', "&quot;")
+    return html.escape(text)

@@ -12,11 +12,10 @@ from htpflow.engine.outputs import REPORT
 from htpflow.profiles.figures import total_of, written
 from htpflow.profiles.markdown import title
 from htpflow.report.html import results
-from htpflow.report.html.markup import Html, badge, remark, section, tag
+from htpflow.report.html.markup import Html, badge, remark, tag
 from htpflow.report.html.profiles import profile_panels, ranked_profiles
 from htpflow.report.html.stage_graph import stage_graph
-from htpflow.report.snapshot import Snapshot
-from htpflow.report.tasks import Tasks, unfinished
+from htpflow.report.snapshot import Snapshot, Tasks, unfinished
 from htpflow.text import byte_size
 
 _HERE = Path(__file__).parent
@@ -51,14 +50,13 @@ def refresh_report(folder: Path) -> Path:
 
 
 def has_report(folder: Path) -> bool:
-    """Of any build."""
+    """Whether the folder holds a report that htpflow wrote, of any build."""
     return (folder / REPORT).is_file() and bool(_ANY_STAMP.search((folder / REPORT).read_bytes()))
 
 
 def _stamp(snapshot: Snapshot) -> str:
-    return (
-        f"<!-- build {hashlib.sha256(ascii((snapshot.name, snapshot.current())).encode()).hexdigest()} -->\n"
-    )
+    build = ascii((snapshot.name, snapshot.current()))
+    return f"<!-- build {hashlib.sha256(build.encode()).hexdigest()} -->\n"
 
 
 def _page(folder: Path, snapshot: Snapshot, previous: Snapshot | None, tasks: Tasks) -> str:
@@ -79,13 +77,12 @@ def _page(folder: Path, snapshot: Snapshot, previous: Snapshot | None, tasks: Ta
     main = tag(
         "main",
         tag("div", _headlines(snapshot), class_="tiles"),
-        (section(anchor, heading, content) for anchor, (heading, content) in sections.items()),
+        (tag("section", tag("h2", heading), body, id=anchor) for anchor, (heading, body) in sections.items()),
     )
     style, script = (Html((_HERE / name).read_text("utf-8")) for name in ("report.css", "report.js"))
     head = tag("head", _meta(script), tag("title", f"{snapshot.name}: htpflow report"), tag("style", style))
-    return (
-        f"<!doctype html>\n{tag('html', head, tag('body', header, main, tag('script', script)), lang='en')}\n"
-    )
+    body = tag("body", header, main, tag("script", script))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def _meta(script: str) -> Html:

@@ -7,8 +7,7 @@ from htpflow.checks import Check
 from htpflow.profiles.figures import written
 from htpflow.report.diff import diff_snapshots
 from htpflow.report.html.markup import Content, Html, Number, badge, bars, plain_table, remark, table, tag
-from htpflow.report.snapshot import Gate, Snapshot, finite
-from htpflow.report.tasks import Unfinished
+from htpflow.report.snapshot import Gate, Snapshot, Unfinished, finite
 from htpflow.text import byte_size, counted
 
 _CHARTED = 10

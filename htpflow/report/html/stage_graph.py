@@ -4,8 +4,7 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from htpflow.report.html.markup import Html, tag
-from htpflow.report.snapshot import Snapshot
-from htpflow.report.tasks import Tasks
+from htpflow.report.snapshot import Snapshot, Tasks
 
 _WIDTH, _HEIGHT, _ACROSS, _DOWN = 124, 56, 26, 10
 _MARKS = {"pass": "\u2713", "warn": "!", "fail": "\u2715", "blocked": "\u2013"}
