@@ -1,19 +1,26 @@
-"""Finding devices, on any number of adb servers at once."""
+"""Finds devices on any number of adb servers, and reserves one for a job."""
 
+import os
+import socket
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import lock_descriptor
 
 from htpflow.devices.adb import calling
-from htpflow.devices.address import Server, readings
+from htpflow.devices.address import Server, as_word, readings
 from htpflow.devices.device import Device
-from htpflow.devices.lock import exclusive
 from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import Soc
 from htpflow.text import listing
 
 READY = "device"
+# Not TMPDIR, which differs between the processes that must meet here.
+_LOCKS = Path("/tmp")
 
 
 @dataclass(frozen=True)
@@ -104,3 +111,26 @@ def reserved(soc: Soc, name: str | None, servers: Sequence[Server]) -> Iterator[
     device = device_for(soc, name, servers)
     with exclusive(device.server, device.serial):
         yield device
+
+
+@contextmanager
+def exclusive(server: Server, serial: str, seconds: float = 3600) -> Iterator[None]:
+    """Lock a device against all of this machine's users. The lock is a folder, which they can all open."""
+    with ExitStack() as stack:
+        try:
+            identity = f"{socket.gethostbyname(server.host)}:{server.port}:{serial}"
+            (folder := _LOCKS / f"htpflow-device-{as_word(identity)}").mkdir(exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_NOFOLLOW))
+        except OSError as error:
+            raise ToolError(f"cannot lock device {server}:{serial}: {error}.") from error
+        with suppress(PermissionError):  # Whatever the umask. Only the folder's owner can do this.
+            os.fchmod(descriptor, 0o755)
+        deadline = time.monotonic() + seconds
+        while not lock_descriptor(descriptor, blocking=False):
+            if time.monotonic() > deadline:
+                raise ToolError(
+                    f"device {server}:{serial} is still in use by another htpflow after {seconds:g} s. "
+                    "Run again when that one has finished."
+                )
+            time.sleep(0.1)
+        yield

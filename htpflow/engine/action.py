@@ -74,13 +74,13 @@ class Record:
     """What an Action left: its outputs, its evidence, and all that it printed.
 
     Attributes:
-        borrowed: Another machine made it. Its outputs may be only in a shared cache.
+        remote: Another machine made it, so its outputs may be only in a shared cache.
     """
 
     files: Files
     evidence: Json
     log: File
-    borrowed: bool = False
+    remote: bool = False
 
     @property
     def blobs(self) -> list[File]:
@@ -88,12 +88,7 @@ class Record:
 
     def to_json(self) -> Json:
         files = {name: file.to_json() for name, file in self.files.items()}
-        return {
-            "files": files,
-            "evidence": self.evidence,
-            "log": self.log.to_json(),
-            "borrowed": self.borrowed,
-        }
+        return {"files": files, "evidence": self.evidence, "log": self.log.to_json(), "borrowed": self.remote}
 
     @classmethod
     def from_json(cls, data: Json) -> "Record":

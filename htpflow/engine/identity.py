@@ -31,15 +31,22 @@ def installed() -> dict[str, str]:
     found: dict[str, str] = {}
     for entry in filter(os.path.isdir, sys.path):
         for folder in os.listdir(entry):  # noqa: PTH208
-            if folder.endswith(".dist-info"):
-                name, _, version = folder.removesuffix(".dist-info").rpartition("-")
-                found.setdefault(_canonical(name), version)
+            if folder.endswith((".dist-info", ".egg-info")):
+                name, _, rest = folder.rpartition(".")[0].partition("-")
+                found.setdefault(_canonical(name), rest.partition("-")[0] or _version(Path(entry, folder)))
     return found
 
 
 def versions(*distributions: str) -> dict[str, str]:
     """An Action's `tools`, for the libraries that it runs."""
     return {name: installed().get(name, NOT_INSTALLED) for name in map(_canonical, distributions)}
+
+
+def _version(metadata: Path) -> str:
+    """For metadata with no version in its name, as `setup.py develop` and Debian leave it."""
+    from importlib.metadata import PathDistribution
+
+    return PathDistribution(metadata).version or "unknown"
 
 
 def _canonical(name: str) -> str:

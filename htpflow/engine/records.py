@@ -1,54 +1,54 @@
-"""How one run comes by records: from the store, from a shared cache, or by running the Action."""
+"""Gets each Action's record for one run: from the store, from a shared cache, or by running the Action."""
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from htpflow.engine.action import Action, Failure, File, Record
-from htpflow.engine.cache.store import MissingBlob
 from htpflow.engine.execution.executor import Executor
 from htpflow.engine.sources import Sources
 from htpflow.engine.store import Store
-from htpflow.errors import ToolError
 
 # "other run": one that shares the store, or a worker, had just made it.
 Origin = Literal["shared", "other run", "ran"]
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One task's turn to build.
+class Attempt:
+    """The state of building one task.
 
     Attributes:
-        origins: By key, what was not in the store.
-        failures: By key, what failed in its head start, and so is not tried again.
+        origins: Where each record came from that was not in the store, by key.
+        failures: The Actions that failed when they were started early, by key. They are not tried again.
     """
 
     executor: Executor
-    force: bool
+    force: bool = False
     origins: dict[str, Origin] = field(default_factory=dict)
-    remade: set[str] = field(default_factory=set)
     failures: dict[str, Failure] = field(default_factory=dict)
 
 
 class Records:
     """
     Attributes:
-        revision: Counts the records that came out differently when they were made again.
         ask_shared: Whether `look_up` asks the shared cache too.
+        dropped: The keys whose records proved unusable. Their Actions run again, once.
     """
 
     def __init__(self, store: Store, sources: Sources) -> None:
-        self.revision = 0
         self.ask_shared = False
+        self.remote_hits: set[str] = set()
+        self.dropped: set[str] = set()
         self._store, self._sources = store, sources
         self._known: dict[str, Record] = {}
         self._groups: dict[str, str] = {}
-        self._makers: dict[str, Action] = {}
-        self._redone: set[str] = set()
+        self._rerun: set[str] = set()
         self._locks: dict[str, threading.Lock] = {}
 
     def look_up(self, action: Action, group: str) -> Record | None:
+        if self._must_rerun(action.key):
+            return None
         cache = self._store.shared.get(group)
         record = self._known.get(action.key) or self._store.find(action.key)
         if record and cache:
@@ -56,87 +56,66 @@ class Records:
         elif cache and self.ask_shared:
             record = cache.record(action)
         if record and action.key not in self._known:
-            self._note(action, record, group)
+            self._keep(action, record, group)
         return record
 
-    def obtain(self, action: Action, group: str, turn: Turn) -> Record | Failure:
-        if failure := turn.failures.get(action.key):
+    def obtain(self, action: Action, group: str, attempt: Attempt) -> Record | Failure:
+        if failure := attempt.failures.get(action.key):
             return failure
-        with self._lock(action):
+        with self._locks.setdefault(action.key, threading.Lock()):
             # Tasks that share an Action force it once between them.
-            if turn.force and action.key not in self._redone:
-                return self._execute(action, group, turn, force=True)
-            found = self.look_up(action, group) or self._borrow(action, group, turn)
-            return found or self._execute(action, group, turn, force=False)
+            if (attempt.force and action.key not in self._rerun) or self._must_rerun(action.key):
+                return self._execute(action, group, attempt, force=True)
+            found = self.look_up(action, group) or self._download(action, group, attempt)
+            return found or self._execute(action, group, attempt, force=False)
 
-    def is_borrowed(self, action: Action) -> bool:
-        """A worker's record is borrowed too, but one that this run asked for is as good as its own."""
-        record = self._known.get(action.key)
-        return record is not None and record.borrowed and action.key not in self._redone
+    def drop_naming(self, file: File) -> None:
+        """Drop the records that name a missing blob."""
+        keys = [key for key, record in self._known.copy().items() if file in record.blobs]
+        self._drop(keys, "lacks a file that one of its records names")
 
-    def recover(self, file: File, turn: Turn) -> None:
-        """Make a lost blob again. Its inputs may be lost too."""
-        if (action := self._makers.get(file.digest)) is None:
-            raise ToolError(str(MissingBlob(file)))
-        self.remake(action, turn, "lacks a file that one of its records names")
+    def drop_remote_hits(self, actions: Iterable[Action]) -> bool:
+        """Drop the records of `actions` that another machine made. Returns whether there were any."""
+        keys = self.remote_hits & {action.key for action in actions}
+        return self._drop(keys, "holds a record that makes no sense")
 
-    def remake(self, action: Action, turn: Turn, trouble: str) -> None:
-        """Run an Action whose record is of no use after all. `trouble` is the shared cache's."""
-        if action.key in turn.remade:
-            raise ToolError("a result was lost twice. Check the disk and the shared cache, and run again.")
-        turn.remade.add(action.key)
-        group, revision = self._groups[action.key], self.revision
-        if self.is_borrowed(action) and (cache := self._store.shared.get(group)):
-            cache.complain(trouble)
-        with self._lock(action):
-            while action.key not in self._redone and revision == self.revision:
-                try:
-                    outcome = self._execute(action, group, turn, force=True)
-                except MissingBlob as lost:
-                    self.recover(lost.file, turn)
-                else:
-                    if isinstance(outcome, Failure):
-                        raise outcome.error
-            if (
-                action.key not in self._redone
-            ):  # An input changed, and other Actions now take this one's place.
-                turn.remade.remove(action.key)
+    def _drop(self, keys: Iterable[str], trouble: str) -> bool:
+        unusable = set(keys) - self._rerun
+        for key in unusable:
+            if key in self.remote_hits and (cache := self._store.shared.get(self._groups[key])):
+                cache.complain(trouble)
+        self.dropped |= unusable
+        return bool(unusable)
 
-    def _lock(self, action: Action) -> threading.Lock:
-        return self._locks.setdefault(action.key, threading.Lock())
+    def _must_rerun(self, key: str) -> bool:
+        return key in self.dropped and key not in self._rerun
 
-    def _borrow(self, action: Action, group: str, turn: Turn) -> Record | None:
+    def _download(self, action: Action, group: str, attempt: Attempt) -> Record | None:
         cache = self._store.shared.get(group)
         if record := cache.record(action) if cache else None:
             with self._store.private_folder(action.key) as folder:
                 self._store.commit(action.key, record, folder)
-            self._note(action, record, group)
-            turn.origins[action.key] = "shared"
+            self._keep(action, record, group)
+            attempt.origins[action.key] = "shared"
         return record
 
-    def _execute(self, action: Action, group: str, turn: Turn, *, force: bool) -> Record | Failure:
-        outcome, ran = turn.executor.execute(
+    def _execute(self, action: Action, group: str, attempt: Attempt, *, force: bool) -> Record | Failure:
+        outcome, ran = attempt.executor.execute(
             action, force=force, confirm_inputs=lambda: self._sources.confirm(action.inputs.values())
         )
-        turn.origins[action.key] = "ran" if ran else "other run"
+        attempt.origins[action.key] = "ran" if ran else "other run"
         if isinstance(outcome, Record):
-            before = self._known.get(action.key, outcome)
-            self._note(action, outcome, group)
+            self._keep(action, outcome, group)
             if force:
-                self._redone.add(action.key)
-            if not turn.force and (before.files, before.evidence) != (outcome.files, outcome.evidence):
-                self.revision += 1
+                self._rerun.add(action.key)
             if cache := self._store.shared.get(group):
-                if outcome.borrowed:  # A worker has published it.
+                if outcome.remote:  # A worker has published it.
                     cache.mark_present(action.key)
                 elif ran:
                     cache.publish(action, outcome, again=force)
         return outcome
 
-    def _note(self, action: Action, record: Record, group: str) -> None:
-        self._known[action.key], self._groups[action.key] = record, group
-        for file in record.blobs:
-            first = self._makers.get(file.digest)
-            # The first maker is the one that does not need the blob itself.
-            if first is None or file not in self._known[first.key].blobs:
-                self._makers[file.digest] = action
+    def _keep(self, action: Action, record: Record, group: str) -> None:
+        self._groups[action.key], self._known[action.key] = group, record
+        if record.remote:
+            self.remote_hits.add(action.key)

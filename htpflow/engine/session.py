@@ -3,11 +3,12 @@
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 from htpflow.checks import worst
 from htpflow.engine.action import Action, Failure, Record
@@ -15,7 +16,7 @@ from htpflow.engine.cache.store import MissingBlob
 from htpflow.engine.execution.executor import Executor
 from htpflow.engine.job import Stale, TaskJob
 from htpflow.engine.outputs import GATE, Contents, OutputFolder
-from htpflow.engine.records import Records, Turn
+from htpflow.engine.records import Attempt, Records
 from htpflow.engine.result import Result, gate_report
 from htpflow.engine.sources import Sources
 from htpflow.engine.store import Store
@@ -23,14 +24,8 @@ from htpflow.engine.task import Task, with_needs
 from htpflow.errors import HtpflowError, InputError, ToolError, explain
 from htpflow.text import json_bytes
 
+T = TypeVar("T")
 _USAGE = {None: "local_hits", "other run": "local_hits", "shared": "shared_hits", "ran": "misses"}
-
-
-class _Suspect(Exception):
-    """A task tripped over evidence, which may be that of this Action's borrowed record."""
-
-    def __init__(self, action: Action) -> None:
-        self.action = action
 
 
 class Session:
@@ -48,12 +43,11 @@ class Session:
             self.groups.setdefault(task.group, []).append(task)
         self.outputs = {group: OutputFolder(build / group, store) for group in self.groups}
         self.results: dict[str, Result] = {}
-        self.head_starts: dict[str, tuple[Turn, float]] = {}
+        self.head_starts: dict[str, tuple[Attempt, float]] = {}
         self._failing = {"fail", "warn"} if strict else {"fail"}
         self._records = Records(store, self.sources)
-        self._revision = 0
-        self._catching_up = threading.Lock()
-        self._wary = False
+        self._rebuilding = threading.Lock()
+        self._drops_handled = 0
 
     def ask_shared_caches(self) -> None:
         """For a session that builds nothing: `probe` counts on their records too, and sends them none."""
@@ -66,32 +60,32 @@ class Session:
         if task.name not in self.results:
             try:
                 result = self._waiting(task) or self._evaluate(task, self.job(group=task.group))
-            except (MissingBlob, _Suspect):
+            except MissingBlob:
                 result = Result(task, "stale")
             self.results[task.name] = result
         return self.results[task.name]
 
     def lacks_records(self, task: Task) -> bool:
-        """Whatever the gates that it awaits will say."""
+        """Whether any of its Actions has to run. The gates that it awaits need not be judged yet."""
         with suppress(Exception):
             task.make(self.job(group=task.group))
             return False
         return True
 
     def start_ahead(self, task: Task, executor: Executor, *, force: bool = False) -> None:
-        """Run its Actions into the store, until a gate that it awaits fails. Only `build` shows them."""
-        started, turn = time.perf_counter(), Turn(executor, force)
+        """Run its Actions early, unless a gate that it awaits fails. Only `build` puts the files in place."""
+        started, attempt = time.perf_counter(), Attempt(executor, force)
 
         def obtain(action: Action) -> Record | Failure | None:
             if self.is_barred(task):
                 return None
-            if isinstance(outcome := self._records.obtain(action, task.group, turn), Failure):
-                turn.failures[action.key] = outcome
+            if isinstance(outcome := self._records.obtain(action, task.group, attempt), Failure):
+                attempt.failures[action.key] = outcome
             return outcome
 
         with suppress(Exception):  # `build` meets the same trouble, and mends or reports it.
             task.make(replace(self.job(group=task.group), obtain=obtain))
-        self.head_starts[task.name] = turn, time.perf_counter() - started
+        self.head_starts[task.name] = attempt, time.perf_counter() - started
 
     def is_barred(self, task: Task) -> bool:
         """Whether a gate that it awaits has failed."""
@@ -99,68 +93,71 @@ class Session:
 
     def build(self, task: Task, executor: Executor, *, force: bool = False) -> Result:
         """Run what has no record, or everything with `force`, and put the files in place."""
-        turn, spent = self.head_starts.pop(task.name, (Turn(executor, force), 0))
+        attempt, spent = self.head_starts.pop(task.name, (Attempt(executor, force), 0))
         started = time.perf_counter() - spent
         try:
-            result = self._persist(task, turn)
+            result = self.recovering(lambda: self._build_once(task, attempt), attempt)
         except (HtpflowError, OSError) as error:
             result = Result(task, "failed", error=explain(error))
-        origins = set(turn.origins.values())
+        origins = set(attempt.origins.values())
         if origins and result.usable:
             result = replace(result, status="ran" if "ran" in origins else "restored")
         if origins or result.status == "restored":
-            keys = (*(action.key for action in result.actions), *turn.origins)
-            self.store.usage.count({key: _USAGE[turn.origins.get(key)] for key in keys})
+            keys = (*(action.key for action in result.actions), *attempt.origins)
+            self.store.usage.count({key: _USAGE[attempt.origins.get(key)] for key in keys})
         result = replace(result, seconds=time.perf_counter() - started, shared="shared" in origins)
         self.results[task.name] = result
         return result
 
-    def job(self, *, group: str = "", turn: Turn | None = None) -> TaskJob:
-        """Without a turn, it runs nothing."""
+    def job(self, *, group: str = "", attempt: Attempt | None = None) -> TaskJob:
+        """Without an attempt, the job runs nothing."""
+
+        records = self._records
 
         def obtain(action: Action) -> Record | Failure | None:
-            return self._records.obtain(action, group, turn) if turn else self._records.look_up(action, group)
+            return records.obtain(action, group, attempt) if attempt else records.look_up(action, group)
 
-        return TaskJob(
-            self.store, self.sources, lambda task: self.probe(task).made, obtain, group, self._wary
-        )
+        job = TaskJob(self.store, self.sources, lambda task: self.probe(task).made, obtain, group)
+        return replace(job, remote_hits=records.remote_hits, distrust_remote=bool(records.dropped))
 
-    def _persist(self, task: Task, turn: Turn) -> Result:
-        """Borrowed records can let a task down late. Each time, one of them is made here instead."""
+    def recovering(self, work: Callable[[], T], attempt: Attempt) -> T:
+        """`work()`, repeated until it passes without any record being dropped.
+
+        A remote hit's blobs are downloaded late, so it can prove unusable after tasks have built on it. Its
+        Action then runs here and may give other bytes, so the finished tasks are evaluated again first.
+        """
         while True:
-            revision = self._records.revision
+            drops = len(self._records.dropped)
             try:
-                self._catch_up(turn)
-                result = self._attempt(task, turn)
-            except MissingBlob as lost:
-                self._records.recover(lost.file, turn)
-            except _Suspect as suspect:
-                self._wary = True
-                self._records.remake(suspect.action, turn, "holds a record that makes no sense")
-            else:
-                if revision == self._records.revision:
-                    return result
+                if self._rebuild_finished(attempt, drops):
+                    result = work()
+                    if drops == len(self._records.dropped):
+                        return result
+            except MissingBlob as missing:
+                self._records.drop_naming(missing.file)
+                if drops == len(self._records.dropped):
+                    raise
 
-    def _catch_up(self, turn: Turn) -> None:
-        """If a record came out differently when it was made again, redo the tasks that built on the old."""
-        with self._catching_up:
-            if (revision := self._records.revision) == self._revision:
-                return
-            for name, task in self.tasks.items():
+    def _rebuild_finished(self, attempt: Attempt, drops: int) -> bool:
+        """Returns False if more records were dropped meanwhile."""
+        with self._rebuilding:
+            for name, task in self.tasks.items() if drops > self._drops_handled else ():
                 if name in self.results and self.results[name].usable:
-                    self.results[name] = result = self._attempt(task, replace(turn, force=False))
+                    result = self._build_once(task, replace(attempt, force=False))
+                    if drops != len(self._records.dropped):
+                        return False
+                    self.results[name] = result
                     if not result.usable:
-                        raise result.error or ToolError(
-                            f"{name} fails when built here. Run again to see why."
-                        )
-            self._revision = revision
+                        raise result.error or ToolError(f"{name} fails when built here. Run again.")
+            self._drops_handled = max(drops, self._drops_handled)
+        return True
 
-    def _attempt(self, task: Task, turn: Turn) -> Result:
+    def _build_once(self, task: Task, attempt: Attempt) -> Result:
         result = self.probe(task)
         if result.waits_for:
             result = replace(result, status="failed", error=InputError(f"build {result.waits_for} first."))
-        elif turn.force or result.made is None or self._records.revision:
-            result = self._evaluate(task, self.job(group=task.group, turn=turn))
+        elif attempt.force or result.made is None or self._records.dropped:
+            result = self._evaluate(task, self.job(group=task.group, attempt=attempt))
         try:
             self.outputs[task.group].show(result.contents)
         except OSError as error:
@@ -185,8 +182,9 @@ class Session:
         except MissingBlob:
             raise
         except Exception as exception:
-            if not isinstance(exception, HtpflowError | OSError | MemoryError):
-                self._suspect_borrowed(task, job)
+            expected = isinstance(exception, HtpflowError | OSError | MemoryError)
+            if not expected and self._drop_remote_hits(task, job):
+                return Result(task, "stale")
             if os.environ.get("HTPFLOW_TRACEBACK") and not isinstance(exception, HtpflowError):
                 raise
             log = job.failure.log if job.failure else None
@@ -201,8 +199,7 @@ class Session:
             return replace(result, status="failed")
         return result if result.artifacts_in_place else replace(result, status="restored")
 
-    def _suspect_borrowed(self, task: Task, job: TaskJob) -> None:
+    def _drop_remote_hits(self, task: Task, job: TaskJob) -> bool:
+        """For a task that raised unexpectedly: the cause may be the evidence in another machine's record."""
         earlier = (self.probe(need).actions for need in with_needs(task.needs()).values())
-        for action in reversed([*chain.from_iterable(earlier), *job.actions]):
-            if self._records.is_borrowed(action):
-                raise _Suspect(action)
+        return self._records.drop_remote_hits(chain(*earlier, job.actions))

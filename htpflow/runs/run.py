@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from htpflow.engine.execution.executor import Executor
-from htpflow.engine.reasons import Reasons
-from htpflow.engine.records import Turn
+from htpflow.engine.history import Reasons
+from htpflow.engine.records import Attempt
 from htpflow.engine.result import Result
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
@@ -84,7 +84,7 @@ class Run:
 
     def job(self, pipeline: Pipeline) -> Job:
         """For work after the tasks. It sees what they made, and runs Actions of its own."""
-        return self.session.job(group=pipeline.name, turn=Turn(self._executor, force=False))
+        return self.session.job(group=pipeline.name, attempt=Attempt(self._executor))
 
     def is_current(self, task: Task) -> bool:
         self._asked[task.name] = task

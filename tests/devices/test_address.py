@@ -3,7 +3,7 @@ import re
 import pytest
 
 from htpflow.devices.address import Address, Server, as_word, known_servers, readings
-from htpflow.devices.identify import identify
+from htpflow.devices.device import identify
 from htpflow.errors import InputError
 
 

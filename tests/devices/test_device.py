@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -5,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from htpflow.devices.address import Server, known_servers
-from htpflow.devices.discovery import device_for, find_device, survey
-from htpflow.devices.lock import exclusive
+from htpflow.devices.discovery import device_for, exclusive, find_device, survey
 from htpflow.devices.shell import ShellCommand
 from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import find_soc
@@ -128,7 +128,7 @@ def test_a_chatty_command_is_killed_on_the_device_at_its_deadline(phone):
 
 def test_the_lock_holds_across_processes_and_names_and_dies_with_its_holder():
     holder = (
-        "from htpflow.devices.lock import *\n"
+        "from htpflow.devices.discovery import *\n"
         "with exclusive(Server('127.0.0.1', 1), 'test'): print(flush=True); input()"
     )
     with subprocess.Popen(
@@ -141,3 +141,14 @@ def test_the_lock_holds_across_processes_and_names_and_dies_with_its_holder():
             other.kill()
     with exclusive(Server("localhost", 1), "test", 5):
         pass
+
+
+def test_other_users_can_open_the_lock_whatever_the_umask(tmp_path, monkeypatch):
+    monkeypatch.setattr("htpflow.devices.discovery._LOCKS", tmp_path)
+    before = os.umask(0o077)
+    try:
+        with exclusive(Server("127.0.0.1", 1), "test"):
+            (lock,) = tmp_path.iterdir()
+    finally:
+        os.umask(before)
+    assert lock.stat().st_mode & 0o777 == 0o755

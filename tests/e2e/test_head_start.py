@@ -7,7 +7,7 @@ import pytest
 
 from htpflow.engine.action import Action
 from htpflow.engine.execution.executor import LocalExecutor
-from htpflow.engine.reasons import Reasons
+from htpflow.engine.history import Reasons
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from htpflow.engine.execution.executor import LocalExecutor
-from htpflow.engine.records import Turn
+from htpflow.engine.records import Attempt
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
@@ -90,7 +90,7 @@ def test_an_unshared_fcb_is_loaded_only_if_it_has_the_context_that_x86_takes(bui
 def test_a_wrapper_that_does_not_load_is_an_error(built):
     store = Store(built / ".htpflow")
     executor, io = LocalExecutor(store), built.json("convert/io.json")
-    job = Session([], store, built / "build").job(turn=Turn(executor, force=False))
+    job = Session([], store, built / "build").job(attempt=Attempt(executor))
     graph = ShippedGraph("model", "", io, Artifact("context.bin", store.put(b"junk" * 99), "", ""))
     with pytest.raises(ToolError, match=r"does not load model_ctx\.onnx"):
         try_wrappers(

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from htpflow.engine.execution.executor import LocalExecutor
-from htpflow.engine.records import Turn
+from htpflow.engine.records import Attempt
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.model.proto import read_model
@@ -27,7 +27,7 @@ def open_chains(spec, kind):
     store = Store(spec.parent / ".htpflow")
     session = Session(final_stages(pipeline), store, spec.parent / "build")
     with closing(store), closing(LocalExecutor(store)) as executor:
-        job = session.job(group=pipeline.name, turn=Turn(executor, force=False))
+        job = session.job(group=pipeline.name, attempt=Attempt(executor))
         yield {graph.name: kind(job, pipeline, graph) for graph in pipeline.graphs}
 
 

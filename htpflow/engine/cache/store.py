@@ -67,7 +67,7 @@ class LocalStore:
         """The record, unless it or a blob that should be here is missing or damaged."""
         self.lease.keep(key)
         record = read_record(self.records / key)
-        if record is None or not all(map(self._intact, [record.log] if record.borrowed else record.blobs)):
+        if record is None or not all(map(self._intact, [record.log] if record.remote else record.blobs)):
             return None
         mark_used(self.records / key)
         return record

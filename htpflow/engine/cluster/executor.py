@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from htpflow.engine.action import Action, Failure, File, Record
 from htpflow.engine.cluster import resources
-from htpflow.engine.cluster.messages import Reply, Request
+from htpflow.engine.cluster.service import Reply, Request
 from htpflow.engine.execution.executor import Executed
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.entries import record_from_json

@@ -1,14 +1,18 @@
-"""A worker's side: fetch an Action's inputs, run it as a local build would, and publish what it made."""
+"""A worker's side: fetch an Action's inputs, run it as a local build would, and publish what it made.
 
+Requests and replies travel as JSON, which Dask does not look into.
+"""
+
+import json
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from htpflow.engine.action import Action, Failure, File, Record
-from htpflow.engine.cluster.messages import Reply, Request
+from htpflow.engine.action import Action, Failure, File, Json, Record
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.identity import NOT_INSTALLED, installed
 from htpflow.engine.remote.address import Address
@@ -20,6 +24,56 @@ from htpflow.engine.store import Store
 from htpflow.errors import HtpflowError, InputError, ToolError, explain
 
 _LOG_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """`cache` is the shared cache's URL, unless that holds credentials."""
+
+    action: Action
+    force: bool
+    cache: str | None
+
+    def encode(self) -> str:
+        action = self.action
+        fields = {
+            "function": action.function,
+            "inputs": {name: file.to_json() for name, file in action.inputs.items()},
+            **{name: dict(getattr(action, name)) for name in ("params", "tools", "extras")},
+            **{name: getattr(action, name) for name in ("memo", "memory_bytes", "needs")},
+        }
+        return json.dumps([fields, self.force, self.cache])
+
+    @classmethod
+    def decode(cls, text: str) -> "Request":
+        fields, force, cache = json.loads(text)
+        inputs = {name: File(**file) for name, file in fields["inputs"].items()}
+        return cls(Action(**fields | {"inputs": inputs, "needs": tuple(fields["needs"])}), force, cache)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One of `record`, `error` and `lost` is set.
+
+    Attributes:
+        lost: The digests of the inputs that the worker could not get from the shared cache.
+        log: The end of what the tool printed. It comes this way because the shared cache keeps no logs.
+    """
+
+    worker: str
+    record: Json = None
+    error: str | None = None
+    bad_input: bool = False
+    lost: list[str] = field(default_factory=list)
+    ran: bool = True
+    log: str = ""
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def decode(cls, text: str) -> "Reply":
+        return cls(**json.loads(text))
 
 
 def perform(request: str) -> str:

@@ -12,7 +12,6 @@ from htpflow.engine.digests import fingerprint_file
 from htpflow.engine.remote import entries
 from htpflow.engine.remote.address import Address
 from htpflow.engine.remote.entries import Damaged
-from htpflow.engine.remote.outbox import Outbox
 from htpflow.engine.remote.transfers import Transfers
 from htpflow.engine.remote.transport import Unavailable
 from htpflow.errors import HtpflowError
@@ -21,6 +20,7 @@ _LOG = b"Restored from a shared cache. The log stays on the machine that ran the
 _BUILDING_HERE = "What it cannot give is built here."
 # A look-up that takes this share of the time limit is slow. The slow ones may use up the limit between them.
 _SLOW_SHARE = 0.1
+_UPLOAD_THREADS = 3
 
 
 def is_shareable(action: Action) -> bool:
@@ -33,7 +33,7 @@ class SharedCache:
         self.address = address
         self._store, self._warn = store, warn
         self._transfers = Transfers(address, store)
-        self._outbox = Outbox()
+        self._uploads = _Uploads()
         self._backlog: dict[str, Callable[[], None]] = {}
         self._readable, self._writable = True, not address.read_only
         self._considered: set[str] = set()
@@ -77,7 +77,7 @@ class SharedCache:
         """Send a new result while the run goes on. `again` replaces the blobs that are there."""
         if self._writable and is_shareable(action):
             self._considered.add(action.key)
-            self._outbox.add(
+            self._uploads.add(
                 partial(self._attempt, action.key, partial(self._send, action.key, record, again))
             )
 
@@ -106,8 +106,8 @@ class SharedCache:
     def finish(self) -> None:
         """Wait until all is sent."""
         while self._backlog:
-            self._outbox.add(partial(self._attempt, *self._backlog.popitem()))
-        self._outbox.wait()
+            self._uploads.add(partial(self._attempt, *self._backlog.popitem()))
+        self._uploads.wait()
 
     def complain(self, trouble: str, consequence: str = _BUILDING_HERE) -> None:
         if self._first_warning.acquire(blocking=False):
@@ -174,3 +174,23 @@ class SharedCache:
             self._writable = False
             advice = "Results stay on this machine. If that is meant, set HTPFLOW_REMOTE_READ_ONLY=1."
             self.complain(str(error), advice)
+
+
+class _Uploads:
+    """Uploads in the background. Unlike a ThreadPoolExecutor's, these threads never hold up Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._slots = threading.Semaphore(_UPLOAD_THREADS)
+        self._threads: list[threading.Thread] = []
+
+    def add(self, upload: Callable[[], None]) -> None:
+        def work() -> None:
+            with self._slots:
+                upload()
+
+        (thread := threading.Thread(target=work, daemon=True)).start()
+        self._threads.append(thread)
+
+    def wait(self) -> None:
+        while self._threads:
+            self._threads.pop().join()

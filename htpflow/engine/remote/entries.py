@@ -38,7 +38,7 @@ def record_to_json(record: Record) -> Json:
 
 def record_from_json(value: Json, log: File) -> Record:
     _require(_is_object(value, "files", "evidence") and isinstance(value["evidence"], dict))
-    return Record(_files(value["files"]), value["evidence"], log, borrowed=True)
+    return Record(_files(value["files"]), value["evidence"], log, remote=True)
 
 
 def _files(value: Json) -> Files:

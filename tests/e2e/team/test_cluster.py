@@ -10,8 +10,8 @@ import pytest
 
 from htpflow.engine.action import Action
 from htpflow.engine.cache.digest_cache import DigestCache
-from htpflow.engine.cluster.messages import Request
 from htpflow.engine.cluster.resources import offered, shortfall, wanted
+from htpflow.engine.cluster.service import Request
 from htpflow.engine.digests import digest_bytes
 from htpflow.engine.identity import versions
 from htpflow.errors import InputError, ToolError

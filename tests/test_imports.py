@@ -1,0 +1,11 @@
+import graphlib
+
+import grimp
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = grimp.build_graph("htpflow", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    imports["htpflow"].clear()  # The package re-exports its API, lazily.
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100
