@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from htpflow.spec.pipeline import Pipeline
+from htpflow.spec.pipeline import Graph, Pipeline, ProfileEntry
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.context import Context
-from htpflow.stages.profile import profile_stages
+from htpflow.stages.profile import HostProfile, ProfileStage, SummedProfile
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify import verify_stages
 
@@ -24,3 +24,26 @@ def final_stages(pipeline: Pipeline) -> Iterator[Stage]:
 
         yield from device_verify_stages(pipeline)
     yield from profile_stages(pipeline)
+
+
+def profile_stages(pipeline: Pipeline) -> list[ProfileStage]:
+    """A task for each entry, graph and part, and for a split model the sum of the parts."""
+    stages: list[ProfileStage] = []
+    for entry in pipeline.profiles:
+        for graph in pipeline.graphs:
+            parts = tuple(_route(pipeline, entry, graph, part) for part in pipeline.parts)
+            stages += parts
+            if pipeline.split:
+                stages.append(
+                    SummedProfile(pipeline, target=entry.target, graph=graph, entry=entry, summands=parts)
+                )
+    return stages
+
+
+def _route(pipeline: Pipeline, entry: ProfileEntry, graph: Graph, part: str) -> ProfileStage:
+    kind: type[ProfileStage] = HostProfile
+    if entry.route == "optrace":
+        from htpflow.stages.device.profile import DeviceProfile
+
+        kind = DeviceProfile
+    return kind(pipeline, target=entry.target, graph=graph, part=part, entry=entry)

@@ -14,7 +14,7 @@ from htpflow.engine.task import Causes, Job, Made, Task
 from htpflow.profiles.figures import written
 from htpflow.profiles.profile import Profile
 from htpflow.profiles.regression import compare_to_baseline, costliest_nodes, regression_check
-from htpflow.spec.pipeline import Graph, Pipeline, ProfileEntry, Target
+from htpflow.spec.pipeline import ProfileEntry, Target
 from htpflow.stages.context import Context, compile_checks, target_causes, with_sources
 from htpflow.stages.quantize import Quantize
 from htpflow.stages.stage import Stage
@@ -218,29 +218,11 @@ class HostProfile(ProfileStage):
 
 @dataclass(frozen=True, eq=False)
 class SummedProfile(ProfileStage):
+    summands: tuple[ProfileStage, ...] = field(kw_only=True)
+
     def needs(self) -> list[ProfileStage]:
-        return [_route(self.pipeline, self.entry, self.graph, part) for part in self.pipeline.parts]
+        return list(self.summands)
 
     def measure(self, job: Job) -> Made:
         inputs = {f"{part.part}.json": job.made(part).files["profile.json"] for part in self.needs()}
         return Made(job.run(Action(f"{_ACTIONS}:sum_profiles", inputs, {"parts": self.pipeline.parts})).files)
-
-
-def profile_stages(pipeline: Pipeline) -> list[ProfileStage]:
-    """A task for each entry, graph and part, and for a split model the sum of the parts."""
-    stages: list[ProfileStage] = []
-    for entry in pipeline.profiles:
-        for graph in pipeline.graphs:
-            stages += [_route(pipeline, entry, graph, part) for part in pipeline.parts]
-            if pipeline.split:
-                stages.append(SummedProfile(pipeline, target=entry.target, graph=graph, entry=entry))
-    return stages
-
-
-def _route(pipeline: Pipeline, entry: ProfileEntry, graph: Graph, part: str) -> ProfileStage:
-    kind: type[ProfileStage] = HostProfile
-    if entry.route == "optrace":
-        from htpflow.stages.device.profile import DeviceProfile
-
-        kind = DeviceProfile
-    return kind(pipeline, target=entry.target, graph=graph, part=part, entry=entry)

@@ -4,7 +4,7 @@ import pytest
 
 from htpflow.profiles.read import read_profile
 from htpflow.spec.pipeline import Gates, Graph, ProfileEntry, Split
-from htpflow.stages.profile import profile_stages
+from htpflow.stages.plan import profile_stages
 from tests.support.bench import Bench, assert_valid, bench_fixture, pipeline, target
 from tests.support.qdq_graphs import float_bias, one_conv, spilling
 

@@ -14,7 +14,8 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,10 +23,8 @@ import xxhash
 
 from htpflow.engine.action import Action, File, Json, Record
 from htpflow.engine.cache.digest_cache import DigestCache
-from htpflow.engine.cache.lease import Lease
-from htpflow.engine.cache.locks import locked
+from htpflow.engine.cache.locks import Lease, locked
 from htpflow.engine.cache.memo import Memo, mark_used, read_sealed, seal
-from htpflow.engine.cache.usage import Usage
 from htpflow.engine.digests import digest_json, fingerprint_file
 from htpflow.engine.identity import code_digest
 from htpflow.errors import ToolError
@@ -159,3 +158,26 @@ class LocalStore:
         for entry in self.tmp.glob("*"):
             with suppress(OSError), locked(self.tmp / f"{entry.name.partition('.')[0]}.lock", wait=False):
                 shutil.rmtree(entry, ignore_errors=True)
+
+
+class Usage:
+    """Hits and misses of the tasks that had work to do. Idle runs neither write nor raise the hit rate."""
+
+    def __init__(self, path: Path, lock: Path) -> None:
+        self._path, self._lock = path, lock
+        self._outcomes: dict[str, str] = {}
+
+    def count(self, outcomes: Mapping[str, str]) -> None:
+        """Each key's "local_hits", "shared_hits" or "misses". A key counts once in a run."""
+        for key, outcome in outcomes.items():
+            if self._outcomes.get(key, "local_hits") == "local_hits" or outcome == "misses":
+                self._outcomes[key] = outcome
+
+    def totals(self) -> Counter[str]:
+        return Counter(json.loads(read_sealed(self._path) or b"{}"))
+
+    def save(self) -> None:
+        outcomes, self._outcomes = self._outcomes, {}
+        if outcomes:
+            with suppress(OSError), locked(self._lock):
+                self._path.write_bytes(seal(json.dumps(self.totals() + Counter(outcomes.values())).encode()))
