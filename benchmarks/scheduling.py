@@ -28,7 +28,7 @@ from htpflow.engine.remote.cache import SharedCache
 from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
-from htpflow.runs.executors import default_jobs
+from htpflow.runs.workspace import default_jobs
 from tests.support.cluster import running_cluster
 from tests.support.toy import Step
 

@@ -3,13 +3,11 @@
 import argparse
 import gc
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
 from htpflow import __version__
-from htpflow.errors import explain
-from htpflow.report.progress import print_any_name, print_error
+from htpflow.report.progress import exit_code, print_any_name
 
 # Each is a module here, with a docstring, `add_arguments(parser)` and `run(args)`.
 COMMANDS = (
@@ -38,15 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As in `htpflow profile FILE | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except Exception as exception:
-        if os.environ.get("HTPFLOW_TRACEBACK"):
-            raise
-        error = explain(exception)
-        print_error(error)
-        return error.exit_code
+        return exit_code(exception)
 
 
 def _parser(arguments: list[str]) -> argparse.ArgumentParser:

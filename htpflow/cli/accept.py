@@ -2,16 +2,15 @@
 
 import argparse
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from htpflow.cli.run import add_specs
+from htpflow.cli.arguments import add_specs
 from htpflow.engine.task import with_needs
 from htpflow.errors import InputError
-from htpflow.runs.closing import print_closing
-from htpflow.runs.opening import open_run
 from htpflow.runs.run import Run
+from htpflow.runs.summary import failure_status
+from htpflow.runs.workspace import Workspace
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.profile import ProfileStage
 
@@ -21,23 +20,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with open_run(args.specs) as build:
-        baselines = _baselines(build)
-    with open_run(args.specs, adapt=_without_baselines) as build:
+    with Workspace() as workspace:
+        pipelines = workspace.load(args.specs)
+        baselines = _baselines(Run(workspace, pipelines))
+        build = Run(workspace, [_without_baselines(pipeline) for pipeline in pipelines])
         results = build.execute(with_needs(build.tasks[name] for name in baselines))
-        print_closing(build, results, sys.stdout, tables=False)
-        if status := max(result.exit_code for result in results):
-            print("No baseline was changed, because the build failed.", file=sys.stderr)
+        if status := failure_status(build, results, "No baseline was changed"):
             return status
         job = build.session.job()
         for name, path in baselines.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(job.path(job.made(build.tasks[name]).files["profile.json"]), path)
             print(f"Wrote {path}. Commit it.")
-    with open_run(args.specs) as build:  # The gate reports now compare with the new baselines.
-        return max(
-            result.exit_code for result in build.execute(with_needs(build.tasks[n] for n in baselines))
-        )
+        build = Run(workspace, pipelines)  # So that the gate reports compare with the new baselines
+        results = build.execute(with_needs(build.tasks[name] for name in baselines))
+    return max(result.exit_code for result in results)
 
 
 def _baselines(build: Run) -> dict[str, Path]:

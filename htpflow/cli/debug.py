@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from htpflow.engine.result import Result
+from htpflow.cli.arguments import add_jobs
+from htpflow.engine.task import with_needs
 from htpflow.report.summary import findings as gate_findings
-from htpflow.runs.cache_only import offstage
+from htpflow.runs.run import build_in_cache
+from htpflow.runs.workspace import Options, Workspace, default_jobs
 from htpflow.stages.checks.tensor_error import divergence, findings, overrides_yaml
 from htpflow.stages.diagnose import Diagnose
 from htpflow.text import Table, counted, printable
@@ -22,22 +24,23 @@ _HEADER = ("tensor", "kind", "bits", "output SQNR", "own SQNR", "fault")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", type=Path, metavar="SPEC")
+    add_jobs(parser)
     parser.add_argument("--json", action="store_true", help="print every measured tensor, as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
+    with Workspace(Options(args.jobs or default_jobs()), sys.stderr) as workspace:
+        pipelines = workspace.load_model_spec(args.spec)
+        tasks = [Diagnose(pipeline, graph=graph) for pipeline in pipelines for graph in pipeline.graphs]
+        results = build_in_cache(workspace, tasks)
     reports: list[dict[str, Any]] = []
-    blockers: list[Result] = []
-    with offstage(args.spec) as (bench, pipelines):
-        for pipeline, graph in ((each, graph) for each in pipelines for graph in each.graphs):
-            task = Diagnose(pipeline, graph=graph)
-            results = bench.build([task])
-            if task.name in results and (made := results[task.name].made):
-                least = pipeline.gates.min_sqnr_db
-                heading = {"pipeline": pipeline.name, "graph": graph.name or None, "min_sqnr_db": least}
-                reports.append(heading | findings(made.evidence["ranking"], least))
-            else:
-                blockers += (result for result in results.values() if not result.usable)
+    for task in tasks:
+        if task.name in results and (made := results[task.name].made):
+            least = task.pipeline.gates.min_sqnr_db
+            heading = {"pipeline": task.pipeline.name, "graph": task.graph.name or None, "min_sqnr_db": least}
+            reports.append(heading | findings(made.evidence["ranking"], least))
+    blocked = with_needs(task for task in tasks if task.name not in results)
+    blockers = [result for name, result in results.items() if name in blocked and not result.usable]
     if args.json:
         print(json.dumps({"ok": not blockers, "diagnoses": reports}))
     elif reports:

@@ -10,10 +10,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from htpflow.cli.arguments import add_jobs
 from htpflow.engine.task import with_needs
 from htpflow.errors import InputError
 from htpflow.report.summary import findings
-from htpflow.runs.cache_only import offstage
+from htpflow.runs.run import build_in_cache
+from htpflow.runs.workspace import Options, Workspace, default_jobs
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.calibrate import Calibrate
 from htpflow.stages.plan import final_stages
@@ -22,11 +24,13 @@ from htpflow.text import counted
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", type=Path, metavar="SPEC")
+    add_jobs(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write this file instead")
 
 
 def run(args: argparse.Namespace) -> int:
-    with offstage(args.spec) as (bench, pipelines):
+    with Workspace(Options(args.jobs or default_jobs()), sys.stderr) as workspace:
+        pipelines = workspace.load_model_spec(args.spec)
         # All variants share their ranges.
         pipeline, stages = next(
             ((each, found) for each in pipelines if (found := _calibrations(each))), (pipelines[0], [])
@@ -36,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
                 f"{pipeline.where('encodings')}: nothing is calibrated here. "
                 "Ranges come from encodings.calibration, at a precision other than fp16."
             )
-        results = bench.build(stages)
+        results = build_in_cache(workspace, stages)
         if said := findings(results.values()):
             print(said, file=sys.stderr)
         if not all(result.usable for result in results.values()):
@@ -45,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
             pipeline.encodings.ranges or f"{pipeline.spec.stem}.ranges.json"
         )
         made = filter(None, (results[stage.name].made for stage in stages))
-        count = _write(target, [bench.store.path(each.files["ranges.json"]) for each in made])
+        count = _write(target, [workspace.store.path(each.files["ranges.json"]) for each in made])
     print(f"Pinned {counted(count, 'range')} in {target}.")
     if not pipeline.encodings.ranges or pipeline.resolve(pipeline.encodings.ranges) != target:
         name = Path(os.path.relpath(target, pipeline.spec.parent)).as_posix()

@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
         *(f"# Input {json.dumps(name)}: {form}" for name, form in signature.inputs.items()),
         "model:",
         f"  path: {relative(model)}",
-        *_dims(signature.free_dims),
+        *(["  dims:  # HTP needs a fixed size for each"] if signature.free_dims else []),
+        *(f"    {_quoted(name)}: 1" for name in signature.free_dims),
         *([] if signature.quantized and not args.calibration else _encodings(sources)),
         f"targets: [{', '.join(targets)}]  # two or more also give one FCB",
         "# profile: {route: hextimate, soc: SA8255}  # estimated cycles for each node",
@@ -64,14 +65,6 @@ def run(args: argparse.Namespace) -> int:
     print(f"Wrote {spec}.{' Set the sizes under model.dims.' if signature.free_dims else ''}")
     print(f"Build it with: htpflow run {shlex.quote(str(spec))}")
     return 0
-
-
-def _dims(names: list[str]) -> list[str]:
-    return (
-        ["  dims:  # HTP needs a fixed size for each", *(f"    {_quoted(n)}: 1" for n in names)]
-        if names
-        else []
-    )
 
 
 def _encodings(sources: dict[str, str]) -> list[str]:

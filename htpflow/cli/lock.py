@@ -4,12 +4,12 @@
 """
 
 import argparse
-import sys
 
-from htpflow.cli.run import add_specs
-from htpflow.runs.closing import print_closing
+from htpflow.cli.arguments import add_specs
 from htpflow.runs.lock import write_locks
-from htpflow.runs.opening import open_run
+from htpflow.runs.run import Run
+from htpflow.runs.summary import failure_status
+from htpflow.runs.workspace import Workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,11 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with open_run(args.specs) as build:
+    with Workspace() as workspace:
+        build = Run(workspace, workspace.load(args.specs))
         results = build.execute(build.tasks)
-        print_closing(build, results, sys.stdout, tables=False)
-        if status := max(result.exit_code for result in results):
-            print("Nothing was locked, because the build failed.", file=sys.stderr)
+        if status := failure_status(build, results, "Nothing was locked"):
             return status
         for path in write_locks(build, results):
             print(f"Wrote {path}. Commit it, and build with `htpflow run --locked`.")

@@ -5,15 +5,14 @@ section in the spec, it also has what ONNX Runtime GenAI reads.
 """
 
 import argparse
-import sys
 from pathlib import Path
 
 from htpflow.errors import InputError
 from htpflow.package.folder import require_replaceable
 from htpflow.package.graphs import Choice, choose
-from htpflow.runs.closing import print_closing
-from htpflow.runs.opening import open_run
-from htpflow.runs.options import BUILD
+from htpflow.runs.run import Run
+from htpflow.runs.summary import failure_status
+from htpflow.runs.workspace import BUILD, Workspace
 from htpflow.text import byte_size, printable
 
 
@@ -32,13 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from htpflow.package.package import write_package
 
-    with open_run([args.spec]) as build:
+    with Workspace() as workspace:
+        build = Run(workspace, workspace.load([args.spec]))
         choices = [choose(pipeline, args.soc) for pipeline in build.pipelines.values()]
         folders = [_folder(choice, args, several=len(choices) > 1) for choice in choices]
         results = build.execute(build.tasks)
-        print_closing(build, results, sys.stdout, tables=False)
-        if status := max(result.exit_code for result in results):
-            print("Nothing was packaged, because the build failed.", file=sys.stderr)
+        if status := failure_status(build, results, "Nothing was packaged"):
             return status
         for choice, folder in zip(choices, folders, strict=True):
             package = write_package(build, results, choice, folder)

@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+from htpflow.cli.arguments import count
 from htpflow.errors import InputError
 from htpflow.profiles.columns import HEADINGS, Layout, column_table
 from htpflow.profiles.markdown import profile_markdown, summary_blocks
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="a profile in any format, a folder with one, or - for standard input")
     add("--json", action="store_true", help="print profile.json, with every row")
-    add("-n", "--top", type=_positive, default=100, metavar="N", help="rows in a table (default: 100)")
+    add("-n", "--top", type=count, default=100, metavar="N", help="rows in a table (default: 100)")
     add("--sort", choices=HEADINGS, metavar="COLUMN", help=f"one of {', '.join(HEADINGS)}")
     add("--pmu-index", type=int, choices=range(8), metavar="I", help="show this PMU counter, 0 to 7")
     add("--pmu-name", metavar="NAME", help="that counter's heading (default: #I)")
@@ -35,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--filter", type=_pattern, metavar="REGEX", help="keep the ops whose log line, node or kernel matches"
     )
     ends = parser.add_mutually_exclusive_group()
-    ends.add_argument("--head", type=_positive, metavar="N", help="keep the first N ops")
-    ends.add_argument("--tail", type=_positive, metavar="N", help="keep the last N ops")
+    ends.add_argument("--head", type=count, metavar="N", help="keep the first N ops")
+    ends.add_argument("--tail", type=count, metavar="N", help="keep the last N ops")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -68,12 +69,6 @@ def _markdown(profile: Profile, layout: Layout) -> str:
     if layout == Layout(layout.top):
         return profile_markdown(profile, layout.top).rstrip()
     return "\n\n".join((*summary_blocks(profile), column_table(profile, layout)))
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= sys.maxsize:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)
 
 
 def _width(text: str) -> tuple[str, int]:

@@ -6,9 +6,8 @@ from pathlib import Path
 from htpflow.errors import InputError
 from htpflow.report.html.page import refresh_report
 from htpflow.report.snapshot import Snapshot
+from htpflow.runs.workspace import BUILD
 from htpflow.text import printable
-
-_BUILD = Path("build")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SPEC",
         type=Path,
         nargs="?",
-        default=_BUILD,
+        default=BUILD,
         help="a spec, or a pipeline's build folder (default: every pipeline in build/)",
     )
 
@@ -38,7 +37,7 @@ def _folders(source: Path) -> list[Path]:
     if source.is_dir():
         return sorted(filter(_is_pipeline, source.iterdir()))
     named = (
-        folder for folder in _BUILD.glob("*") if source.stem in (folder.name, folder.name.partition("@")[0])
+        folder for folder in BUILD.glob("*") if source.stem in (folder.name, folder.name.partition("@")[0])
     )
     return sorted(filter(_is_pipeline, named))
 

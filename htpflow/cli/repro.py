@@ -13,7 +13,6 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import htpflow
 from htpflow.engine.execution.admission import usable_cores
 from htpflow.engine.outputs import MANIFEST
 from htpflow.runs.difference import first_difference
@@ -47,6 +46,16 @@ def run(args: argparse.Namespace) -> int:
         return _compare_builds(args.spec, names, Path(root))
 
 
+def run_uncached(
+    folder: Path, arguments: list[str], environment: dict[str, str], umask: int = -1
+) -> subprocess.CompletedProcess[str]:
+    """`htpflow run` in another process, with a store of its own in `folder` and no shared cache."""
+    caches = {"HTPFLOW_CACHE": str(folder / "store"), "HTPFLOW_REMOTE": "none"}
+    env = os.environ | environment | caches | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command = [sys.executable, "-m", "htpflow", "run", *arguments]
+    return subprocess.run(command, cwd=folder, env=env, umask=umask, capture_output=True, errors="replace")
+
+
 def _compare_builds(spec: Path, names: list[str], root: Path) -> int:
     both = (
         _Surroundings("first", "first", 0o022, "UTC", "C.UTF-8", 1, max(usable_cores(), 2)),
@@ -77,21 +86,17 @@ def _compare_builds(spec: Path, names: list[str], root: Path) -> int:
 def _build(spec: Path, folder: Path, surroundings: _Surroundings) -> int:
     folder.mkdir(parents=True)
     (folder / "project").symlink_to(spec.absolute().parent, target_is_directory=True)
-    search = [str(Path(htpflow.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {
-        "HTPFLOW_CACHE": str(folder / "store"),
-        "HTPFLOW_REMOTE": "none",
+    environment = {
         "LC_ALL": surroundings.locale,
         "LOGNAME": surroundings.user,
         "PYTHONHASHSEED": str(surroundings.hash_seed),
-        "PYTHONPATH": os.pathsep.join(search),
         "TZ": surroundings.zone,
         "USER": surroundings.user,
     }
-    command = [sys.executable, "-m", "htpflow", "run", f"project/{spec.name}", f"--jobs={surroundings.jobs}"]
-    done = subprocess.run(command, cwd=folder, env=environment, umask=surroundings.umask, capture_output=True)
+    arguments = [f"project/{spec.name}", f"--jobs={surroundings.jobs}"]
+    done = run_uncached(folder, arguments, environment, surroundings.umask)
     if done.returncode:
-        sys.stderr.write((done.stdout + done.stderr).decode(errors="replace"))
+        sys.stderr.write(done.stdout + done.stderr)
     return done.returncode if done.returncode >= 0 else 3
 
 

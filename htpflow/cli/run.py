@@ -4,36 +4,27 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from htpflow.cli.arguments import add_jobs, add_selection
 from htpflow.errors import InputError, SpecError
 from htpflow.report.progress import print_error
-from htpflow.runs.executors import default_jobs
-from htpflow.runs.opening import open_run
-from htpflow.runs.options import Options
+from htpflow.runs.workspace import Options, Workspace, default_jobs
+from htpflow.spec.pipeline import Pipeline
+from htpflow.text import printable
 
 if TYPE_CHECKING:
     from htpflow.runs.ci import CiOutput
-
-
-def add_specs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a spec, or a folder of specs")
-
-
-def add_selection(parser: argparse.ArgumentParser) -> None:
-    add_specs(parser)
-    parser.add_argument(
-        "--stage", help="only this stage, such as profile or context:SM8650, and what it needs"
-    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     add = parser.add_argument
     add("--json", action="store_true", help="print the result as JSON, and the rest on stderr")
-    add("-j", "-n", "--jobs", type=_count, help="how many tasks run at once (default: one for each core)")
+    add_jobs(parser)
     add("-a", "--force", action="store_true", help="run the tools despite the store")
     add("--dry-run", action="store_true", help="print the SDK's commands, and run nothing")
     add("--scheduler", metavar="ADDRESS", help="run the tools on this Dask scheduler's workers")
@@ -69,15 +60,16 @@ def run(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace, stream: TextIO) -> int:
     jobs = args.jobs or default_jobs(args.scheduler)
     options = Options(jobs, args.force, args.keep_going, args.strict, args.scheduler)
-    with open_run(args.specs, options, stream, eager=not args.dry_run) as build:
-        from htpflow.runs.closing import print_closing
+    with Workspace(options, stream, eager=not args.dry_run) as workspace:
+        pipelines = workspace.load(args.specs)
+        # Only now, so that the workers start while doit and the stages are imported.
+        from htpflow.runs.run import Run
+        from htpflow.runs.summary import print_summary
 
+        build = Run(workspace, pipelines)
         tasks = build.select(args.stage)
         if args.dry_run:
-            from htpflow.runs.dry_run import print_dry_run
-
-            build.session.ask_shared_caches()
-            return print_dry_run(build, tasks)
+            return _print_commands(pipelines, tasks)
         results, drift = [], []
         if args.locked:
             from htpflow.runs.lock import drift_after, drift_before
@@ -85,7 +77,7 @@ def _run(args: argparse.Namespace, stream: TextIO) -> int:
             drift = drift_before(build)
         if not drift:
             results = build.execute(tasks)
-            print_closing(build, results, stream)
+            print_summary(build, results, stream)
             drift = drift_after(build, results, whole=args.stage is None) if args.locked else []
         if _wants_ci_output(args):
             from htpflow.runs.ci import CiOutput
@@ -100,6 +92,18 @@ def _run(args: argparse.Namespace, stream: TextIO) -> int:
     return status
 
 
+def _print_commands(pipelines: list[Pipeline], selected: Collection[str]) -> int:
+    """The SDK's commands as a shell script, with a comment before each task."""
+    from htpflow.stages.dry_run import dry_run
+
+    scripts = [each for pipeline in pipelines for each in dry_run(pipeline) if each[0] in selected]
+    for task, lines in scripts:
+        print(f"# {printable(task)}", *lines, "", sep="\n")
+    if not scripts:
+        print("# No commands: the embedded toolchain calls libraries. `htpflow status` says what would run.")
+    return 0
+
+
 def _wants_ci_output(args: argparse.Namespace) -> bool:
     return bool(args.junit or args.summary or args.annotations)
 
@@ -111,9 +115,3 @@ def _write_ci_output(output: "CiOutput", args: argparse.Namespace, stream: TextI
         output.write_summary(args.summary)
     for line in output.annotations() if args.annotations else ():
         print(line, file=stream)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError("give a whole number from 1 up")
-    return int(text)

@@ -2,15 +2,13 @@
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
+from htpflow.cli.repro import run_uncached
 from htpflow.devices.address import known_servers
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import Devices
@@ -39,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def self_test(args: argparse.Namespace) -> int:
-    """Each route is a spec, built by `htpflow run` with an empty store. What failed is kept to look into."""
+    """Each route is a spec, built by `htpflow run` with no cache. What failed is kept to look into."""
     routes = list(_routes(args))
     folder, status = Path(mkdtemp(prefix="htpflow-self-test-")), 0
     _write_model(folder)
@@ -124,15 +122,7 @@ def _write_model(folder: Path) -> None:
 def _build(spec: Path, route: Route) -> tuple[int, str | None]:
     common = {"model": "model.onnx", "encodings": {"calibration": "calibration.npz"}}
     spec.write_text(json.dumps({**common, "targets": ["SM8650"], "gates": {"max_lsb": 2}, **route.sections}))
-    command = [sys.executable, "-m", "htpflow", "run", spec.name, "--json"]
-    environment = {
-        **os.environ,
-        "HTPFLOW_CACHE": str(spec.parent / "store"),
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-    }
-    done = subprocess.run(
-        command, cwd=spec.parent, env=environment, capture_output=True, text=True, check=False
-    )
+    done = run_uncached(spec.parent, [spec.name, "--json"], {})
     if not done.returncode:
         return 0, None
     tasks = json.loads(done.stdout)["tasks"] if done.stdout else []

@@ -4,10 +4,11 @@ import argparse
 import json
 from dataclasses import replace
 
-from htpflow.cli.run import add_selection
+from htpflow.cli.arguments import add_selection
 from htpflow.report.progress import print_error
 from htpflow.report.summary import errors, findings, status_lines
-from htpflow.runs.opening import open_run
+from htpflow.runs.run import Run
+from htpflow.runs.workspace import Workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,11 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with open_run(args.specs) as build:
+    with Workspace() as workspace:
+        build = Run(workspace, workspace.load(args.specs))
         build.session.ask_shared_caches()
         probes = map(build.session.probe, build.select(args.stage).values())
         results = [replace(result, why=build.reasons.why(result)) for result in probes]
-        build.session.store.close()
     if args.json:
         ok = not any(result.exit_code for result in results)
         print(json.dumps({"ok": ok, "tasks": [result.to_json() for result in results]}))

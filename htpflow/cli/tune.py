@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from htpflow.cli.arguments import add_jobs
 from htpflow.report.summary import findings
-from htpflow.runs.cache_only import offstage
 from htpflow.runs.tuning import Tuning, tune
+from htpflow.runs.workspace import Options, Workspace, default_jobs
 from htpflow.stages.checks.tensor_error import overrides_yaml
 from htpflow.stages.diagnose import takes_wide_weights
 from htpflow.text import counted, printable
@@ -19,12 +20,13 @@ from htpflow.text import counted, printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", type=Path, metavar="SPEC")
+    add_jobs(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    with offstage(args.spec) as (bench, pipelines):
-        tunings = [tune(bench, pipeline) for pipeline in pipelines]
+    with Workspace(Options(args.jobs or default_jobs()), sys.stderr) as workspace:
+        tunings = [tune(workspace, pipeline) for pipeline in workspace.load_model_spec(args.spec)]
     ok = all(tuning.reached and not tuning.failures for tuning in tunings)
     if args.json:
         print(json.dumps({"ok": ok, "tunings": [_to_json(tuning) for tuning in tunings]}))

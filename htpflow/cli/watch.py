@@ -2,20 +2,24 @@
 
 import argparse
 import sys
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
-from htpflow.cli.run import add_selection
-from htpflow.engine.execution.executor import Executor
-from htpflow.engine.store import Store, default_root
+from htpflow.cli.arguments import add_selection
+from htpflow.engine.cache.digest_cache import signature_now
 from htpflow.errors import HtpflowError, explain
-from htpflow.report.progress import Progress, print_error
-from htpflow.runs.closing import print_closing
-from htpflow.runs.executors import executor_for
-from htpflow.runs.options import Options
+from htpflow.report.progress import print_error
 from htpflow.runs.run import Run
-from htpflow.runs.signals import exit_on_signals
-from htpflow.runs.watching import marks, wait_for_change
-from htpflow.spec.load import load_specs, spec_files
+from htpflow.runs.summary import print_summary
+from htpflow.runs.workspace import Workspace
+from htpflow.spec.load import spec_files
+
+_POLL_S = 0.02
+# With a great many files, polling may take this share of a core at most.
+_LOAD = 0.1
+
+_Signatures = dict[Path, str | None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,59 +27,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    exit_on_signals()
     watcher = _Watcher(args.specs, args.stage)
-    try:
-        while True:
-            # Marked before the run, so that a save during it is not missed.
-            before = marks(watcher.files)
-            watcher.rebuild()
-            wait_for_change(marks(watcher.files) | before | watcher.hashed)
-    finally:
-        watcher.close()
+    while True:
+        with Workspace() as workspace:
+            while watcher.rebuild(workspace):
+                watcher.wait_for_change()
+        watcher.wait_for_change()
 
 
 class _Watcher:
     def __init__(self, specs: list[Path], stage: str | None) -> None:
-        self.files = {*specs, *spec_files(specs)}
-        self.hashed: dict[Path, str] = {}
         self._specs, self._stage = specs, stage
-        self._store = Store(default_root())
-        self._executor: Executor | None = None
+        self._files = {*specs, *spec_files(specs)}
+        self._seen: _Signatures = {}
         self._last: object = None
 
-    def rebuild(self) -> None:
-        self.hashed = {}
+    def rebuild(self, workspace: Workspace) -> bool:
+        """Returns False after an OSError, which may have stopped the workspace's workers."""
+        self._seen = _signatures(self._files)  # Before the run, so that a save during it is not missed
         try:
-            self.files |= set(spec_files(self._specs))
-            pipelines = load_specs(self._specs, self._store.remember)
-            self._executor = self._executor or executor_for(self._store, pipelines)
-            build = Run(pipelines, self._store, self._executor, Options(), Progress(sys.stdout))
-            self._report(build)
+            self._files |= set(spec_files(self._specs))
+            self._build(Run(workspace, workspace.load(self._specs)))
         except (HtpflowError, OSError) as exception:
-            if isinstance(exception, OSError):  # It may have stopped the run, and so the workers.
-                self.close()
-            if self._is_news(str(exception)):
+            if self._is_new(str(exception)):
                 print_error(explain(exception))
                 print("Watching for changes.", flush=True)
+            return not isinstance(exception, OSError)
+        return True
 
-    def close(self) -> None:
-        if self._executor:
-            self._executor.close()
-        self._executor = None
+    def wait_for_change(self) -> None:
+        """Until a file has changed and is no longer being written. Polling works on network drives too."""
+        last = since = _signatures(self._files) | self._seen
+        while True:
+            started = time.perf_counter()
+            now = {path: signature_now(path) for path in since}
+            if now == last != since:
+                return
+            last = now
+            time.sleep(max(_POLL_S, (time.perf_counter() - started) / _LOAD))
 
-    def _report(self, build: Run) -> None:
+    def _build(self, build: Run) -> None:
         first = self._last is None
         results = build.execute(build.select(self._stage))
-        self.files |= build.session.sources.asked
-        self.hashed = build.session.sources.signatures
-        if self._is_news([(result.task.name, result.checks, str(result.error)) for result in results]) or any(
-            result.status in ("ran", "restored") for result in results
-        ):
-            print_closing(build, results, sys.stdout, tables=first)
+        self._files |= build.session.sources.asked
+        self._seen |= build.session.sources.signatures
+        worked = any(result.status in ("ran", "restored") for result in results)
+        if self._is_new([(each.task.name, each.checks, str(each.error)) for each in results]) or worked:
+            print_summary(build, results, sys.stdout, tables=first)
             print("\nWatching for changes.", flush=True)
 
-    def _is_news(self, state: object) -> bool:
-        """An unrelated file beside the spec wakes us too, and then there is nothing to say."""
+    def _is_new(self, state: object) -> bool:
+        """An unrelated file beside the spec wakes the watcher too, and then there is nothing to say."""
         last, self._last = self._last, state
         return state != last
+
+
+def _signatures(files: Iterable[Path]) -> _Signatures:
+    """Of the files, and of their folders, which change when a file is added."""
+    return {path: signature_now(path) for file in files for path in (file, file.parent)}

@@ -8,6 +8,7 @@ import argparse
 import os
 import socket
 
+from htpflow.cli.arguments import count
 from htpflow.cli.cache import size
 from htpflow.engine.cluster.executor import patience_s
 from htpflow.engine.cluster.resources import offered
@@ -17,14 +18,14 @@ from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.store import Store, default_root
 from htpflow.errors import InputError
 from htpflow.runs.capabilities import Equipment
-from htpflow.runs.executors import PRELOAD
+from htpflow.runs.workspace import PRELOAD
 from htpflow.text import byte_size, counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scheduler", metavar="ADDRESS", help="the scheduler's, such as tcp://builds:8786")
     parser.add_argument("--name", help="what messages call it (default: its host and process id)")
-    parser.add_argument("-j", "--jobs", type=int, default=usable_cores(), help="default: all cores")
+    parser.add_argument("-j", "--jobs", type=count, default=usable_cores(), help="default: all cores")
     parser.add_argument("--memory", type=size, metavar="SIZE", help="such as 32GB (default: what is free)")
     parser.add_argument(
         "--device",
@@ -37,8 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from htpflow.engine.cluster.dask import work
 
-    if args.jobs < 1:
-        raise InputError("--jobs needs a whole number from 1 up.")
     memory = usable_memory_bytes() if args.memory is None else args.memory
     if memory == float("inf"):
         raise InputError("this system does not tell how much memory is free. Give --memory.")

@@ -7,7 +7,7 @@ import threading
 from typing import TYPE_CHECKING, TextIO
 
 from htpflow.engine.result import Result
-from htpflow.errors import HtpflowError
+from htpflow.errors import HtpflowError, explain
 from htpflow.text import printable
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Progress:
 
 
 def print_any_name() -> None:
-    """Tensor names outlive narrow locales."""
+    """Escape the characters that the locale cannot encode, which a tensor's name may have."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -65,6 +65,18 @@ def print_any_name() -> None:
 
 def print_error(error: HtpflowError | str) -> None:
     print("\n".join(map(printable, f"error: {error}".split("\n"))), file=sys.stderr)
+
+
+def exit_code(exception: Exception) -> int:
+    """Report the exception that ends a command, and give the command's exit code."""
+    if isinstance(exception, BrokenPipeError):  # As in `htpflow profile FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    if os.environ.get("HTPFLOW_TRACEBACK"):
+        raise exception
+    error = explain(exception)
+    print_error(error)
+    return error.exit_code
 
 
 def _start_spinners(stream: TextIO) -> "rich.progress.Progress":

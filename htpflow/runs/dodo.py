@@ -1,5 +1,6 @@
 """Pipelines as the tasks of a dodo.py."""
 
+import inspect
 import os
 import shutil
 import sys
@@ -10,23 +11,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from doit import Globals
+from doit.cmd_base import DoitCmdBase
 from doit.reporter import ConsoleReporter
 from doit.runner import ERROR
 
-from htpflow.engine.execution.admission import usable_cores
 from htpflow.engine.outputs import MANIFEST, REPORT
 from htpflow.engine.scheduling import DOIT_SETTINGS, doit_tasks, matching, members
-from htpflow.engine.store import Store, default_root
-from htpflow.errors import InputError, explain
-from htpflow.report.progress import Progress, print_any_name, print_error
-from htpflow.runs.closing import print_closing
-from htpflow.runs.doit_command import DoitCommand
-from htpflow.runs.executors import executor_for
-from htpflow.runs.options import Options
+from htpflow.errors import InputError
+from htpflow.report.progress import exit_code, print_any_name
 from htpflow.runs.run import Run
 from htpflow.runs.signals import exit_on_signals
-from htpflow.spec.load import load_specs
+from htpflow.runs.summary import print_summary
+from htpflow.runs.workspace import Options, Workspace
 
 
 class Pipelines:
@@ -40,7 +36,6 @@ class Pipelines:
 
     def __init__(self, *specs: str | os.PathLike[str]) -> None:
         self._specs = [Path(spec) for spec in specs or ["pipelines"]]
-        self._command = DoitCommand.parse(sys.argv[1:])
         self._escaped: list[Exception] = []
         # doit looks for this on every name in the dodo.py. On the class, it would find it twice.
         self.create_doit_tasks = self._create_doit_tasks
@@ -48,31 +43,30 @@ class Pipelines:
     def doit_config(self) -> dict[str, Any]:
         """Threads on all cores, no state of doit's own, and the pipelines that a bare `doit` builds."""
         with _plain_errors():
-            pipelines = self._run.pipelines.values()
+            defaults = [each.name for each in self._workspace.load(self._specs) if each.by_default]
         return DOIT_SETTINGS | {
-            "num_process": self._run.options.jobs,
+            "num_process": Options().jobs,
             "reporter": _Reporter,
-            "default_tasks": [pipeline.name for pipeline in pipelines if pipeline.by_default],
+            "default_tasks": defaults,
         }
 
     @cached_property
-    def _run(self) -> Run:
-        if self._command.processes:
-            raise InputError("leave out `-P process`: htpflow gives each tool a process of its own.")
+    def _workspace(self) -> Workspace:
         exit_on_signals()
         print_any_name()
-        store = Store(default_root())
-        pipelines = load_specs(self._specs, store.remember)
-        jobs = self._command.jobs
-        options = Options(usable_cores() if jobs is None else max(jobs, 1), force=self._command.always)
-        return Run(pipelines, store, executor_for(store, pipelines), options, Progress(sys.stdout))
+        return Workspace()
 
     def _create_doit_tasks(self) -> Iterator[dict[str, Any]]:
+        command, params = _running_command()
         with _plain_errors():
-            run = self._run
+            if params.get("num_process") and params.get("par_type") == "process":
+                raise InputError("leave out `-P process`: htpflow gives each tool a process of its own.")
+            self._workspace.options = Options(params.get("num_process") or 1, params.get("always", False))
+            self._run = run = Run(self._workspace, self._workspace.load(self._specs))
             names = members(run.tasks)
-            self._refuse_unknown(names)
-        self._take_over_state(names)
+            if command:
+                _refuse_unknown(command, names)
+                self._take_over_state(command, names)
         for task in doit_tasks(run.tasks, run, self._escaped):
             name = task.pop("name")
             # The stem of a matrix has no folder of its own.
@@ -80,42 +74,25 @@ class Pipelines:
             clean = [_Clean(run.options.build / group, name.split(":")[1:]) for group in groups]
             yield task | {"basename": name, "clean": clean, "meta": {"htpflow": True}}
 
-    def _refuse_unknown(self, names: dict[str, list[str]]) -> None:
-        """doit itself ignores a pattern without a match, and takes `a=b` for a variable."""
-        stems = {name.partition(":")[0] for name in names}
-        own_tasks = any(
-            name.startswith("task_") for name in vars(sys.modules.get(self._command.dodo_module, sys))
-        )
-        for name in self._command.names:
-            if name.partition(":")[0] in stems or not (own_tasks or "=" in name):
-                matching(name, names)
-
-    def _take_over_state(self, names: dict[str, list[str]]) -> None:
-        """The store hears when doit's database forgets a task, or closes. The dodo's own tasks need both."""
-        state = Globals.dep_manager
-        if self._command.name in ("forget", "clean"):
+    def _take_over_state(self, command: Any, names: dict[str, list[str]]) -> None:
+        """Tell the store when doit's database forgets a task, or closes."""
+        state = command.dep_manager
+        if command.name in ("forget", "clean"):
             state.remove = _both(state.remove, lambda name: self._forget(names.get(name, [])))
             state.remove_all = _both(state.remove_all, lambda: self._forget(list(self._run.tasks)))
-        elif self._command.name == "run":
-            state.close = _both(state.close, self._finish)
+        elif command.name == "run":
+            state.close = _both(state.close, lambda: self._finish(command.control.selected_tasks, names))
 
-    def _finish(self) -> None:
+    def _finish(self, selected: list[str], names: dict[str, list[str]]) -> None:
         interrupted = sys.exception() is not None
         self._run.stop()
         with _plain_errors():
-            selected = members(self._run.tasks)
-            asked = self._command.names or self.doit_config()["default_tasks"]
-            chosen = (
-                match
-                for name in asked
-                if "*" in name or name in selected
-                for match in matching(name, selected)
-            )
-            results = self._run.finish(self._run.tasks[task] for name in chosen for task in selected[name])
+            chosen = (task for name in selected for task in names.get(name, ()))
+            results = self._run.finish(self._run.tasks[task] for task in chosen)
             if self._escaped:
                 raise self._escaped[0]
             if not interrupted:
-                print_closing(self._run, results, sys.stdout)
+                print_summary(self._run, results, sys.stdout)
             # doit saw these tasks succeed, before an edit overtook them.
             if any(
                 result.error and result is not self._run.built.get(result.task.name) for result in results
@@ -129,6 +106,23 @@ class Pipelines:
         for name in names:
             for action in session.results[name].actions:
                 session.store.forget(action)
+
+
+def _running_command() -> tuple[Any, dict[str, Any]]:
+    """The doit command that is loading tasks, and its options. doit passes neither to a dodo.py."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not DoitCmdBase.execute.__code__:
+        frame = frame.f_back
+    return (frame.f_locals["self"], frame.f_locals["params"]) if frame else (None, {})
+
+
+def _refuse_unknown(command: Any, names: dict[str, list[str]]) -> None:
+    """doit itself ignores a pattern without a match, and takes `a=b` for a variable."""
+    stems = {name.partition(":")[0] for name in names}
+    own_tasks = any(name.startswith("task_") for name in command.loader.namespace)
+    for name in (*(command.sel_tasks or ()), *(word for word in sys.argv if "=" in word)):
+        if name.partition(":")[0] in stems or not (own_tasks or "=" in name):
+            matching(name, names)
 
 
 def _both(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
@@ -180,12 +174,5 @@ def _is_ours(task: Any) -> bool:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except BrokenPipeError:  # As in `doit | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(141) from None
     except Exception as exception:
-        if os.environ.get("HTPFLOW_TRACEBACK"):
-            raise
-        error = explain(exception)
-        print_error(error)
-        raise SystemExit(error.exit_code) from None
+        raise SystemExit(exit_code(exception)) from None

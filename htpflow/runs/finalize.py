@@ -1,11 +1,13 @@
-"""After a run: take out of a pipeline's folder all that is not current, and vouch for it if it is whole."""
+"""After a run: remove outdated files from a pipeline's folder, and write its manifest and its report."""
 
 import shutil
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from htpflow.engine.outputs import GATE, MANIFEST, REPORT, OutputFolder
+from htpflow.engine.digests import digest_json
+from htpflow.engine.history import note_name
+from htpflow.engine.outputs import GATE, MANIFEST, REPORT, content_digest
 from htpflow.engine.result import Result
 from htpflow.engine.session import Session
 from htpflow.runs.manifest import manifest
@@ -16,33 +18,58 @@ from htpflow.text import json_bytes
 _PARTIAL_REPORTS = ".report.*"
 
 
-@contextmanager
-def holding(outputs: OutputFolder) -> Iterator[None]:
-    """The folder's lock, where it can be had. A read-only folder that is right already needs none."""
+def finalize(pipeline: Pipeline, session: Session, results: Sequence[Result], *, worked: bool) -> str:
+    """Returns what moved since the previous build, for the terminal. `results` are those of this run."""
+    outputs, store, tasks = session.outputs[pipeline.name], session.store, session.groups[pipeline.name]
+    if not outputs.folder.is_dir():
+        return ""
     with ExitStack() as stack:
-        with suppress(OSError):
+        with suppress(OSError):  # A read-only folder that is already right needs no lock.
             stack.enter_context(outputs.lock())
-        yield
+        changed = _sync(pipeline, session, [result for result in results if result.error])
+        name, stamp = note_name("report", outputs.folder, store.root), _report_stamp(pipeline, session)
+        if not (worked or changed) and stamp and stamp == store.notes.get(name):
+            return ""
+        from htpflow.runs.reporting import report_on
+
+        moved = report_on(outputs.folder, store, [task.name for task in tasks], results)
+        store.notes.put(name, _report_stamp(pipeline, session))
+        return moved
 
 
-def settle(pipeline: Pipeline, session: Session, broken: Iterable[Result] = ()) -> bool:
-    """Returns whether the folder changed. The `broken` tasks keep their logs. The caller holds the folder."""
+def _sync(pipeline: Pipeline, session: Session, broken: Sequence[Result]) -> bool:
+    """Keep only current files and the `broken` tasks' logs. Returns whether the folder changed."""
     outputs = session.outputs[pipeline.name]
     results = [session.probe(task) for task in session.groups[pipeline.name]]
     in_place = [result for result in results if result.made and result.artifacts_in_place]
     wanted = {name for result in (*in_place, *broken) for name in result.contents}
-    whole = len(in_place) == len(results) and all(result.usable for result in results)
-    bookkeeping = {name: result.contents[name] for result in in_place for name in result.outdated}
+    complete = len(in_place) == len(results) and all(result.usable for result in results)
+    to_write = {name: result.contents[name] for result in in_place for name in result.outdated}
     strays = outputs.strays(ARTIFACTS, wanted) + [path.name for path in outputs.folder.glob(_PARTIAL_REPORTS)]
-    if whole:
+    if complete:
         listed = {MANIFEST: json_bytes(manifest(pipeline, results, session))}
-        bookkeeping |= {name: listed[name] for name in outputs.outdated(listed)}
+        to_write |= {name: listed[name] for name in outputs.outdated(listed)}
     elif (outputs.folder / MANIFEST).exists():
         strays.insert(0, MANIFEST)
     outputs.discard(strays)
-    for name, content in bookkeeping.items():
+    for name, content in to_write.items():
         outputs.write(name, content)
-    return bool(strays or bookkeeping)
+    return bool(strays or to_write)
+
+
+def _report_stamp(pipeline: Pipeline, session: Session) -> bytes:
+    """A digest of report.html and of the build that it shows, so an idle run loads no report code.
+
+    The report is written last, so a killed run can leave the old one in a folder that is otherwise right.
+    """
+    report = session.outputs[pipeline.name].folder / REPORT
+    shown = [
+        [name, content_digest(content)]
+        for result in map(session.probe, session.groups[pipeline.name])
+        if result.artifacts_in_place
+        for name, content in result.contents.items()
+    ]
+    return digest_json([session.store.digests.digest(report), shown]).encode() if report.is_file() else b""
 
 
 def remove_dropped_variants(build: Path, stem: str, current: Collection[str]) -> None:

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from htpflow.engine.execution.executor import Executor
 from htpflow.engine.history import Reasons
+from htpflow.engine.outputs import Contents, OutputFolder
 from htpflow.engine.records import Attempt
 from htpflow.engine.result import Result
 from htpflow.engine.scheduling import schedule
@@ -15,9 +15,8 @@ from htpflow.engine.store import Store
 from htpflow.engine.task import Job, Task, with_needs
 from htpflow.errors import InputError, did_you_mean
 from htpflow.report.progress import Progress
-from htpflow.runs.finalize import holding, remove_dropped_variants, settle
-from htpflow.runs.options import Options
-from htpflow.runs.stamp import ReportReceipt
+from htpflow.runs.finalize import finalize, remove_dropped_variants
+from htpflow.runs.workspace import Workspace
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.plan import final_stages
 
@@ -25,21 +24,17 @@ NOT_STARTED = "not started, because the run stopped"
 
 
 class Run:
-    """Answers doit's questions about tasks, builds those that it is told to, and then settles the folders."""
+    """Tells the scheduler which tasks are current, builds the others, and finalizes the build folders."""
 
     def __init__(
-        self,
-        pipelines: Sequence[Pipeline],
-        store: Store,
-        executor: Executor,
-        options: Options,
-        progress: Progress,
+        self, workspace: Workspace, pipelines: Sequence[Pipeline], tasks: Iterable[Task] = ()
     ) -> None:
         self.pipelines = {pipeline.name: pipeline for pipeline in pipelines}
-        self.options = options
-        self.session = self._session(store, (s for pipeline in pipelines for s in final_stages(pipeline)))
+        self.options = options = workspace.options
+        stages = (stage for pipeline in pipelines for stage in final_stages(pipeline))
+        self.session = self._session(workspace.store, (*stages, *tasks))
         self.reasons = Reasons(self.session)
-        self._executor, self._progress = executor, progress
+        self._executor, self._progress = workspace.executor, Progress(workspace.stream)
         self._forced = set(self.tasks if options.force else ())
         self._asked: dict[str, Task] = {}
         self.built: dict[str, Result] = {}
@@ -74,10 +69,7 @@ class Run:
 
     def execute(self, tasks: dict[str, Task]) -> list[Result]:
         try:
-            schedule(tasks, self, jobs=self.options.jobs, keep_going=self.options.keep_going)
-        except BaseException:
-            self.stop()
-            raise
+            self._schedule(tasks, keep_going=self.options.keep_going)
         finally:
             results = self.finish(tasks.values())
         return results
@@ -105,13 +97,12 @@ class Run:
                 self._progress.started(task.name)
             result = self.session.build(task, self._executor, force=forced)
             if result.usable or not self._stopping:
-                why = "forced" if forced else self.reasons.why(result)
-                self.built[task.name] = result = replace(result, why=why)
+                self.built[task.name] = result = replace(result, why=self._why_built(result))
                 self._progress.finished(result)
             return result
 
     def can_start_ahead(self, task: Task) -> bool:
-        """Only beside a tool that is about to run, so a gate that the store knows to fail costs nothing."""
+        """True only if an awaited gate is about to run a tool, so a cached failure costs nothing."""
         return (
             any(map(self._will_run, task.awaits()))
             and not self.session.is_barred(task)
@@ -136,7 +127,7 @@ class Run:
             self._idle.wait_for(lambda: not self._building)
 
     def finish(self, selected: Iterable[Task] = ()) -> list[Result]:
-        """Settle the folders of the pipelines that took part, and give a result for every task that did."""
+        """Finalize the pipelines that took part, and give a result for every task that did."""
         self._progress.close()
         taking_part = with_needs([*selected, *self._asked.values()])
         results = [self._result(task) for name, task in self.tasks.items() if name in taking_part]
@@ -148,15 +139,27 @@ class Run:
             groups.setdefault(result.task.group, []).append(result)
         try:
             for group, own in groups.items():
-                self._settle(self.pipelines[group], own, judge)
+                if worked := any(result.status != "fresh" or result.outdated for result in own):
+                    self.reasons.save(group)
+                self.moved[group] = finalize(self.pipelines[group], judge, own, worked=worked)
             for stem in {self.pipelines[group].spec.stem for group in groups}:
                 remove_dropped_variants(self.options.build, stem, self.pipelines)
         finally:
             self.session.store.close()
         return results
 
+    def _schedule(self, tasks: dict[str, Task], *, keep_going: bool) -> None:
+        try:
+            schedule(tasks, self, jobs=self.options.jobs, keep_going=keep_going)
+        except BaseException:
+            self.stop()
+            raise
+
     def _will_run(self, task: Task) -> bool:
         return task.name in self._forced or self.session.probe(task).status == "stale"
+
+    def _why_built(self, result: Result) -> str:
+        return "forced" if result.task.name in self._forced else self.reasons.why(result)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -169,23 +172,6 @@ class Run:
                 self._building -= 1
                 self._idle.notify_all()
 
-    def _settle(self, pipeline: Pipeline, results: list[Result], judge: Session) -> None:
-        worked = any(result.status != "fresh" or result.outdated for result in results)
-        if worked:
-            self.reasons.save(pipeline.name)
-        outputs = judge.outputs[pipeline.name]
-        if not outputs.folder.is_dir():
-            return
-        with holding(outputs):
-            tidied = settle(pipeline, judge, [result for result in results if result.error])
-            receipt = ReportReceipt(judge, pipeline.name)
-            if worked or tidied or not receipt.holds():
-                from htpflow.runs.reporting import report_on
-
-                planned = [task.name for task in judge.groups[pipeline.name]]
-                self.moved[pipeline.name] = report_on(outputs.folder, judge.store, planned, results)
-                receipt.save()
-
     def _session(self, store: Store, tasks: Iterable[Task]) -> Session:
         return Session(tasks, store, self.options.build, strict=self.options.strict)
 
@@ -197,6 +183,36 @@ class Run:
             return result
         why = self.reasons.why(result) if result.status == "blocked" else NOT_STARTED
         return Result(task, "blocked", why=why)
+
+
+def build_in_cache(workspace: Workspace, tasks: Iterable[Task]) -> dict[str, Result]:
+    """A cache-only build: the tasks are made in the store, and build/ and its history stay as they are.
+
+    Returns them by name, with all that they need, except those that a failed gate blocks. Raises any error.
+    """
+    return _CacheOnlyRun(workspace, [], tasks).build_all()
+
+
+class _CacheOnlyRun(Run):
+    def build_all(self) -> dict[str, Result]:
+        self.session.outputs = {
+            group: _NoOutputs(outputs.folder, self.session.store)
+            for group, outputs in self.session.outputs.items()
+        }
+        with closing(self._progress):
+            self._schedule(self.tasks, keep_going=True)
+        results = [self.session.probe(task) for task in self.tasks.values()]
+        if error := next((result.error for result in results if result.error), None):
+            raise error
+        return {result.task.name: result for result in results if result.made}
+
+    def _why_built(self, result: Result) -> str:
+        return ""  # Reasons compare with the last build in build/.
+
+
+class _NoOutputs(OutputFolder):
+    def outdated(self, contents: Contents) -> list[str]:
+        return []
 
 
 def _unless_overtaken(result: Result, judge: Session) -> Result:

@@ -1,4 +1,4 @@
-"""Search on the CPU, prove on the emulator, and aim higher if the emulator falls short."""
+"""Mixed precision: pick 16-bit tensors on the CPU, verify on the emulator, and aim higher if short."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -7,14 +7,15 @@ from typing import Literal
 
 from htpflow.engine.result import Result
 from htpflow.errors import InputError
-from htpflow.runs.cache_only import Offstage
+from htpflow.runs.run import build_in_cache
+from htpflow.runs.workspace import Workspace
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.checks.tensor_error import Overrides
 from htpflow.stages.diagnose import Diagnose, Evidence
 from htpflow.stages.plan import final_stages
 from htpflow.stages.verify import Verify, verify_stages
 
-# What each round asks of the CPU beyond the shortfall so far. The last widens all that can be.
+# Each round's margin above the goal on the CPU. The last gives 16 bits to every tensor that can take them.
 _MARGINS_DB = (0.3, 0.5, 1.5, 400)
 # Further than this below its goal on the CPU, a set is not worth compiling.
 _HOPELESS_DB = 3
@@ -50,16 +51,16 @@ class Tuning:
         return _with_overrides(self.pipeline, self.overrides)
 
 
-def tune(bench: Offstage, pipeline: Pipeline) -> Tuning:
+def tune(workspace: Workspace, pipeline: Pipeline) -> Tuning:
     if not pipeline.verify.targets:
         raise InputError(
             f"{pipeline.where('verify.targets')}: name a target, for tune to prove its result on."
         )
-    start = _Proof.of(bench, pipeline)
+    start = _Proof.of(workspace, pipeline)
     best = Tuning(pipeline, start.sqnr_db, {}, start.sqnr_db, failures=start.blockers)
     if start.sqnr_db is not None and not best.reached:
-        best = _widen(bench, best, start)
-    return replace(best, failures=_build_the_rest(bench, best.tuned)) if best.reached else best
+        best = _widen(workspace, best, start)
+    return replace(best, failures=_build_the_rest(workspace, best.tuned)) if best.reached else best
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,10 @@ class _Proof:
     blockers: tuple[Result, ...]
 
     @classmethod
-    def of(cls, bench: Offstage, pipeline: Pipeline) -> "_Proof":
+    def of(cls, workspace: Workspace, pipeline: Pipeline) -> "_Proof":
         # Without the bound, a shortfall starts no diagnosis. No other Action depends on it.
         stages = verify_stages(replace(pipeline, gates=replace(pipeline.gates, min_sqnr_db=_NO_BOUND_DB)))
-        results = bench.build(stages)
+        results = build_in_cache(workspace, stages)
         failed = (result for result in results.values() if not result.usable)
         if blockers := tuple(result for result in failed if not isinstance(result.task, Verify)):
             return cls({}, {}, blockers)
@@ -95,24 +96,24 @@ class _Proof:
         return min(self.emulator_db.values(), default=None)
 
 
-def _widen(bench: Offstage, best: Tuning, start: _Proof) -> Tuning:
+def _widen(workspace: Workspace, best: Tuning, start: _Proof) -> Tuning:
     pipeline, least = best.pipeline, best.pipeline.gates.min_sqnr_db
     short = {graph.name: graph for graph in pipeline.graphs if start.emulator_db[graph.name] < least}
 
-    def diagnose(name: str, goal_db: float | None = None) -> Evidence:
-        task = Diagnose(pipeline, graph=short[name], goal_db=goal_db)
-        made = bench.build([task])[task.name].made
-        assert made
-        evidence: Evidence = made.evidence
-        return evidence
+    def diagnose(goals_db: Mapping[str, float | None]) -> dict[str, Evidence]:
+        tasks = {name: Diagnose(pipeline, graph=short[name], goal_db=db) for name, db in goals_db.items()}
+        results = build_in_cache(workspace, tasks.values())
+        return {name: made.evidence for name, task in tasks.items() if (made := results[task.name].made)}
 
     def prove(overrides: Overrides) -> _Proof:
-        return _Proof.of(bench, _with_overrides(pipeline, overrides))
+        return _Proof.of(workspace, _with_overrides(pipeline, overrides))
 
     # How far the search's figure lies above the gate's: it may use fewer samples, and never the emulator.
-    excess = {name: _sample_bias(diagnose(name), start.oracle_db[name]) for name in short}
+    diagnoses = diagnose(dict.fromkeys(short))
+    excess = {name: _sample_bias(diagnoses[name], start.oracle_db[name]) for name in short}
     for margin in _MARGINS_DB:
-        found = {name: diagnose(name, least + excess[name] + margin)["search"] for name in short}
+        diagnoses = diagnose({name: least + excess[name] + margin for name in short})
+        found = {name: diagnoses[name]["search"] for name in short}
         ranks = zip_longest(*(each["overrides"].items() for each in found.values()))
         overrides = dict(entry for rank in ranks for entry in rank if entry)
         hopeless = any(found[name]["sqnr_db"] < least + excess[name] - _HOPELESS_DB for name in found)
@@ -132,7 +133,7 @@ def _widen(bench: Offstage, best: Tuning, start: _Proof) -> Tuning:
 
 
 def shortened(tuning: Tuning, prove: Callable[[Overrides], float | None]) -> Tuning:
-    """Where the CPU foretells the emulator badly, halve the ranked overrides on the emulator itself."""
+    """Bisect the ranked overrides on the emulator, for models whose SQNR the CPU predicts badly."""
     entries, too_few = list(tuning.overrides.items()), 0
     for _ in range(_HALVINGS):
         if (size := (too_few + len(tuning.overrides)) // 2) == too_few:
@@ -151,11 +152,13 @@ def _sample_bias(diagnosis: Evidence, oracle_db: float) -> float:
     return 0 if uses_all else min(0, float(ranking["sqnr_db"]) - oracle_db)
 
 
-def _build_the_rest(bench: Offstage, pipeline: Pipeline) -> tuple[Result, ...]:
+def _build_the_rest(workspace: Workspace, pipeline: Pipeline) -> tuple[Result, ...]:
     """Every stage that needs no device. Gives those that fail."""
     profiles = tuple(entry for entry in pipeline.profiles if entry.route != "optrace")
     on_host = replace(pipeline, verify=replace(pipeline.verify, devices=()), profiles=profiles)
-    return tuple(result for result in bench.build(final_stages(on_host)).values() if not result.usable)
+    return tuple(
+        result for result in build_in_cache(workspace, final_stages(on_host)).values() if not result.usable
+    )
 
 
 def _with_overrides(pipeline: Pipeline, overrides: Overrides) -> Pipeline:

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import htpflow
-from htpflow.cli import COMMANDS, main
+from htpflow.cli import COMMANDS, main, self_test
 from htpflow.spec.load import schema_path
 from tests.support.small import TWO_TARGETS, small_model, small_project
 from tests.support.toy import wait_until
@@ -206,3 +206,37 @@ def test_watch_rebuilds_on_save_and_survives_a_broken_spec(built, tmp_path):
     assert watch.returncode == 130
     assert "w8a8 -> w8a16" in log.read_text()
     assert "Traceback" not in log.read_text()
+
+
+def test_watch_stops_uploading_once_the_spec_drops_its_remote(built, tmp_path):
+    log, shared = tmp_path / "watch.log", tmp_path / "shared"
+
+    def edit(builds, **sections):
+        built.spec(**TWO_TARGETS, **sections)
+        wait_until(lambda: log.read_text().count("Watching") >= builds)
+
+    def records():
+        return [path for path in shared.rglob("*") if path.is_file() and "records" in path.parts]
+
+    with (
+        log.open("w") as stream,
+        built.start("watch", "net.yaml", "--stage", "encodings", stdout=stream, stderr=stream) as watch,
+    ):
+        try:
+            wait_until(lambda: "Watching" in log.read_text())
+            edit(2, encodings=WIDE, remote=str(shared))
+            wait_until(records)
+            sent = records()
+            edit(3, encodings=WIDE | {"precision": "w4a8"})
+        finally:
+            watch.send_signal(signal.SIGINT)
+    assert "w8a16 -> w4a8" in log.read_text()
+    assert records() == sent
+
+
+def test_the_self_test_uses_no_shared_cache(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HTPFLOW_REMOTE", str(tmp_path / "shared"))
+    monkeypatch.setattr(self_test, "_routes", lambda _: [self_test.Route("embedded", {})])
+    assert main(["doctor", "--self-test"]) == 0
+    assert "pass  embedded" in capsys.readouterr().out
+    assert not (tmp_path / "shared").exists()

@@ -104,3 +104,8 @@ def test_what_escapes_a_build_is_an_error_and_never_exit_0(built, command):
 def test_doits_process_pool_is_refused(built):
     outcome = built.doit("-P", "process")
     assert (outcome.code, "leave out `-P process`" in outcome.err) == (2, True)
+
+
+def test_an_argument_that_is_spelt_like_a_command_is_not_taken_for_one(built):
+    outcome = built.doit("-a", "--output-file", "list", "net:model")
+    assert (ran(outcome), "key figure" in outcome.out) == ({"net:model"}, True)

@@ -1,19 +1,17 @@
 """A task's Actions run beside the gates that it awaits, and show only once those pass."""
 
 import io
+from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
 
 from htpflow.engine.action import Action
 from htpflow.engine.execution.executor import LocalExecutor
-from htpflow.engine.history import Reasons
 from htpflow.engine.scheduling import schedule
-from htpflow.engine.session import Session
 from htpflow.engine.store import Store
-from htpflow.report.progress import Progress
-from htpflow.runs.options import Options
-from htpflow.runs.run import Run
+from htpflow.runs.run import Run, build_in_cache
+from htpflow.runs.workspace import Options, Workspace
 from tests.support.toy import TOOLS, Step, wait_until
 
 
@@ -55,10 +53,9 @@ class Toy:
         first = Step("first", folder / "text", params={"suffix": "first"})
         gate = Step("gate", first, params={"suffix": "gate"}, max_length=100 if passes else 1)
         self.folder, self.lines, store = folder / "build/toy", io.StringIO(), Store(folder / "store")
-        self.tools = Staged(store)
-        self.run = Run([], store, self.tools, Options(jobs), Progress(self.lines))
-        self.run.session = Session([Last("last", first, gate=gate, **last)], store, folder / "build")
-        self.run.reasons = Reasons(self.run.session)
+        self.workspace = Workspace(Options(jobs, build=folder / "build"), self.lines, store=store)
+        self.tools = self.workspace.executor = Staged(store)
+        self.run = Run(self.workspace, [], [Last("last", first, gate=gate, **last)])
 
     def gate_waits_for(self, name):
         self.tools.until["gate"] = lambda: name in self.tools.started
@@ -68,8 +65,7 @@ class Toy:
         try:
             schedule(self.run.tasks, self.run, jobs=self.run.options.jobs, keep_going=True)
         finally:
-            self.tools.close()
-            self.run.session.store.close()
+            self.workspace.close()
         return {name: result.status for name, result in self.run.built.items()}
 
 
@@ -114,3 +110,13 @@ def test_one_job_gives_no_head_start(tmp_path, passes):
     toy = Toy(tmp_path, jobs=1, passes=passes)
     toy.build()
     assert toy.tools.started == ["first", "gate", *["last", "last, again"] * passes]
+
+
+def test_a_cache_only_build_runs_tasks_side_by_side_and_shows_nothing(tmp_path):
+    toy = Toy(tmp_path)
+    toy.tools.until = {name: lambda: {"a", "b"} <= set(toy.tools.started) for name in "ab"}
+    with closing(toy.workspace):
+        steps = [Step(name, tmp_path / "text", params={"suffix": name}) for name in "ab"]
+        results = build_in_cache(toy.workspace, steps)
+    assert {name: result.status for name, result in results.items()} == {"toy:a": "ran", "toy:b": "ran"}
+    assert not (tmp_path / "build").exists()

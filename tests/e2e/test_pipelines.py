@@ -24,7 +24,8 @@ def shipped(folder, name):
 
 
 def test_every_shipped_spec_plans_and_a_bare_doit_builds_two():
-    pipelines = load_specs([PIPELINES, *(path for path in PIPELINES.iterdir() if path.name == "examples")])
+    pipelines = load_specs([PIPELINES])
+    assert {pipeline.spec for pipeline in pipelines} == set(PIPELINES.rglob("*.yaml"))
     assert all(list(final_stages(pipeline)) for pipeline in pipelines)
     assert [pipeline.name for pipeline in pipelines if pipeline.by_default] == ["conv1x1", "resnet50"]
 
@@ -101,12 +102,15 @@ class TestResNet50:
         assert not offline.run().ok().ran
         assert len(resnet.json("manifest.json")["hub"][0]["commit"]) == 40
 
-    def test_shared_weights_make_the_fcb_the_size_of_one_context(self, resnet):
+    def test_shared_weights_make_the_fcb_the_size_of_one_context(self, resnet, tmp_path):
         one = (resnet.build / "context/SM8650/context.bin").stat().st_size
         assert (resnet.build / "bundle/bundle.dlc").stat().st_size <= 1.1 * one
+        store, resnet = resnet / ".htpflow", shipped(tmp_path, "resnet50")
+        resnet.env["HTPFLOW_CACHE"] = str(store)
         with (resnet / "resnet50.yaml").open("a") as spec:
             spec.write("bundle: {weight_sharing: false}\n")
         assert resnet.run().ok().ran == {"bundle"}
         assert 3.9 * one < (resnet.build / "bundle/bundle.dlc").stat().st_size < 4.1 * one
         loads = resnet.checks("bundle")["loads-on-x86"]
         assert (loads["status"], loads["subjects"]) == ("pass", PHONES)
+        shutil.rmtree(resnet.build)

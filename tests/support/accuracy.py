@@ -9,10 +9,8 @@ import onnx
 
 from htpflow.engine.action import Record
 from htpflow.engine.store import Store
-from htpflow.report.progress import Progress
-from htpflow.runs.cache_only import Offstage
-from htpflow.runs.executors import executor_for
-from htpflow.spec.load import load_specs
+from htpflow.runs.run import build_in_cache
+from htpflow.runs.workspace import Workspace
 from htpflow.stages.verify import Verify, verify_stages
 from tests.support.onnx_text import model_of
 from tests.support.project import Project
@@ -101,18 +99,16 @@ class Verified:
 @contextmanager
 def verifier(folder):
     """A function from a Project to Verified. Its calls share one store and one worker server."""
-    store = Store(folder)
-    executor = executor_for(store, [])
+    workspace = Workspace(stream=io.StringIO(), store=Store(folder))
 
     def verify(project, stage=lambda task: task):
-        [pipeline] = load_specs([project / "net.yaml"], store.remember)
+        [pipeline] = workspace.load([project / "net.yaml"])
         task = stage(verify_stages(pipeline)[0])
-        results = Offstage(store, executor, Progress(io.StringIO())).build([task])
+        results = build_in_cache(workspace, [task])
         assert task.name in results, [c for r in results.values() for c in r.checks if c.status == "fail"]
-        return Verified(store, results[task.name])
+        return Verified(workspace.store, results[task.name])
 
     try:
         yield verify
     finally:
-        executor.close()
-        store.close()
+        workspace.close()

@@ -1,5 +1,6 @@
 """What a run prints when it ends."""
 
+import sys
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -11,7 +12,7 @@ from htpflow.report.summary import errors, findings, stage_table
 from htpflow.runs.run import NOT_STARTED, Run
 
 
-def print_closing(run: Run, results: list[Result], stream: TextIO, *, tables: bool = True) -> None:
+def print_summary(run: Run, results: list[Result], stream: TextIO, *, tables: bool = True) -> None:
     moved = (f"{group}, since its previous build:\n{text}" for group, text in run.moved.items() if text)
     for block in filter(None, (*(_tables(run, results) if tables else ()), *moved, findings(results))):
         print(f"\n{block}", file=stream)
@@ -22,6 +23,14 @@ def print_closing(run: Run, results: list[Result], stream: TextIO, *, tables: bo
     stream.flush()
     for error in errors(results, run.options.build):
         print_error(error)
+
+
+def failure_status(run: Run, results: list[Result], consequence: str) -> int:
+    """For a command that needs a passing build. Prints the findings, and returns the exit code."""
+    print_summary(run, results, sys.stdout, tables=False)
+    if status := max(result.exit_code for result in results):
+        print(f"{consequence}, because the build failed.", file=sys.stderr)
+    return status
 
 
 def _tables(run: Run, results: list[Result]) -> Iterator[str]:
