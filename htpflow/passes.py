@@ -9,7 +9,7 @@ place and returns how many times it did. The phase says which graph that is:
 Every run reads this module, so it imports no pass.
 """
 
-import importlib
+import pkgutil
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
@@ -29,7 +29,8 @@ class Pass:
     Attributes:
         default: Whether it runs unasked. A toolchain also turns on the workarounds that it needs.
         options: The keyword arguments of `run` that a spec may set, with their defaults.
-        module: Only for a pass that is not in its phase's package under its own name.
+        module: What has `run`, as "module" or "module:Class", unless that is the module of the pass's name.
+            A leading dot stands for the phase's package.
     """
 
     name: str
@@ -49,26 +50,27 @@ class Selected(TypedDict):
 
 # In the order in which they run: a pass may rewrite what an earlier one wrote.
 PASSES = [
-    Pass("float_cast", "import"),
-    Pass("dropout", "import"),
-    Pass("matmul_nbits", "import"),
+    Pass("float_cast", "import", module=".leftovers:FloatCast"),
+    Pass("dropout", "import", module=".leftovers:Dropout"),
+    Pass("old_group_norm", "import", module=".norm_forms:OldGroupNorm"),
+    Pass("matmul_nbits", "import", module=".contrib_layers:MatMulNBits"),
     Pass("group_query_attention", "import"),
-    Pass("multi_head_attention", "import"),
-    Pass("packed_attention", "import"),
-    Pass("projected_attention", "import"),
-    Pass("rotary_embedding", "import"),
-    Pass("skip_layer_norm", "import"),
-    Pass("simplified_layer_norm", "import"),
-    Pass("gelu_variants", "import"),
-    Pass("gelu_fusion", "import"),
-    Pass("hard_swish_fusion", "import"),
-    Pass("layer_norm_fusion", "import"),
-    Pass("rms_norm_fusion", "import"),
-    Pass("l2_norm_fusion", "import"),
-    Pass("norm_weights", "import"),
-    Pass("rms_norm_rank", "import"),
-    Pass("batch_norm", "import"),
-    Pass("gemm_factors", "import"),
+    Pass("multi_head_attention", "import", module=".contrib_attention:MultiHeadAttention"),
+    Pass("packed_attention", "import", module=".contrib_attention:PackedAttention"),
+    Pass("projected_attention", "import", module=".contrib_attention:ProjectedAttention"),
+    Pass("rotary_embedding", "import", module=".contrib_attention:RotaryEmbedding"),
+    Pass("skip_layer_norm", "import", module=".contrib_layers:SkipLayerNorm"),
+    Pass("simplified_layer_norm", "import", module=".contrib_layers:SimplifiedLayerNorm"),
+    Pass("gelu_variants", "import", module=".contrib_layers:GeluVariants"),
+    Pass("gelu_fusion", "import", module=".activation_fusion:GeluFusion"),
+    Pass("hard_swish_fusion", "import", module=".activation_fusion:HardSwishFusion"),
+    Pass("layer_norm_fusion", "import", module=".norm_fusion:LayerNormFusion"),
+    Pass("rms_norm_fusion", "import", module=".norm_fusion:RmsNormFusion"),
+    Pass("l2_norm_fusion", "import", module=".norm_fusion:L2NormFusion"),
+    Pass("norm_weights", "import", module=".norm_forms:NormWeights"),
+    Pass("rms_norm_rank", "import", module=".norm_forms:RmsNormRank"),
+    Pass("batch_norm", "import", module=".weight_folding:BatchNorm"),
+    Pass("gemm_factors", "import", module=".weight_folding:GemmFactors"),
     Pass("pool_padding", "import"),
     Pass("index_output", "import"),
     Pass("mask_constants", "import"),
@@ -83,7 +85,8 @@ def select(phase: Phase, switches: Switches, where: str, needed: Collection[str]
     for row in (each for each in PASSES if each.phase == phase):
         if (switch := switches.get(row.name, row.default or row.name in needed)) is not False:
             options = {**row.options, **({} if switch is True else switch)}
-            module = row.module or f"{_PACKAGES[phase]}.{row.name}"
+            module = row.module or f".{row.name}"
+            module = _PACKAGES[phase] + module if module.startswith(".") else module
             selected.append(Selected(name=row.name, module=module, options=options))
     return selected
 
@@ -94,7 +97,7 @@ def run_passes(graph: object, passes: Iterable[Selected]) -> dict[str, int]:
     for each in passes:
         name = each["name"]
         try:
-            counts[name] = importlib.import_module(each["module"]).run(graph, **each["options"])
+            counts[name] = pkgutil.resolve_name(each["module"]).run(graph, **each["options"])
         except (HtpflowError, MemoryError, OSError):
             raise
         except Exception as error:

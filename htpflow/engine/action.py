@@ -48,6 +48,7 @@ class Action:
             It must cover all that an entry depends on besides its own name and `tools`.
         memory_bytes: An estimate of the peak, beyond the worker's own, for admission.
         needs: What the machine must have, such as "toolchain:embedded" or "device:SERIAL".
+        preload: Slow modules that the next Action needs. The fork server imports them while this one runs.
     """
 
     function: str
@@ -58,6 +59,7 @@ class Action:
     memo: str | None = None
     memory_bytes: int = 0
     needs: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
 
     @cached_property
     def key(self) -> str:

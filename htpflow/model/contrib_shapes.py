@@ -1,83 +1,58 @@
-"""The output shapes of ONNX Runtime's own operators, which ONNX cannot infer and the rewrites need."""
+"""The output shapes of ONNX Runtime's own operators, which ONNX cannot infer and the rewrites need.
+
+Only the hidden state is inferred, so that one sweep rewrites every layer. The rest follows from the rewrite.
+"""
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from htpflow.model.proto import pb
-from htpflow.model.topology import Shape, int_attribute
+import onnx_ir as ir
 
-# An absent input has the empty shape.
-Inputs = list[Shape]
-
-
-def _like_input(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
-    return [inputs[0]]
+from htpflow.model.graph import static_shape
+from htpflow.model.opset import CONTRIB, QDQ_OPS, WITHDRAWN
+from htpflow.model.topology import Shape
 
 
-def _norm(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
-    statistic = (*inputs[0][:-1], 1)
-    return [inputs[0], statistic, statistic, inputs[0]]
+def _group_query_attention(node: ir.Node, query: Shape, key: Shape, *_: Shape) -> Shape:
+    heads, kv_heads = (node.attributes[name].value for name in ("num_heads", "kv_num_heads"))
+    return query if key else (*query[:2], query[2] // (heads + 2 * kv_heads) * heads)
 
 
-def _matmul_nbits(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
-    return [(*inputs[0][:-1], int_attribute(node, "N"))]
+def _multi_head_attention(node: ir.Node, query: Shape, key: Shape, value: Shape, *_: Shape) -> Shape:
+    last = value or query
+    return (*query[:2], last[-1] * (node.attributes["num_heads"].value if len(last) > 3 else 1))
 
 
-def _cache(batch: int, heads: int, past: Shape, new: int, size: int) -> Shape:
-    return (batch, heads, new + (past[-2] if past else 0), size)
+def _attention(node: ir.Node, x: Shape, weight: Shape, *_: Shape) -> Shape:
+    sizes = node.attributes.get_ints("qkv_hidden_sizes")
+    return (*x[:2], sizes[2] if sizes else weight[1] // 3)
 
 
-def _group_query_attention(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
-    (batch, length, width), key, _, past = inputs[:4]
-    heads, kv_heads = int_attribute(node, "num_heads"), int_attribute(node, "kv_num_heads")
-    size = width // (heads if key else heads + 2 * kv_heads)
-    present = _cache(batch, kv_heads, past, length, size)
-    return [(batch, length, heads * size), present, present]
-
-
-def _multi_head_attention(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
-    query, key, value, past = *inputs[:3], inputs[6]
-    heads = int_attribute(node, "num_heads")
-    size = query[-1] if len(query) == 5 else query[-1] // heads
-    value_size = size if not value else value[-1] if len(value) == 4 else value[-1] // heads
-    new = key[2] if len(key) == 4 else (key or query)[1]
-    presents = [_cache(query[0], heads, past, new, each) for each in (size, value_size)]
-    return [(*query[:2], heads * value_size), *presents]
-
-
-def _packed_attention(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
-    query, _, value = inputs[:3]
-    return [value or (query[0], query[1] * query[3])]
-
-
-def _attention(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
-    sizes = next((each.ints for each in node.attribute if each.name == "qkv_hidden_sizes"), None)
-    return [(*inputs[0][:2], sizes[2] if sizes else inputs[1][1] // 3)]
-
-
-_SHAPES: dict[str, Callable[[pb.NodeProto, Inputs], list[Shape]]] = {
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _like_input),
-    **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "RotaryEmbedding"), _like_input),
-    "LayerNormalization": _norm,
-    "SimplifiedLayerNormalization": _norm,
-    "SkipLayerNormalization": _norm,
-    "SkipSimplifiedLayerNormalization": _norm,
-    "MatMulNBits": _matmul_nbits,
+_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+_LIKE_INPUT = (
+    *QDQ_OPS, *_SKIP_NORMS, "BiasGelu", "FastGelu", "Gelu", "GroupNormalization", "LayerNormalization",
+    "QuickGelu", "RotaryEmbedding", "SimplifiedLayerNormalization",
+)  # fmt: skip
+# From the node and the shapes of its inputs. An absent input has the empty shape.
+_SHAPES: dict[str, Callable[..., Shape]] = {
+    **dict.fromkeys(_LIKE_INPUT, lambda node, x, *_: x),
+    "MatMulNBits": lambda node, x, *_: (*x[:-1], node.attributes["N"].value),
     "GroupQueryAttention": _group_query_attention,
     "MultiHeadAttention": _multi_head_attention,
-    "PackedMultiHeadAttention": _packed_attention,
+    "PackedMultiHeadAttention": lambda node, query, key, value, *_: value or (query[0], query[1] * query[3]),
     "Attention": _attention,
 }
 
 
-def output_type(node: pb.NodeProto, inputs: list[int]) -> int:
-    if node.op_type == "QuantizeLinear":
-        return inputs[2] if len(inputs) > 2 else pb.TensorProto.UINT8
-    return pb.TensorProto.FLOAT if node.op_type == "DequantizeLinear" else inputs[0]
-
-
-def output_shapes(node: pb.NodeProto, inputs: Inputs) -> list[Shape]:
-    """Empty for an operator that is unknown here, or malformed."""
-    try:
-        return _SHAPES[node.op_type](node, inputs + [()] * 8)
-    except (LookupError, ValueError, ZeroDivisionError):
-        return []
+def infer(node: ir.Node) -> None:
+    """Set the outputs' type and shape, unless the operator is unknown here or the node is malformed."""
+    operands = list(filter(None, node.inputs))
+    if node.domain not in (CONTRIB, WITHDRAWN) or None in map(static_shape, operands):
+        return
+    with suppress(LookupError, TypeError, ZeroDivisionError):
+        shape = _SHAPES[node.op_type](node, *(static_shape(value) or () for value in node.inputs), (), ())
+        kind = ir.TensorType(ir.DataType.FLOAT) if node.op_type == "DequantizeLinear" else operands[0].type
+        if node.op_type == "QuantizeLinear":
+            kind = operands[2].type if len(operands) > 2 else ir.TensorType(ir.DataType.UINT8)
+        for value in node.outputs[::3] if node.op_type in _SKIP_NORMS else node.outputs[:1]:
+            value.type, value.shape = kind, ir.Shape(shape)

@@ -1,29 +1,29 @@
 """Binds a model's dynamic dimensions to the sizes in the spec."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+
+import onnx_ir as ir
 
 from htpflow.errors import InputError, did_you_mean
-from htpflow.model.proto import pb
+from htpflow.model.graph import own_values
 from htpflow.text import listing
 
-Dimension = pb.TensorShapeProto.Dimension
+# Some exporters write one placeholder for dimensions that have nothing in common.
+_PLACEHOLDERS = ("?", "-1", "None")
 
 
-def bind_dims(graph: pb.GraphProto, dims: Mapping[str, int], label: str, key: str) -> None:
+def bind_dims(graph: ir.Graph, dims: Mapping[str, int], label: str, key: str) -> None:
     """A key of `dims` is a symbol, or one axis of an input, as in "image[0]". `key` is the spec's key."""
     _require_known(graph, dims, label, key)
     unbound: dict[str, list[str]] = {}
-    for value in graph.input:
-        if not value.type.tensor_type.HasField("shape"):
+    for value in graph.inputs:
+        if value.shape is None or not isinstance(value.type, ir.TensorType):
             raise InputError(
                 f"Input {value.name} of {label} is not a tensor of known rank. Export it with a shape."
             )
-        for place, dim in _dynamic(value):
-            size = dims.get(place, _size(dim.dim_param, dims))
-            if size is None:
-                unbound.setdefault(_symbol(dim) or place, []).append(value.name)
-            else:
-                dim.dim_value = size
+        _bind(value, dims)
+        for place, symbol in _dynamic(value).values():
+            unbound.setdefault(symbol or place, []).append(str(value.name))
     if unbound:
         found = ", ".join(f"{name} (in {listing(dict.fromkeys(at), 2)})" for name, at in unbound.items())
         example = ", ".join(f"{name if name.isidentifier() else repr(name)}: 1" for name in unbound)
@@ -31,15 +31,21 @@ def bind_dims(graph: pb.GraphProto, dims: Mapping[str, int], label: str, key: st
             f"HTP needs static shapes, but {label} leaves these dimensions open: {found}. "
             f"Give each its size under {key}, as in {{{example}}}."
         )
-    for value in (*graph.value_info, *graph.output):
-        for _, dim in _dynamic(value):
-            if (size := _size(dim.dim_param, dims)) is not None:
-                dim.dim_value = size
+    for value in own_values(graph):
+        _bind(value, dims)
 
 
-def _require_known(graph: pb.GraphProto, dims: Mapping[str, int], label: str, key: str) -> None:
-    places = {place: _symbol(dim) for value in graph.input for place, dim in _dynamic(value)}
-    symbols = {_symbol(dim) for value in (*graph.input, *graph.output) for _, dim in _dynamic(value)} - {""}
+def _bind(value: ir.Value, dims: Mapping[str, int]) -> None:
+    sizes: list[int | str | ir.SymbolicDim | None] = list(value.shape or ())
+    for axis, (place, symbol) in _dynamic(value).items():
+        size = dims.get(place, _size(symbol, dims))
+        sizes[axis] = (symbol or None) if size is None else size
+        value.shape = ir.Shape(sizes)
+
+
+def _require_known(graph: ir.Graph, dims: Mapping[str, int], label: str, key: str) -> None:
+    places = dict(each for value in graph.inputs for each in _dynamic(value).values())
+    symbols = {symbol for v in (*graph.inputs, *graph.outputs) for _, symbol in _dynamic(v).values()} - {""}
     known = sorted({*places, *symbols, *(term for symbol in symbols for term in _terms(symbol))})
     for name in dims:
         if name not in known:
@@ -51,15 +57,13 @@ def _require_known(graph: pb.GraphProto, dims: Mapping[str, int], label: str, ke
             )
 
 
-def _dynamic(value: pb.ValueInfoProto) -> Iterator[tuple[str, Dimension]]:
-    for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-        if not dim.HasField("dim_value") or dim.dim_value < 0:
-            yield f"{value.name}[{axis}]", dim
-
-
-def _symbol(dim: Dimension) -> str:
-    """Some exporters write one placeholder for dimensions that have nothing in common."""
-    return "" if dim.dim_param in ("?", "-1", "None") else dim.dim_param
+def _dynamic(value: ir.Value) -> dict[int, tuple[str, str]]:
+    """For each open axis, its key in `dims` and its symbol."""
+    return {
+        axis: (f"{value.name}[{axis}]", "" if str(dim) in _PLACEHOLDERS or isinstance(dim, int) else str(dim))
+        for axis, dim in enumerate(value.shape or ())
+        if not isinstance(dim, int) or dim < 0
+    }
 
 
 def _terms(symbol: str) -> list[str]:

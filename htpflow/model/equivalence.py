@@ -1,7 +1,6 @@
 """Runs the prepared model beside its source on the CPU."""
 
-from typing import Any
-
+from htpflow.model.evidence import Comparison
 from htpflow.model.proto import pb
 from htpflow.model.runtime import open_session, seeded_inputs
 from htpflow.model.sqnr import agreement_db
@@ -9,8 +8,8 @@ from htpflow.model.tensors import DTYPES
 from htpflow.model.topology import replace_all
 
 
-def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> dict[str, Any]:
-    """One of `sqnr_db` by output, `source_error` or `error`. One model is in memory at a time."""
+def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> Comparison:
+    """Run both on one seeded input. One model is in memory at a time."""
     if odd := [value.name for value in source.graph.input if value.type.tensor_type.elem_type not in DTYPES]:
         return {"source_error": f"numpy has no type for input {odd[0]}"}
     try:

@@ -1,11 +1,12 @@
-"""Keeps weights out of the model while it is worked on, so that copying or checking it costs nothing."""
+"""Keeps weights out of memory while the model is worked on, so that serializing it costs next to nothing."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from htpflow.model.proto import external_location, pb
-from htpflow.model.tensors import DTYPES, MIN_EXTERNAL_BYTES, append_external, raw_bytes, to_array
+import onnx
+import onnx_ir as ir
+
+from htpflow.model.tensors import MIN_EXTERNAL_BYTES, Array, append_external, raw_bytes, to_array
 
 
 @dataclass(frozen=True)
@@ -14,34 +15,27 @@ class Spill:
 
     path: Path
 
-    def place(self, tensor: pb.TensorProto) -> pb.TensorProto:
+    def place(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """Move a large tensor's bytes out to the file, and a small one's in, for shape inference to read."""
-        if not (external_location(tensor) or tensor.HasField("raw_data")):
-            _make_raw(tensor)
-        data = raw_bytes(tensor)
-        if len(data) >= MIN_EXTERNAL_BYTES and not external_location(tensor):
-            append_external(tensor, data, self.path, self.path.as_posix())
-        elif len(data) < MIN_EXTERNAL_BYTES and external_location(tensor):
-            tensor.raw_data = bytes(data)
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
-        return tensor
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
+        if tensor.nbytes < MIN_EXTERNAL_BYTES:
+            # A copy, since a view would keep the parsed file in memory, or open.
+            return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
+        if isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        proto = onnx.TensorProto(name=tensor.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+        append_external(proto, tensor.tobytes(), self.path, self.path.as_posix())
+        return ir.serde.deserialize_tensor(proto)
 
 
-def is_whole(tensor: pb.TensorProto) -> bool:
-    """Whether it has as many values as its shape says."""
-    if tensor.data_type not in DTYPES:
-        return True
-    if external_location(tensor) or tensor.HasField("raw_data"):
-        return len(raw_bytes(tensor)) == math.prod(tensor.dims) * DTYPES[tensor.data_type].itemsize
-    return sum(len(getattr(tensor, field)) for field in _TYPED_FIELDS) == math.prod(tensor.dims)
+def array_of(tensor: ir.TensorProtocol) -> Array:
+    """A read-only array. `tensor.numpy()` would keep each weight mapped, and its file open, to the end."""
+    return to_array(ir.serde.serialize_tensor(tensor))
 
 
-_TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
-
-
-def _make_raw(tensor: pb.TensorProto) -> None:
-    if tensor.data_type in DTYPES:
-        tensor.raw_data = to_array(tensor).tobytes()
-        for field in _TYPED_FIELDS:
-            tensor.ClearField(field)
+def is_complete(tensor: ir.TensorProtocol) -> bool:
+    """Whether the tensor has as many values as its shape says."""
+    if isinstance(tensor, ir.ExternalTensor):
+        return len(raw_bytes(ir.serde.serialize_tensor(tensor))) == tensor.nbytes
+    return tensor.dtype == ir.DataType.STRING or len(tensor.tobytes()) == tensor.nbytes

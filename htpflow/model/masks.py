@@ -7,5 +7,5 @@ MASK_RATIO = 50
 
 
 def is_masked(low: float, high: float) -> bool:
-    """Whether a span is ruled by a mask."""
+    """Whether a span is set by an attention mask's constant, such as -3.4e38."""
     return -low >= MASK_MAGNITUDE and -low > MASK_RATIO * high

@@ -1,13 +1,9 @@
 """Who reads and writes what in a graph. Like `proto`, this does without `import onnx`."""
 
-import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from htpflow.errors import InputError
 from htpflow.model.proto import pb
-from htpflow.text import listing
 
 Shape = tuple[int, ...]
 
@@ -17,12 +13,6 @@ def shape_of(value: pb.ValueInfoProto) -> Shape | None:
     tensor = value.type.tensor_type
     known = all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in tensor.shape.dim)
     return tuple(dim.dim_value for dim in tensor.shape.dim) if known and tensor.HasField("shape") else None
-
-
-def value_info(name: str, element_type: int, shape: Iterable[int]) -> pb.ValueInfoProto:
-    dims = pb.TensorShapeProto(dim=[pb.TensorShapeProto.Dimension(dim_value=size) for size in shape])
-    tensor = pb.TypeProto.Tensor(elem_type=element_type, shape=dims)
-    return pb.ValueInfoProto(name=name, type=pb.TypeProto(tensor_type=tensor))
 
 
 def shapes(graph: pb.GraphProto) -> dict[str, Shape]:
@@ -44,13 +34,6 @@ def int_attribute(node: pb.NodeProto, name: str, default: int = 0) -> int:
 
 def subgraphs(node: pb.NodeProto) -> list[pb.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def all_graphs(graph: pb.GraphProto) -> Iterator[pb.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for inner in subgraphs(node):
-            yield from all_graphs(inner)
 
 
 def tensor_names(graph: pb.GraphProto) -> list[str]:
@@ -83,63 +66,3 @@ def fresh_name(wanted: str, taken: set[str]) -> str:
         name = f"{wanted}_{number}"
     taken.add(name)
     return name
-
-
-def rename_tensors(graph: pb.GraphProto, names: Mapping[str, str]) -> None:
-    for each in all_graphs(graph):
-        for node in each.node:
-            node.input[:] = [names.get(name, name) for name in node.input]
-            node.output[:] = [names.get(name, name) for name in node.output]
-        for tensor in each.initializer:
-            tensor.name = names.get(tensor.name, tensor.name)
-        for value in (*each.input, *each.value_info, *each.output):
-            value.name = names.get(value.name, value.name)
-
-
-def prune(graph: pb.GraphProto) -> None:
-    """Drop the nodes, weights and shapes that no output needs. The nodes must be sorted."""
-    needed = {output.name for output in graph.output}
-    nodes = []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed.update(reads(node), filter(None, node.output))
-            nodes.append(node)
-    replace_all(graph.node, reversed(nodes))
-    replace_all(graph.initializer, (tensor for tensor in graph.initializer if tensor.name in needed))
-    replace_all(graph.value_info, (value for value in graph.value_info if value.name in needed))
-
-
-def sort_nodes(graph: pb.GraphProto, label: str) -> None:
-    """Sort topologically, keeping the present order where it is valid."""
-    nodes = list(graph.node)
-    given = {each.name for each in graph.input} | {each.name for each in graph.initializer}
-    _require_one_writer(graph, given, label)
-    readers = defaultdict(list)
-    waiting = []
-    for index, node in enumerate(nodes):
-        pending = [name for name in reads(node) if name not in given]
-        waiting.append(len(pending))
-        for name in pending:
-            readers[name].append(index)
-    ready = [index for index, count in enumerate(waiting) if not count]
-    order = []
-    while ready:
-        order.append(nodes[heapq.heappop(ready)])
-        for index in (index for name in order[-1].output for index in readers[name]):
-            waiting[index] -= 1
-            if not waiting[index]:
-                heapq.heappush(ready, index)
-    if stuck := [node.name or node.op_type for node, count in zip(nodes, waiting, strict=True) if count]:
-        raise InputError(f"{label} has a cycle, which holds up {listing(stuck)}. Export it again.")
-    replace_all(graph.node, order)
-
-
-def _require_one_writer(graph: pb.GraphProto, given: set[str], label: str) -> None:
-    written = set(given)
-    for name in (name for node in graph.node for name in node.output if name):
-        if name in written:
-            raise InputError(f"{label} defines tensor {name} twice. Export it again.")
-        written.add(name)
-    wanted = [name for node in graph.node for name in reads(node)] + [each.name for each in graph.output]
-    if missing := [name for name in dict.fromkeys(wanted) if name not in written]:
-        raise InputError(f"{label} uses {listing(missing)}, which nothing in it defines. Export it again.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from htpflow.checks import Check
 from htpflow.engine.action import Action, File, named, total_size, under
@@ -45,7 +45,7 @@ class Encodings(Stage):
         if options.file:
             inputs["file.json"] = find_file(job, self.pipeline, options.file)
 
-        def of_all_models(key: str) -> list[str]:
+        def of_all_models(key: Literal["folded", "changed_weights"]) -> list[str]:
             return sorted({name for model in models for name in model.evidence[key]})
 
         record = job.run(

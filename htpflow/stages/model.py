@@ -1,19 +1,18 @@
-"""The model stage: static shapes, every node named, HTP's rewrites applied, and proof that it is the same."""
+"""The model stage: static shapes, named nodes, the import passes, and a check against the source."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.engine.action import Action, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made
-from htpflow.passes import PASSES, Selected, Switches, select
+from htpflow.model.evidence import Prepared, Ranks
+from htpflow.passes import PASSES, Selected, select
 from htpflow.stages.inputs.model import model_causes, model_source
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
-
-Evidence = Mapping[str, Any]
 
 # Reordered float32 arithmetic stays far above the first. A 16-bit source is itself only that exact.
 _MIN_SQNR_DB = 60
@@ -23,17 +22,16 @@ _MIN_SQNR_DB_QUANTIZED = 30
 
 
 @dataclass(frozen=True, eq=False)
-class Model(Stage):
+class Model(Stage[Prepared]):
     stage: ClassVar[str] = "model"
 
-    def make(self, job: Job) -> Made:
-        rewrites = self._rewrites()
+    def make(self, job: Job) -> Made[Prepared]:
         source = model_source(job, self.pipeline)
         record = job.run(
             Action(
                 "htpflow.model.prepare:prepare",
                 inputs=under("source", source.files),
-                params={"dims": dict(self.graph.dims), "rewrites": rewrites},
+                params={"dims": dict(self.graph.dims), **self.passes()},
                 tools=versions("numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "protobuf"),
                 extras={"label": source.label, "dims_key": self._dims_key},
                 memory_bytes=2 * total_size(source.files),
@@ -42,17 +40,17 @@ class Model(Stage):
         logs = {"model.log": record.log} | ({"generator.log": source.log} if source.log else {})
         return Made(named("model.onnx", record.files) | logs, record.evidence)
 
-    def check(self, made: Made) -> Iterator[Check]:
+    def check(self, made: Made[Prepared]) -> Iterator[Check]:
         evidence = made.evidence
         yield _valid(evidence, self._dims_key)
         yield _static(evidence)
-        yield _standard_ops(evidence, self.pipeline.model.rewrites)
+        yield _standard_ops(evidence)
         yield _rewritten(evidence)
         yield _equal_to_source(evidence)
         yield from _ranks(evidence["ranks"], evidence["quantized"])
 
     def causes(self, job: Job) -> Causes:
-        on = {each["name"]: each["options"] or True for each in self._rewrites()}
+        on = {each["name"]: each["options"] or True for each in self.passes()["rewrites"]}
         names = (each.name for each in PASSES if each.phase == "import")
         return {
             **model_causes(job, self.pipeline),
@@ -60,18 +58,22 @@ class Model(Stage):
             **{f"model.rewrites: {name}": Cause(on.get(name, False)) for name in names},
         }
 
-    def figure(self, made: Made) -> str:
+    def figure(self, made: Made[Prepared]) -> str:
         return counted(made.evidence["node_count"], "node")
 
-    def _rewrites(self) -> list[Selected]:
-        return select("import", self.pipeline.model.rewrites, self.pipeline.where("model.rewrites"))
+    def passes(self) -> dict[str, list[Selected]]:
+        """The import passes that are on and those that are off, as the Action's parameters."""
+        where = self.pipeline.where("model.rewrites")
+        on = select("import", self.pipeline.model.rewrites, where)
+        others = {each.name: True for each in PASSES} | {each["name"]: False for each in on}
+        return {"rewrites": on, "switched_off": select("import", others, where)}
 
     @property
     def _dims_key(self) -> str:
         return f"model.dims or graphs.{self.graph.name}.dims" if self.graph.name else "model.dims"
 
 
-def _valid(evidence: Evidence, dims_key: str) -> Check:
+def _valid(evidence: Prepared, dims_key: str) -> Check:
     if invalid := evidence["invalid"]:
         faults = listing((f"{node} ({reason})" for node, reason in invalid.items()), 3)
         message = f"Not valid ONNX: {faults}. Check the sizes under {dims_key}, or export the model again."
@@ -79,7 +81,7 @@ def _valid(evidence: Evidence, dims_key: str) -> Check:
     return passed("model-valid", f"No fault in {counted(evidence['node_count'], 'node')}.")
 
 
-def _static(evidence: Evidence) -> Check:
+def _static(evidence: Prepared) -> Check:
     if dynamic := evidence["dynamic"]:
         tensors = listing(f"{tensor} (from {op})" for tensor, op in dynamic.items())
         message = (
@@ -92,11 +94,11 @@ def _static(evidence: Evidence) -> Check:
     return passed("static-shapes", "Every tensor has a static shape.")
 
 
-def _standard_ops(evidence: Evidence, switches: Switches) -> Check:
+def _standard_ops(evidence: Prepared) -> Check:
     left = evidence["nonstandard"]
     if not left:
         return passed("standard-ops", "Every operator is standard ONNX.")
-    off = [name for name, switch in switches.items() if switch is False]
+    off = evidence["helpful"]
     reasons = dict.fromkeys(reason for node, reason in evidence["declined"].items() if node in left)
     sentences = [
         f"Not standard ONNX: {listing(f'{node} ({op})' for node, op in left.items())}.",
@@ -106,7 +108,7 @@ def _standard_ops(evidence: Evidence, switches: Switches) -> Check:
     return failed("standard-ops", " ".join(sentences), left)
 
 
-def _rewritten(evidence: Evidence) -> Check:
+def _rewritten(evidence: Prepared) -> Check:
     before, after = evidence["opsets"]
     done = [f"{name} x{count}" for name, count in evidence["rewrites"].items()]
     if evidence["clamped"]:
@@ -126,7 +128,7 @@ def _rewritten(evidence: Evidence) -> Check:
     )
 
 
-def _equal_to_source(evidence: Evidence) -> Check:
+def _equal_to_source(evidence: Prepared) -> Check:
     comparison = evidence["comparison"]
     advice = "Switch rules off under model.rewrites to find the one at fault."
     if evidence["invalid"]:
@@ -149,7 +151,7 @@ def _equal_to_source(evidence: Evidence) -> Check:
     return passed("equal-to-source", message, sqnr_db=lowest)
 
 
-def _ranks(ranks: Evidence, quantized: bool) -> Iterator[Check]:
+def _ranks(ranks: Ranks, quantized: bool) -> Iterator[Check]:
     def shown(shapes: Mapping[str, list[int]]) -> str:
         return listing((f"{name} {shape}" for name, shape in shapes.items()), 3)
 

@@ -8,6 +8,7 @@ from htpflow.errors import InputError
 from htpflow.model import tensors
 from htpflow.model.prepare import prepare
 from htpflow.model.topology import shapes
+from htpflow.passes import select
 from tests.support.onnx_text import model_of, prepared, prepared_text
 
 CONV = "(float[N,3,H,W] x) => (float[N,4,H,W] y) { y = Conv(x, w) }"
@@ -111,7 +112,7 @@ def test_the_gate_names_the_fault(body, check, subject):
     ("body", "message"),
     [
         ("y = Relu(ghost)", "ghost"),
-        ("a = Relu(y)  y = Relu(a)", "cycle"),
+        ("a = Relu(y)  y = Relu(a)", "cycle through Relu"),
         ("y = Relu(x)  y = Neg(x)", "twice"),
     ],
 )
@@ -127,9 +128,12 @@ def test_a_short_weight_is_an_input_error():
         prepared(model)
 
 
-def test_a_rule_that_is_off_is_offered():
+def test_only_a_pass_that_would_help_is_offered():
     model = model_of("(float[2] x) => (float[2] y) { y = ms.Gelu(x) }")
-    assert "Switch on gelu_variants" in prepared(model, gelu_variants=False).checks["standard-ops"].message
+    found = prepared(model, gelu_variants=False, batch_norm=False).checks["standard-ops"]
+    assert "Switch on gelu_variants under" in found.message
+    other = model_of("(float[2] x) => (float[2] y) { y = local.Odd(x) }")
+    assert "Switch on" not in prepared(other, gelu_variants=False).checks["standard-ops"].message
     with pytest.raises(InputError, match="Did you mean 'gelu_variants'"):
         prepared(model, gelu_variant=False)
 
@@ -170,5 +174,36 @@ def test_an_opset_7_classifier_upgrades():
 def test_group_norm_with_weights_per_group_upgrades():
     text = "(float[1,4,3,3] x) => (float[1,4,3,3] y) { y = GroupNormalization<num_groups=2>(x, g, b) }"
     result = prepared_text(text, 18, g=np.float32([2, 3]), b=np.float32([0, 1]))
+    assert result.evidence["rewrites"]["old_group_norm"] == 1
     groups = result.run()[0].reshape(2, -1)
     np.testing.assert_allclose([groups.std(axis=1), groups.mean(axis=1)], [[2, 3], [0, 1]], atol=1e-3)
+
+
+def test_weights_behind_a_link_that_leaves_the_folder_are_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = model_of(
+        "(float[2,32] x) => (float[2,32] y) { y = Gemm<alpha=2.0>(x, w, b) }", w=(32, 32), b=(32,)
+    )
+    weight = tensors.to_array(model.graph.initializer[0])
+    Path("source").mkdir()
+    onnx.save(model, "source/model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    Path("source/data").symlink_to(Path("source/data").rename(tmp_path / "blob"))
+    prepare(dims={}, rewrites=select("import", {}, ""), label="net.onnx")
+    np.testing.assert_array_equal(tensors.to_array(onnx.load("model.onnx").graph.initializer[0]), 2 * weight)
+
+
+def test_sparse_weights_become_dense():
+    model = model_of("(float[2,2] x) => (float[2,2] y) { y = Add(x, w) }")
+    values, indices = tensors.from_array("w", np.float32([5])), tensors.from_array("", np.array([2]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [2, 2]))
+    assert prepared(model).weights["w"].tolist() == [[0, 0], [5, 0]]
+
+
+def test_what_only_a_dropped_branch_reads_is_removed():
+    text = """(float[2] x) => (float[2] y) { a = Exp(x)  b = Sin(x)
+        total = ReduceSum(x)  c = Less(total, zero)
+        unused = If(c) <then_branch = p () => (float[2] p) { p = Relu(a) },
+                        else_branch = q () => (float[2] q) { q = Neg(a) }>
+        y = If(yes) <then_branch = r () => (float[2] r) { r = Relu(x) },
+                     else_branch = s () => (float[2] s) { s = Neg(b) }> }"""
+    assert prepared_text(text, zero=0.0, yes=True).ops == ["Relu", "Identity"]

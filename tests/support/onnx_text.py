@@ -12,7 +12,7 @@ import onnx.parser
 from htpflow.engine.task import Made
 from htpflow.model.prepare import prepare
 from htpflow.model.runtime import open_session, seeded_inputs
-from htpflow.passes import PASSES, select
+from htpflow.passes import PASSES
 from htpflow.spec.pipeline import ModelSource, Pipeline
 from htpflow.stages.model import Model
 
@@ -69,14 +69,12 @@ class Prepared:
 
 
 def prepared(source, dims=None, **switches):
+    stage = Model(Pipeline(Path("net.yaml"), model=ModelSource(rewrites=switches)))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path("source").mkdir()
         Path("source/model.onnx").write_bytes(source.SerializeToString())
-        evidence = prepare(
-            dims=dims or {}, rewrites=select("import", switches, "net.yaml:1"), label="net.onnx"
-        )
+        evidence = prepare(dims=dims or {}, **stage.passes(), label="net.onnx")
         model = onnx.load("model.onnx")
-    stage = Model(Pipeline(Path("net.yaml"), model=ModelSource(rewrites=switches)))
     return Prepared(source, model, evidence, {check.id: check for check in stage.check(Made({}, evidence))})
 
 

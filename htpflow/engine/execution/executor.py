@@ -71,7 +71,7 @@ class LocalExecutor:
         # Sorted, because the key does not depend on the order of a mapping, so the result must not.
         arguments = json.loads(json.dumps({**action.params, **action.extras}, sort_keys=True))
         call = {"function": action.function, "arguments": arguments, "memo": memo and str(memo)}
-        (folder / "call.json").write_text(json.dumps(call))
+        (folder / "call.json").write_text(json.dumps(call | {"preload": action.preload}))
 
     def _call(self, action: Action, folder: Path) -> Record | Failure:
         try:

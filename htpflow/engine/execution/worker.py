@@ -43,7 +43,9 @@ def serve(descriptor: int, preload: list[str]) -> NoReturn:
             caller.set_inheritable(False)
             with caller.makefile("rb") as stream:
                 folder = Path(json.loads(stream.readline()))
-            _import_quietly(_read_call(folder)["function"].partition(":")[0])
+            call = _read_call(folder)
+            due[:0] = call.get("preload", ())
+            _import_quietly(call["function"].partition(":")[0])
             if os.fork() == 0:
                 requests.close()
                 _supervise(caller, folder)

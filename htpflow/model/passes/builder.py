@@ -1,7 +1,6 @@
 """Writes a rule's replacement, named after the node that it replaces."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,20 +8,19 @@ import numpy as np
 import onnx_ir as ir
 
 from htpflow.model.external_data import Spill
+from htpflow.model.graph import set_constant, value_names
 from htpflow.model.passes.outcome import Outcome
-from htpflow.model.tensors import Array, from_array
+from htpflow.model.tensors import Array
 from htpflow.model.topology import fresh_name
 
 
-@dataclass(frozen=True)
 class Workspace:
-    """What all the rewrites of one model share."""
+    """What an import pass works on: the model, and what all of its rewrites share."""
 
-    model: ir.Model
-    spill: Spill
-    outcome: Outcome
-    node_names: set[str]
-    tensor_names: set[str]
+    def __init__(self, model: ir.Model, spill: Spill) -> None:
+        self.model, self.spill, self.outcome = model, spill, Outcome()
+        self.node_names = {str(node.name) for node in model.graph}
+        self.tensor_names = value_names(*model.graphs())
 
 
 class Builder:
@@ -84,12 +82,7 @@ class Builder:
         return self.node("Slice", x, [start], [end], [-1], [step], label=label)
 
     def _fill(self, value: ir.Value, array: Array) -> None:
-        tensor = ir.serde.deserialize_tensor(self._workspace.spill.place(from_array(str(value.name), array)))
-        value.const_value, value.type, value.shape = (
-            tensor,
-            ir.TensorType(tensor.dtype),
-            ir.Shape(array.shape),
-        )
+        set_constant(value, self._workspace.spill.place(ir.Tensor(array, name=value.name)))
 
     def _tensor_name(self, label: str) -> str:
         return fresh_name(f"{self._root.outputs[0].name}/{label}", self._workspace.tensor_names)

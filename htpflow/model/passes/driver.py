@@ -1,47 +1,64 @@
-"""Runs the rules. onnxscript's rewriter finds the matches; they are spliced here, to keep names."""
+"""Runs the import passes on a model, until none of them fires."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
+from htpflow.errors import HtpflowError
 from htpflow.model.external_data import Spill
+from htpflow.model.opset import nonstandard_nodes
 from htpflow.model.passes.builder import Workspace
 from htpflow.model.passes.outcome import Outcome
-from htpflow.model.passes.rule import inputs
-from htpflow.model.proto import pb
-from htpflow.model.topology import all_graphs, tensor_names
+from htpflow.model.shapes import Folder
 from htpflow.passes import Selected, run_passes
 
-
-def run_rules(proto: pb.ModelProto, passes: Iterable[Selected], spill: Spill) -> Outcome:
-    outcome = Outcome()
-    tensors = {name for graph in all_graphs(proto.graph) for name in tensor_names(graph)}
-    model = ir.serde.deserialize_model(proto)
-    workspace = Workspace(model, spill, outcome, {node.name for node in proto.graph.node}, tensors)
-    with _constants_last(model.graph):
-        outcome.counts.update(run_passes(workspace, passes))
-    if outcome.counts:
-        for value in (value for node in model.graph for value in node.outputs if value.type is None):
-            value.shape = None  # Rules note shapes for each other, but a file cannot hold one without a type.
-        proto.CopyFrom(ir.serde.serialize_model(model))
-    return outcome
+# Decompositions feed each other a few levels deep. The bound stops two passes that undo each other.
+MAX_ROUNDS = 8
 
 
-@contextmanager
-def _constants_last(graph: ir.Graph) -> Iterator[None]:
-    """Spares the patterns both orders of every Add and Mul, which would make a thousand forms of Gelu."""
-    swapped = [
+def rewrite(folder: Folder, passes: Sequence[Selected], spill: Spill) -> Outcome:
+    """Run the table in rounds. Each pass sees the shapes and constants of what the ones before it wrote."""
+    workspace, graph = Workspace(folder.model, spill), folder.model.graph
+    swapped, idle = _put_constants_last(graph), 0
+    for each in [*passes] * MAX_ROUNDS:
+        if idle == len(passes) or folder.invalid:
+            break
+        idle += 1
+        if counts := run_passes(workspace, [each]):
+            workspace.outcome.counts.update(counts)
+            folder.settle()
+            swapped, idle = swapped ^ _put_constants_last(graph), 0
+    for node in swapped.intersection(graph):
+        _swap_operands(node)
+    return workspace.outcome
+
+
+def helpful_passes(model: ir.Model, passes: Sequence[Selected], spill: Spill) -> list[str]:
+    """Those of `passes` that would replace a node that is not standard ONNX. Each is tried on a copy."""
+    left, helpful = nonstandard_nodes(model).items(), []
+    for each in passes if left else ():
+        copy = model.clone()
+        with suppress(HtpflowError):
+            run_passes(Workspace(copy, spill), [each])
+        if left - nonstandard_nodes(copy).items():
+            helpful.append(each["name"])
+    return helpful
+
+
+def _put_constants_last(graph: ir.Graph) -> set[ir.Node]:
+    """Spares the patterns both orders of every Add and Mul. Returns the nodes whose operands it swapped."""
+    nodes = {
         node
         for node in graph
-        if node.op_type in ("Add", "Mul") and inputs(node, 1)[0].const_value is not None
-    ]
-    _swap_operands(swapped)
-    yield
-    _swap_operands(node for node in swapped if node.graph is not None)
-
-
-def _swap_operands(nodes: Iterable[ir.Node]) -> None:
+        if node.op_type in ("Add", "Mul")
+        and [value is not None and value.const_value is not None for value in node.inputs] == [True, False]
+    }
     for node in nodes:
-        for index, value in enumerate(node.inputs[::-1]):
-            node.replace_input_with(index, value)
+        _swap_operands(node)
+    return nodes
+
+
+def _swap_operands(node: ir.Node) -> None:
+    for index, value in enumerate(node.inputs[::-1]):
+        node.replace_input_with(index, value)

@@ -1,20 +1,23 @@
-"""What a rule is, and how it reads the graph."""
+"""Rule, the base of a pass that replaces what a pattern matches, and the helpers that rules read with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxscript.rewriter import pattern as matching
 
+from htpflow.model.external_data import array_of
+from htpflow.model.graph import static_shape
 from htpflow.model.opset import CONTRIB
 from htpflow.model.passes.builder import Builder, Workspace
+from htpflow.model.passes.matching import Matcher
+from htpflow.model.passes.matching import Pattern as Pattern
+from htpflow.model.passes.matching import any_node as any_node
 from htpflow.model.passes.outcome import Outcome
-from htpflow.model.tensors import Array, to_array
+from htpflow.model.tensors import Array
 from htpflow.model.topology import Shape
 
-Pattern = Callable[..., Any]
 # A value for each output of the matched node. No values at all mean that the rule edited the graph itself.
 Replacement = Sequence[ir.Value | None]
 
@@ -24,7 +27,7 @@ class Declined(Exception):
 
 
 class Rule(ABC):
-    """One instance serves one model."""
+    """One instance serves one sweep over a model."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -32,9 +35,12 @@ class Rule(ABC):
     @classmethod
     def run(cls, workspace: Workspace, **options: Any) -> int:
         """The pass: rewrite every match."""
-        rule, model = cls(workspace.outcome, **options), workspace.model
-        matchers = [matching.Pattern(pattern) for pattern in rule.patterns()]
-        return sum(any(_try(rule, each, model, node, workspace) for each in matchers) for node in model.graph)
+        rule = cls(workspace.outcome, **options)
+        by_root: dict[str, list[Matcher]] = {}
+        for matcher in map(Matcher, rule.patterns()):
+            by_root.setdefault(matcher.root.op_type, []).append(matcher)
+        nodes = (node for node in workspace.model.graph if node.op_type in by_root)
+        return sum(any(_try(rule, each, node, workspace) for each in by_root[node.op_type]) for node in nodes)
 
     @abstractmethod
     def patterns(self) -> Iterable[Pattern]:
@@ -43,17 +49,6 @@ class Rule(ABC):
     @abstractmethod
     def rewrite(self, op: Any, node: ir.Node, /, *args: Any, **bound: Any) -> Replacement:
         """`op` is a Builder, `node` is the last node of the match, and `bound` holds the pattern's values."""
-
-
-def any_node(*op_types: str, domain: str = "") -> list[Pattern]:
-    """Patterns for single nodes, whatever their inputs and attributes."""
-
-    def pattern(op_type: str) -> Pattern:
-        return lambda op: getattr(op, op_type)(
-            _domain=domain, _allow_other_inputs=True, _allow_other_attributes=True
-        )
-
-    return [pattern(op_type) for op_type in op_types]
 
 
 def contrib_node(*op_types: str) -> list[Pattern]:
@@ -79,15 +74,15 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def shape(value: ir.Value | None) -> Shape:
-    if value is None or value.shape is None or not value.shape.is_static():
+    if (dims := static_shape(value)) is None:
         raise Declined("the shape of an input or output is unknown")
-    return tuple(value.shape.numpy())
+    return dims
 
 
 def constant(value: ir.Value | None) -> Array:
     if value is None or value.const_value is None:
         raise Declined("its weights are not constant")
-    return to_array(ir.serde.serialize_tensor(value.const_value))
+    return array_of(value.const_value)
 
 
 def scalar(value: ir.Value) -> float:
@@ -100,34 +95,26 @@ def require_near(*pairs: tuple[ir.Value, float]) -> None:
     require(all(np.isclose(scalar(value), expected, rtol=1e-3, atol=0) for value, expected in pairs))
 
 
-def _try(rule: Rule, matcher: matching.Pattern, model: ir.Model, node: ir.Node, workspace: Workspace) -> bool:
-    match = matcher.match(model, model.graph, node, check_nodes_are_removable=False)
-    if not match or not _is_private(match, node):
+def _try(rule: Rule, matcher: Matcher, node: ir.Node, workspace: Workspace) -> bool:
+    matched, bound = matcher.match(workspace.model, node) or ([], {})
+    if not matched:
         return False
-    builder = Builder(node, workspace)
+    builder, graph = Builder(node, workspace), workspace.model.graph
     try:
-        replacement = rule.rewrite(builder, node, **match.bindings)
+        replacement = rule.rewrite(builder, node, **bound)
         if replacement:
             _require_used_outputs(node, replacement)
     except Declined as declined:
         if str(declined):
             workspace.outcome.declined[str(node.name)] = str(declined)
         for new in builder.nodes:
-            for index in range(len(new.inputs)):
-                new.replace_input_with(index, None)
+            new.resize_inputs(0)
         return False
     for value in builder.constants:
-        model.graph.register_initializer(value)
+        graph.register_initializer(value)
     if replacement:
-        _splice(model.graph, match, node, builder.nodes, replacement)
+        _splice(graph, matched, node, builder.nodes, replacement)
     return True
-
-
-def _is_private(match: matching.MatchResult, root: ir.Node) -> bool:
-    """Whether the matched nodes, but for the last, serve the match alone."""
-    nodes = set(match.nodes)
-    inner = [value for node in nodes - {root} for value in node.outputs]
-    return not any(value.is_graph_output() or set(value.consumers()) - nodes for value in inner)
 
 
 def _require_used_outputs(node: ir.Node, replacement: Replacement) -> None:
@@ -137,15 +124,14 @@ def _require_used_outputs(node: ir.Node, replacement: Replacement) -> None:
 
 
 def _splice(
-    graph: ir.Graph,
-    match: matching.MatchResult,
-    root: ir.Node,
-    nodes: list[ir.Node],
-    replacement: Replacement,
+    graph: ir.Graph, matched: list[ir.Node], root: ir.Node, nodes: list[ir.Node], replacement: Replacement
 ) -> None:
-    """New outputs take the old ones' names. So does the node that makes the first, unless the rule chose."""
+    """Unlike onnxscript's rewriter, this keeps names.
+
+    New outputs take the old ones' names. So does the node that makes the first, unless the rule chose.
+    """
     made = set(nodes)
-    inherited = {node.name for node in match.nodes}.intersection(node.name for node in nodes)
+    inherited = {node.name for node in matched}.intersection(node.name for node in nodes)
     if not inherited and replacement[0] and (main := replacement[0].producer()) in made:
         main.name = root.name
     for old, new in zip(root.outputs, replacement, strict=False):
@@ -155,4 +141,4 @@ def _splice(
             new.name, new.type, new.shape = old.name, old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.insert_after(root, nodes)
-    graph.remove(list(dict.fromkeys(match.nodes)), safe=True)
+    graph.remove(matched, safe=True)

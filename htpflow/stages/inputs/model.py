@@ -161,6 +161,7 @@ def script_action(job: Job, pipeline: Pipeline) -> Action:
         {"script": name, "args": pipeline.model.args},
         versions(*job.remember(key, lambda: _imported_distributions(job, code))),
         extras={"label": str(path)},
+        preload=("htpflow.model.prepare",),  # onnx-ir imports sympy.
     )
 
 

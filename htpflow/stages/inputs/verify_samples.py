@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from htpflow.engine.action import Action, Record, named
 from htpflow.engine.identity import versions
@@ -26,7 +26,7 @@ def whole_io(job: Job, pipeline: Pipeline, graph: Graph) -> Io:
     model = job.made(Model(pipeline, graph=graph))
     parts = [job.made(Convert(pipeline, graph=graph, part=part)) for part in pipeline.parts]
 
-    def entries(end: str) -> list[Any]:
+    def entries(end: Literal["inputs", "outputs"]) -> list[Any]:
         compiled = {entry["name"]: entry for part in parts for entry in part.evidence["io"][end]}
         return [compiled[each["name"]] for each in model.evidence[end] if each["name"] in compiled]
 

@@ -1,10 +1,19 @@
-"""Folds BatchNormalization into the weights of the Conv, ConvTranspose or Gemm before it."""
+"""Folds what follows or scales a layer into its weights."""
 
 import numpy as np
 import onnx_ir as ir
 
 from htpflow.model.passes.builder import Builder
-from htpflow.model.passes.rule import Pattern, Replacement, Rule, attribute, constant, inputs, require
+from htpflow.model.passes.rule import (
+    Pattern,
+    Replacement,
+    Rule,
+    any_node,
+    attribute,
+    constant,
+    inputs,
+    require,
+)
 from htpflow.model.tensors import Array
 
 
@@ -15,6 +24,8 @@ def _after(op_type: str) -> Pattern:
 
 
 class BatchNorm(Rule):
+    """Folds BatchNormalization into the weights of the Conv, ConvTranspose or Gemm before it."""
+
     def patterns(self) -> list[Pattern]:
         return [_after(op_type) for op_type in ("Conv", "ConvTranspose", "Gemm")]
 
@@ -40,4 +51,18 @@ def _scale_outputs(layer: ir.Node, weight: Array, gain: Array) -> Array:
     return np.asarray(weight * (gain if by_column else gain.reshape(-1, *[1] * (weight.ndim - 1))))
 
 
-run = BatchNorm.run
+class GemmFactors(Rule):
+    """Folds a Gemm's alpha and beta, which HTP lacks, into its weight and bias."""
+
+    def patterns(self) -> list[Pattern]:
+        return any_node("Gemm")
+
+    def rewrite(self, op: Builder, node: ir.Node) -> Replacement:
+        operands = inputs(node, 3)
+        factors = {1: attribute(node, "alpha", 1), 2: attribute(node, "beta", 1)}
+        require(any(factor != 1 for factor in factors.values()))
+        scaled = {i: constant(operands[i]) * by for i, by in factors.items() if by != 1 and operands[i]}
+        for index, values in scaled.items():
+            operands[index] = op.changed(operands[index], values)
+        layout = {name: attribute(node, name, 0) for name in ("transA", "transB")}
+        return [op.Gemm(*operands, **layout)]

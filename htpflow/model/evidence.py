@@ -1,0 +1,53 @@
+"""What the model stage's Action reports. It imports neither numpy nor ONNX, so that every run can read it."""
+
+from typing import TypedDict
+
+Shapes = dict[str, list[int]]
+
+
+class Port(TypedDict):
+    """An input or output of the model. `dtype` is numpy's name, or empty if unknown."""
+
+    name: str
+    dtype: str
+    shape: list[int] | None
+
+
+class Ranks(TypedDict):
+    """The shapes at fault: by tensor name in `too_high`, by node name in the others."""
+
+    too_high: Shapes
+    operator: Shapes
+    near_matmul: Shapes
+    rms_norm: Shapes
+
+
+class Comparison(TypedDict, total=False):
+    """One of: the SQNR of each output, why the source did not run, and why model.onnx did not."""
+
+    sqnr_db: dict[str, float]
+    source_error: str
+    error: str
+
+
+class Prepared(TypedDict):
+    inputs: list[Port]
+    outputs: list[Port]
+    kv: dict[str, str]  # The present output for each past input of the KV cache.
+    quantized: bool
+    weight_bytes: int
+    node_count: int
+    opsets: list[int]  # The source's, then model.onnx's.
+    float_types: list[str]  # The types that became float32.
+    constant_nodes: int  # How many nodes were folded.
+    rewrites: dict[str, int]  # How often each pass fired.
+    folded: list[str]  # The source's tensors that no longer exist.
+    changed_weights: list[str]  # Weights that kept their name but not their values.
+    clamped: list[str]  # Mask constants that were clamped.
+    invalid: dict[str, str]  # What ONNX holds against a node.
+    dynamic: dict[str, str]  # The operator of each tensor at which static shapes end.
+    nonstandard: dict[str, str]  # The operator of each node that is not standard ONNX.
+    declined: dict[str, str]  # Why a pass left a node alone.
+    helpful: list[str]  # Passes that are off, and would replace a node in `nonstandard`.
+    ranks: Ranks
+    comparison: Comparison  # Empty if neither model was run.
