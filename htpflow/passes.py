@@ -4,22 +4,26 @@ A pass is one module and one row. The module has `run(graph, **options) -> int`,
 place and returns how many times it did. The phase says which graph that is:
 
 - "import": the float model, in the model stage. These are in `model/passes/`.
-- "htp": the QuantGraph with its encodings, in the convert stage. These are in `quantization/passes/`.
+- "encodings": the QuantGraph, in the encodings stage. These change only encodings, before their gate.
+- "htp": the QuantGraph, in the convert stage. These change nodes, and no encoding that the gate judged.
+
+The last two kinds are in `quantization/passes/`.
 
 Every run reads this module, so it imports no pass.
 """
 
+import json
 import pkgutil
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from htpflow.errors import HtpflowError, SpecError, ToolError, did_you_mean
 
-Phase = Literal["import", "htp"]
+Phase = Literal["import", "encodings", "htp"]
 # The spec's `model.rewrites`: on, off, or on with options.
 Switches = Mapping[str, bool | Mapping[str, Any]]
-_PACKAGES = {"import": "htpflow.model.passes", "htp": "htpflow.quantization.passes"}
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,8 @@ class Pass:
     """One row of the table.
 
     Attributes:
-        default: Whether it runs unasked. A toolchain also turns on the workarounds that it needs.
-        options: The keyword arguments of `run` that a spec may set, with their defaults.
+        default: Whether it runs unasked. The toolchain and the spec's `io` turn on what they need.
+        options: The keyword arguments of `run` that a spec may set, each with a default of its type.
         module: What has `run`, as "module" or "module:Class", unless that is the module of the pass's name.
             A leading dot stands for the phase's package.
     """
@@ -75,20 +79,42 @@ PASSES = [
     Pass("index_output", "import"),
     Pass("mask_constants", "import"),
     Pass("high_rank", "import"),
+    Pass("widen_between_products", "encodings", default=False),
+    Pass("lpbq_grid", "encodings", default=False),
+    Pass("restore_clamps", "htp"),
+    Pass("fold_clamps", "htp"),
+    Pass("gemm_as_conv", "htp", default=False),
+    Pass("batch_norm_as_conv", "htp", default=False),
+    Pass("prelu_on_rows", "htp", default=False),
+    Pass("edge_pad_as_gather", "htp", default=False),
+    Pass("channels_last_io", "htp", default=False),
+    Pass("float_io", "htp", default=False),
 ]
 
 
 def select(phase: Phase, switches: Switches, where: str, needed: Collection[str] = ()) -> list[Selected]:
     """The phase's passes that are on. `where` is the place of `model.rewrites` in the spec."""
-    _validate(switches, where)
+    names = [each.name for each in PASSES]
+    if unknown := next((name for name in switches if name not in names), None):
+        hint = did_you_mean(unknown, names) or f" The passes are {', '.join(names)}."
+        raise SpecError.at(where, f"model.rewrites has no pass named {unknown!r}.{hint}")
     selected = []
     for row in (each for each in PASSES if each.phase == phase):
         if (switch := switches.get(row.name, row.default or row.name in needed)) is not False:
-            options = {**row.options, **({} if switch is True else switch)}
+            given = {} if switch is True else switch
+            options = {**row.options, **{key: _option(row, key, text, where) for key, text in given.items()}}
+            package = "htpflow.model.passes" if phase == "import" else "htpflow.quantization.passes"
             module = row.module or f".{row.name}"
-            module = _PACKAGES[phase] + module if module.startswith(".") else module
+            module = package + module if module.startswith(".") else module
             selected.append(Selected(name=row.name, module=module, options=options))
     return selected
+
+
+def switched(phase: Phase, switches: Switches) -> Switches:
+    """Those of the spec's switches that are for this phase's passes."""
+    return {
+        each.name: switches[each.name] for each in PASSES if each.phase == phase and each.name in switches
+    }
 
 
 def run_passes(graph: object, passes: Iterable[Selected]) -> dict[str, int]:
@@ -108,12 +134,16 @@ def run_passes(graph: object, passes: Iterable[Selected]) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count}
 
 
-def _validate(switches: Switches, where: str) -> None:
-    rows = {each.name: each for each in PASSES}
-    for name, switch in switches.items():
-        if name not in rows:
-            hint = did_you_mean(name, rows) or f" The passes are {', '.join(rows)}."
-            raise SpecError.at(where, f"model.rewrites has no pass named {name!r}.{hint}")
-        if isinstance(switch, Mapping) and (unknown := switch.keys() - rows[name].options.keys()):
-            known = ", ".join(rows[name].options) or "none: write true or false"
-            raise SpecError.at(where, f"the pass {name} has no option {min(unknown)!r}. It takes {known}.")
+def _option(row: Pass, key: str, text: object, where: str) -> Any:
+    """The spec's reader leaves an option as text, since its type is not in the schema."""
+    if key not in row.options:
+        known = ", ".join(row.options) or "none: write true or false"
+        raise SpecError.at(where, f"the pass {row.name} has no option {key!r}. It takes {known}.")
+    kind = type(default := row.options[key])
+    with suppress(ValueError):
+        value = text if kind is str else json.loads(str(text).lower())
+        if type(value) is kind or (kind, type(value)) == (float, int):
+            return kind(value)
+    raise SpecError.at(
+        where, f"{key} of the pass {row.name} takes a value like {json.dumps(default)}, not {text!r}."
+    )

@@ -50,13 +50,13 @@ def screen(inputs: list[Input], kv: Mapping[str, str], streamed: bool = False) -
 
 def described(study: Study, name: str) -> dict[str, Any]:
     encoding = study.encodings[name]
-    kind = "weight" if name in study.network.constants else "activation"
+    kind = "weight" if name in study.graph.constants else "activation"
     return {"name": name, "kind": kind, "bits": None if encoding.is_float else encoding.bits}
 
 
 def local_errors(study: Study) -> dict[str, Local]:
     found = dict.fromkeys(study.groups, Local())
-    for name in study.groups.keys() & study.network.constants.keys():
+    for name in study.groups.keys() & study.graph.constants.keys():
         found[name] = _local(study.simulator.constant(name), study.encodings[name])
     for number in study.samples if found else ():
         for name, values in study.simulator.trace(study.sample(number), study.source):
@@ -74,7 +74,7 @@ def new_lows(study: Study) -> list[dict[str, Any]]:
     for sample in map(study.sample, study.samples):
         exact, actual = (study.simulator.trace(sample, each) for each in (study.source, study.encodings))
         for (name, reference), (_, values) in zip(exact, actual, strict=True):
-            if name in study.groups or (name in study.network.outputs and name not in study.picks):
+            if name in study.groups or (name in study.graph.outputs and name not in study.picks):
                 pooled[name] += powers(reference, values)
     lows: list[dict[str, Any]] = []
     for name, found in pooled.items():

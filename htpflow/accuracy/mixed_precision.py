@@ -14,8 +14,10 @@ from htpflow.accuracy.local_error import Local
 from htpflow.accuracy.sensitivity import Study
 from htpflow.accuracy.simulator import Encodings
 from htpflow.data.samples import Input
+from htpflow.operators.op import Role
 from htpflow.quantization.encoding import Encoding, covering, covering_weight
-from htpflow.quantization.ops import RMS_NORMS, Role, channel_axis
+from htpflow.quantization.graph import op_of
+from htpflow.quantization.op_rules import channel_axis
 
 Fault = Literal["clipping", "wide range", "rounding"]
 
@@ -55,7 +57,7 @@ class Remedies:
         encoding = self.study.encodings[name]
         if (
             encoding.per_tensor
-            and not self.study.network.is_weight(name)
+            and not self.study.graph.is_weight(name)
             and math.isfinite(local.high - local.low)
         ):
             found, (low, high) = fault(encoding, local), encoding.span
@@ -68,15 +70,15 @@ class Remedies:
 
     def widened(self, name: str) -> Remedy | None:
         """The next width up, if the targets have one."""
-        encoding, network = self.study.encodings[name], self.study.network
-        use = network.parameters.get(name)
+        encoding, graph = self.study.encodings[name], self.study.graph
+        use = graph.parameters.get(name)
         if encoding.bits == 16:
             return None
-        multiplies = use and use.role is not Role.OPERAND and use.node.op_type not in RMS_NORMS
+        multiplies = use and use.role is not Role.OPERAND and not op_of(use.node).wide_gain
         if multiplies and encoding.bits == 8 and not self.wide_weights:
             return None
         if use and use.role is Role.WEIGHT:
-            values, bits = network.value(name), 2 * encoding.bits
+            values, bits = graph.value(name), 2 * encoding.bits
             axis = None if encoding.per_tensor else channel_axis(use.node, values.ndim)
             return Remedy({"bits": bits}, self.study.shared(name, covering_weight(values, bits, axis)))
         return self._per_tensor(name, 16, encoding.span, stated=self._is_pinned(name))
@@ -98,7 +100,7 @@ class Remedies:
         return any(name == key or fnmatchcase(name, key) for key in self.pinned)
 
     def _is_second_operand(self, name: str) -> bool:
-        uses = self.study.network.uses
+        uses = self.study.graph.uses
         return any(
             use.role is Role.WEIGHT for member in self.study.groups[name] for use in uses.get(member, ())
         )

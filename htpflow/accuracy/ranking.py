@@ -17,8 +17,7 @@ from htpflow.accuracy.mixed_precision import Remedies, Remedy, fault
 from htpflow.accuracy.sensitivity import Study
 from htpflow.data.samples import Input
 from htpflow.model.sqnr import Powers
-from htpflow.quantization.graph import Network
-from htpflow.quantization.ops import LINEAR
+from htpflow.quantization.graph import QuantGraph, op_of
 
 Bundle = tuple[str, ...]
 
@@ -97,7 +96,7 @@ def worst_first(bundles: Mapping[Bundle, float], local_db: Mapping[str, float]) 
 
 
 def _noisiest_samples(study: Study, count: int) -> list[int]:
-    room = max(1, min(int(_PRODUCTS_PER_MEASUREMENT / max(_products(study.network), 1)), _MAX_SAMPLES))
+    room = max(1, min(int(_PRODUCTS_PER_MEASUREMENT / max(_products(study.graph), 1)), _MAX_SAMPLES))
     if count <= room:
         return list(range(count))
     by_output: dict[str, list[Powers]] = defaultdict(list)
@@ -108,11 +107,11 @@ def _noisiest_samples(study: Study, count: int) -> list[int]:
     return sorted(sorted(range(count), key=lambda number: Powers(1, worst[number].noise).db)[:room])
 
 
-def _products(network: Network) -> int:
+def _products(graph: QuantGraph) -> int:
     """Roughly, the multiplications of one inference. Reading a weight costs about as much as 16 of them."""
     total = 0
-    for node in (node for node in network.nodes if node.op_type in LINEAR):
-        left, right, result = (network.types[name].shape for name in (*node.input[:2], node.output[0]))
+    for node in (node for node in graph.nodes if op_of(node).is_linear):
+        left, right, result = (graph.shape(name) for name in (*node.input[:2], node.output[0]))
         depth = math.prod(right[1:]) if node.op_type.startswith("Conv") else left[-1]
         total += math.prod(result) * depth + 16 * math.prod(right)
     return total

@@ -12,14 +12,15 @@ from htpflow.errors import InputError
 from htpflow.model.proto import read_model
 from htpflow.model.runtime import seeded_inputs
 from htpflow.model.tensors import Array
-from htpflow.quantization.formats.aimet import read_encodings
+from htpflow.quantization.evidence import STORED
 from htpflow.quantization.formats.qdq_import import load
+from htpflow.quantization.formats.stored import read_stored
 from htpflow.quantization.graph_io import IoEntry, to_native
 
 # The scale and zero point of each input or output that a QDQ model has as quantized integers.
 Grids = Mapping[str, Sequence[float]]
 
-_MODEL, _OVERRIDES = Path("model.onnx"), "quantization_overrides.json"
+_MODEL = Path("model.onnx")
 _DEVIATIONS_IN_RANGE = 8
 
 
@@ -52,7 +53,7 @@ def real(values: Array, grid: Sequence[float] | None) -> Array:
 
 
 def _grids(edges: Sequence[Input]) -> Grids:
-    _, encodings = load(_MODEL)
+    encodings = load(_MODEL).source_encodings
     stored = {
         each["name"]: replace(encodings[each["name"]], signed=np.dtype(each["dtype"]).kind == "i")
         for each in edges
@@ -64,7 +65,7 @@ def _grids(edges: Sequence[Input]) -> Grids:
 def _seeded() -> Sample:
     """A quantized input is normal around the middle of its range. Uniform ones saturate inner tensors."""
     arrays, random = seeded_inputs(read_model(_MODEL)), np.random.default_rng(0)
-    encodings = read_encodings(Path(_OVERRIDES), _OVERRIDES).encodings
+    encodings = read_stored(Path(STORED))
     for name, array in arrays.items():
         if array.dtype.kind == "f" and name in encodings and not encodings[name].is_float:
             low, high = encodings[name].span

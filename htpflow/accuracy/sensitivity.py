@@ -14,14 +14,11 @@ from htpflow.accuracy.simulator import Arrays, Encodings, InMemory, OnDisk, Simu
 from htpflow.data.samples import Input
 from htpflow.model.sqnr import BEST_DB, Powers, powers
 from htpflow.model.tensors import Array
-from htpflow.quantization.binding import fitted
 from htpflow.quantization.encoding import Encoding
-from htpflow.quantization.formats.aimet import read_encodings
-from htpflow.quantization.formats.qdq_import import load
-from htpflow.quantization.passes.graph_io import with_folded_clamps
-from htpflow.quantization.ties import find_leaders
+from htpflow.quantization.formats.qdq_import import load_encoded
+from htpflow.quantization.passes import restore_clamps
+from htpflow.quantization.ties import find_owners
 
-_OVERRIDES = "quantization_overrides.json"
 _SCRATCH = Path("scratch/weights")
 _MAX_THREADS = 4
 
@@ -41,16 +38,16 @@ class Study:
     def __init__(
         self, inputs: Sequence[Input], kv: Mapping[str, str], samples: Sequence[int], streamed: bool = False
     ) -> None:
-        network, self.source = load(Path("model.onnx"))
-        self.encodings = fitted(network, read_encodings(Path(_OVERRIDES), _OVERRIDES).encodings, _OVERRIDES)
-        self.network = with_folded_clamps(network, self.source, self.encodings, {})
-        leaders = find_leaders(self.network, kv)
-        self.simulator = Simulator(self.network, leaders, OnDisk(_SCRATCH) if streamed else InMemory())
-        self.groups = self._groups(leaders)
+        self.graph = load_encoded()
+        restore_clamps.run(self.graph)
+        self.source, self.encodings = self.graph.source_encodings, self.graph.encodings
+        owners = find_owners(self.graph, kv)
+        self.simulator = Simulator(self.graph, owners, OnDisk(_SCRATCH) if streamed else InMemory())
+        self.groups = self._groups(owners)
         self.samples = list(samples)
         self._inputs = inputs
         self._references: dict[int, Arrays] = {}
-        self.picks = find_picks(self.network.nodes, self.network.outputs)
+        self.picks = find_picks(self.graph.nodes, self.graph.outputs)
 
     def sample(self, number: int) -> Arrays:
         arrays = {}
@@ -83,7 +80,7 @@ class Study:
         return {name: self._error(name, reference, values) for name, values in results.items()}
 
     def _reference(self, sample: Arrays) -> Arrays:
-        kept = {*self.network.outputs, *(pick.scores for pick in self.picks.values())}
+        kept = {*self.graph.outputs, *(pick.scores for pick in self.picks.values())}
         return {name: values for name, values in self.simulator.trace(sample, self.source) if name in kept}
 
     def _error(self, name: str, reference: Arrays, values: Array) -> Powers:
@@ -101,14 +98,12 @@ class Study:
                     pooled[name] += found
         return min((found.db for found in pooled.values()), default=BEST_DB)
 
-    def _groups(self, leaders: Mapping[str, str]) -> dict[str, list[str]]:
+    def _groups(self, owners: Mapping[str, str]) -> dict[str, list[str]]:
         groups = defaultdict(list)
-        for name in dict.fromkeys(
-            name for node in self.network.nodes for name in (*node.input, *node.output)
-        ):
+        for name in dict.fromkeys(name for node in self.graph.nodes for name in (*node.input, *node.output)):
             if encoding := self.encodings.get(name):
-                leader = leaders.get(name, name)
-                groups[leader if self.encodings.get(leader) == encoding else name].append(name)
+                owner = owners.get(name, name)
+                groups[owner if self.encodings.get(owner) == encoding else name].append(name)
         return {
             name: group for name, group in groups.items() if self.source.get(name) != self.encodings[name]
         }

@@ -12,12 +12,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from htpflow.model.proto import pb
-from htpflow.model.runtime import open_session
-from htpflow.model.tensors import CODES, Array
+from htpflow.model.runtime import nodes_session
+from htpflow.model.tensors import Array
+from htpflow.operators.op import Tie
 from htpflow.quantization.encoding import Encoding
-from htpflow.quantization.graph import Network, rewired
+from htpflow.quantization.graph import QuantGraph, op_of, rewired
 from htpflow.quantization.op_rules import plan_step
-from htpflow.quantization.ops import LINEAR
 
 
 class RoundedWeights(Protocol):
@@ -72,29 +72,27 @@ def rounded(values: Array, encoding: Encoding) -> Array:
 
 
 class Simulator:
-    """`leaders` gives the tensors that are rounded in effect by another with the same encoding."""
+    """`owners` gives the tensors that are rounded in effect by another with the same encoding."""
 
-    def __init__(self, network: Network, leaders: Mapping[str, str], weights: RoundedWeights) -> None:
-        self.network = network
-        self._leaders = {
-            name: leader
-            for name, leader in leaders.items()
-            if name in network.producers and network.producers[name].op_type != "Resize"
+    def __init__(self, graph: QuantGraph, owners: Mapping[str, str], weights: RoundedWeights) -> None:
+        self.graph = graph
+        self._owners = {
+            name: owner
+            for name, owner in owners.items()
+            if name in graph.producers and op_of(graph.producers[name]).tie is not Tie.INTERPOLATES
         }
-        self._last_reader = {name: n for n, node in enumerate(network.nodes) for name in node.input}
+        self._last_reader = {name: n for n, node in enumerate(graph.nodes) for name in node.input}
         self._sessions: dict[tuple[object, ...], Any] = {}
         self._weights = weights
 
     def outputs(self, sample: Arrays, encodings: Encodings) -> dict[str, Array]:
-        return {
-            name: values for name, values in self.trace(sample, encodings) if name in self.network.outputs
-        }
+        return {name: values for name, values in self.trace(sample, encodings) if name in self.graph.outputs}
 
     def trace(self, sample: Arrays, encodings: Encodings) -> Iterator[tuple[str, Array]]:
         """Every input and computed tensor, in graph order."""
         live = {name: self._stored(name, values, encodings) for name, values in sample.items()}
         yield from live.items()
-        for number, node in enumerate(self.network.nodes):
+        for number, node in enumerate(self.graph.nodes):
             results = self._run(node, self._operands(node, live, encodings))
             for name in node.input:
                 if self._last_reader[name] == number:
@@ -104,12 +102,12 @@ class Simulator:
                 yield name, live[name]
 
     def constant(self, name: str) -> Array:
-        values = self.network.value(name)
-        return np.asarray(values, np.float32) if self.network.is_float(name) else values
+        values = self.graph.value(name)
+        return np.asarray(values, np.float32) if self.graph.is_float(name) else values
 
     def _stored(self, name: str, values: Array, encodings: Encodings) -> Array:
         encoding = encodings.get(name)
-        if encoding is None or (name in self._leaders and encodings.get(self._leaders[name]) == encoding):
+        if encoding is None or (name in self._owners and encodings.get(self._owners[name]) == encoding):
             return values
         return rounded(values, encoding)
 
@@ -119,8 +117,8 @@ class Simulator:
             for position, name in enumerate(node.input)
             if name
         }
-        if node.op_type in LINEAR and node.input[1] in live and (stored := encodings.get(node.input[1])):
-            read = plan_step(self.network, encodings, node).inputs[1]
+        if op_of(node).is_linear and node.input[1] in live and (stored := encodings.get(node.input[1])):
+            read = plan_step(self.graph, node, encodings).inputs[1]
             if read and read.bits < stored.bits:
                 operands["in1"] = rounded(operands["in1"], read)
         return operands
@@ -136,12 +134,9 @@ class Simulator:
         alike.ClearField("name")
         key = (alike.SerializeToString(), *(values.dtype for values in operands.values()))
         if key not in self._sessions:
-            source = self.network.model
-            model = pb.ModelProto(ir_version=source.ir_version, opset_import=source.opset_import)
-            model.graph.node.append(alike)
-            for name, values in operands.items():
-                model.graph.input.add(name=name).type.tensor_type.elem_type = CODES[values.dtype]
-            self._sessions[key] = open_session(model, extra_outputs=filter(None, alike.output))
+            self._sessions[key] = nodes_session(
+                self.graph.header, [alike], operands, filter(None, alike.output)
+            )
         results: list[Array] = self._sessions[key].run(None, operands)
         return results
 

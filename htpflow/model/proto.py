@@ -1,41 +1,16 @@
-"""ONNX's protobuf messages, without `import onnx`.
+"""Reads ONNX files, and the parts of their messages that ONNX's own helpers leave awkward."""
 
-That import is slow, and onnx_ir adds sympy. The stages that run after a changed override need only the
-messages, so their module is loaded alone. It is registered under its own name, and a later `import onnx`
-shares it.
-"""
-
-import importlib.util
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Any
 
+import onnx as pb
 from google.protobuf.message import DecodeError
+from onnx.helper import get_attribute_value
 
 from htpflow.errors import InputError
 
-
-def _messages() -> ModuleType:
-    name = "onnx.onnx_ml_pb2"
-    if name not in sys.modules:
-        package = importlib.util.find_spec("onnx")
-        assert package and package.origin
-        spec = importlib.util.spec_from_file_location(name, Path(package.origin).with_name("onnx_ml_pb2.py"))
-        assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        sys.modules[name] = module
-    return sys.modules[name]
-
-
-if TYPE_CHECKING:
-    from onnx import onnx_ml_pb2 as pb
-else:
-    pb = _messages()
-
-__all__ = ["all_tensors", "external_location", "pb", "read_model"]
+__all__ = ["all_tensors", "attributes", "external_location", "pb", "read_model"]
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -76,3 +51,8 @@ def external_location(tensor: pb.TensorProto) -> str | None:
     if tensor.data_location != pb.TensorProto.EXTERNAL:
         return None
     return next((entry.value for entry in tensor.external_data if entry.key == "location"), None)
+
+
+def attributes(node: pb.NodeProto) -> dict[str, Any]:
+    """By name, with text as str."""
+    return {each.name: each.s.decode() if each.s else get_attribute_value(each) for each in node.attribute}

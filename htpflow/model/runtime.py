@@ -1,14 +1,14 @@
-"""Running a model on the CPU, as written. Like `proto`, this does without `import onnx`."""
+"""Runs a model on the CPU as it is written, and makes up inputs for one."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from htpflow.model.proto import all_tensors, external_location, pb
-from htpflow.model.tensors import DTYPES, Array
+from htpflow.model.tensors import CODES, DTYPES, Array
 from htpflow.model.topology import fed_inputs, shape_of
 
 # Gather's table may be as small as BERT's two token types.
@@ -46,6 +46,17 @@ def open_session(
     return ort.InferenceSession(
         copy.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
+
+
+def nodes_session(
+    header: pb.ModelProto, nodes: Iterable[pb.NodeProto], feeds: Mapping[str, Array], outputs: Iterable[str]
+) -> Any:
+    """A session of these nodes alone, in the opsets of `header`, for inputs of the types of `feeds`."""
+    model = pb.ModelProto(ir_version=header.ir_version, opset_import=header.opset_import)
+    model.graph.node.extend(nodes)
+    for name, values in feeds.items():
+        model.graph.input.add(name=name).type.tensor_type.elem_type = CODES[values.dtype]
+    return open_session(model, extra_outputs=outputs)
 
 
 def _resolve_links(model: pb.ModelProto, folder: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""Slices a prepared model into parts that run in turn. Like `proto`, this does without `import onnx`.
+"""Slices a prepared model into parts that run in turn.
 
 A plan is a list of parts, each a list of node indices. A node that computes from weights alone, such as a
 weight's DequantizeLinear, is in no part's list: every part that needs it gets a copy.

@@ -1,11 +1,13 @@
-"""Weights as numpy arrays, and models as files. Like `proto`, this does without `import onnx`."""
+"""Weights as numpy arrays, and models as files."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import helper, numpy_helper
 
 from htpflow.errors import InputError
 from htpflow.model.proto import all_tensors, pb
@@ -30,6 +32,11 @@ MIN_EXTERNAL_BYTES = 1024
 _ALIGNMENT = 64
 
 
+def dtype_name(code: int) -> str:
+    """numpy's name for an element type."""
+    return helper.tensor_dtype_to_np_dtype(code).name if code else ""
+
+
 def to_array(tensor: pb.TensorProto, folder: Path = Path()) -> Array:
     """A read-only array. External bytes are mapped from `folder`. 4-bit values come as 8-bit ones."""
     shape = tuple(tensor.dims)
@@ -40,29 +47,14 @@ def to_array(tensor: pb.TensorProto, folder: Path = Path()) -> Array:
         packed = np.frombuffer(data, np.int8 if tensor.data_type == _T.INT4 else np.uint8)
         return np.stack([packed << 4 >> 4, packed >> 4], axis=-1).ravel()[: math.prod(shape)].reshape(shape)
 
-    from onnx import numpy_helper  # Typed fields and rare types are worth the slow import.
-
     inline = _T(data_type=tensor.data_type, dims=shape, raw_data=bytes(data)) if len(data) else tensor
     array = numpy_helper.to_array(inline)
     widened = {_T.INT4: "int8", _T.UINT4: "uint8"}.get(tensor.data_type)  # type: ignore[call-overload]
     return array.astype(widened) if widened else array
 
 
-def from_array(name: str, array: Array, *, four_bit: bool = False) -> pb.TensorProto:
-    """With `four_bit`, int8 or uint8 values are packed two to a byte."""
-    tensor, data = without_data(name, array, four_bit=four_bit)
-    tensor.raw_data = data.tobytes()
-    return tensor
-
-
-def without_data(name: str, array: Array, *, four_bit: bool = False) -> tuple[pb.TensorProto, Array]:
-    """`from_array`, with the raw data beside the tensor."""
-    if not four_bit:
-        return _T(name=name, data_type=CODES[array.dtype], dims=array.shape), np.ascontiguousarray(array)
-    nibbles = np.pad(array.ravel().view(np.uint8), (0, array.size % 2))
-    packed = (nibbles[0::2] & 0x0F) | (nibbles[1::2] << 4)
-    code = _T.INT4 if array.dtype == np.int8 else _T.UINT4
-    return _T(name=name, data_type=code, dims=array.shape), packed
+def from_array(name: str, array: Array) -> pb.TensorProto:
+    return _T(name=name, data_type=CODES[array.dtype], dims=array.shape, raw_data=array.tobytes())
 
 
 def raw_bytes(tensor: pb.TensorProto, folder: Path = Path()) -> bytes | memoryview:
@@ -79,20 +71,29 @@ def raw_bytes(tensor: pb.TensorProto, folder: Path = Path()) -> bytes | memoryvi
     return np.memmap(str(path), np.uint8, "r", offset, (length,)).data if length else b""
 
 
-def write_model(model: pb.ModelProto, path: Path, folder: Path = Path()) -> None:
+def write_model(
+    model: pb.ModelProto, path: Path, folder: Path = Path(), weights: Mapping[str, Array] | None = None
+) -> None:
     """Write `path`, and `<path>.data` for a large model. `folder` holds its present external weights.
 
-    The bytes depend on the weights alone, not on where they were kept. `model` then refers to the new files.
+    `weights` has the raw data of tensors that hold none yet. The bytes depend on the weights alone, not on
+    where they were kept. `model` then refers to the new files.
     """
-    tensors = [(tensor, len(raw_bytes(tensor, folder))) for tensor in all_tensors(model.graph)]
+
+    def data(tensor: pb.TensorProto) -> bytes | memoryview:
+        if weights and tensor.name in weights:
+            return np.ascontiguousarray(weights[tensor.name]).reshape(-1).view(np.uint8).data
+        return raw_bytes(tensor, folder)
+
+    tensors = [(tensor, len(data(tensor))) for tensor in all_tensors(model.graph)]
     large = sum(size for _, size in tensors) > MAX_INLINE_BYTES
     data_path = path.with_name(f"{path.name}.data")
     for tensor, size in tensors:
         if large and size >= MIN_EXTERNAL_BYTES:
-            append_external(tensor, raw_bytes(tensor, folder), data_path, data_path.name)
+            append_external(tensor, data(tensor), data_path, data_path.name)
         else:
-            if tensor.data_location == _T.EXTERNAL:
-                tensor.raw_data = bytes(raw_bytes(tensor, folder))
+            if size and not tensor.HasField("raw_data"):
+                tensor.raw_data = bytes(data(tensor))
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     path.write_bytes(model.SerializeToString(deterministic=True))

@@ -5,28 +5,29 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from htpflow.quantization.binding import fitted
+from htpflow.operators.op import Role
+from htpflow.quantization.binding import bind
 from htpflow.quantization.calibration.ranges import Range, union
 from htpflow.quantization.encoding import FLOAT, Encoding, Span, covering, covering_weight
-from htpflow.quantization.graph import Network
+from htpflow.quantization.graph import QuantGraph, op_of
 from htpflow.quantization.lpbq import raised_to_grid
 from htpflow.quantization.op_rules import (
     BIAS_ROOM,
-    FIXED_OUTPUTS,
     bias_steps,
-    fit_for_log,
+    bitwidth,
+    channel_axis,
+    coarser_than,
+    fixed_output,
     plan_step,
-    width,
-    written_by_logs,
+    takes_blocks,
 )
-from htpflow.quantization.ops import RMS_NORMS, Role, channel_axis, takes_blocks
-from htpflow.quantization.overrides import Rule, RuleError, stated_encoding
-from htpflow.quantization.ties import find_leaders, with_implied
+from htpflow.quantization.overrides import Override, OverrideError, stated_encoding
+from htpflow.quantization.ties import failing_steps, find_owners, with_implied
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What holds for tensors that no file and no override speaks of.
+    """What holds for tensors that no file and no override covers.
 
     Attributes:
         activation_bits: None for float.
@@ -47,33 +48,33 @@ class Policy:
 
 
 def assign(
-    network: Network, given: Mapping[str, Encoding], rules: Mapping[str, Rule], policy: Policy
+    graph: QuantGraph, given: Mapping[str, Encoding], rules: Mapping[str, Override], policy: Policy
 ) -> dict[str, Encoding]:
     """An encoding for every tensor that can have one. Those left out are gaps."""
-    return _Assigner(network, given, rules, policy).run()
+    return _Assigner(graph, given, rules, policy).run()
 
 
 class _Assigner:
     def __init__(
-        self, network: Network, given: Mapping[str, Encoding], rules: Mapping[str, Rule], policy: Policy
+        self, graph: QuantGraph, given: Mapping[str, Encoding], rules: Mapping[str, Override], policy: Policy
     ) -> None:
-        self.network, self.policy = network, policy
-        self.known = with_implied(network, given, policy.kv)
-        self.leaders = find_leaders(network, policy.kv)
-        self.logarithms = written_by_logs(network, self.leaders)
+        self.graph, self.policy = graph, policy
+        self.known = with_implied(graph, given, policy.kv)
+        self.owners = find_owners(graph, policy.kv)
+        self.failing_steps = failing_steps(graph, self.owners)
         self.rules = self._shared(rules)
         self.ranges = dict(policy.ranges)
         for past in policy.kv:
-            if past in self.ranges and (leader := self.leaders.get(past)) in self.ranges:
-                self.ranges[leader] = union(self.ranges[leader], self.ranges[past])
+            if past in self.ranges and (owner := self.owners.get(past)) in self.ranges:
+                self.ranges[owner] = union(self.ranges[owner], self.ranges[past])
         self.result: dict[str, Encoding] = {}
 
     def run(self) -> dict[str, Encoding]:
-        for name in self.network.activations:
+        for name in self.graph.activations:
             self._set(name, self._operand(name, self.policy.activation_bits))
-        for name in self.network.parameters:
+        for name in self.graph.parameters:
             self._set(name, self._parameter(name))
-        for name in self.network.parameters:
+        for name in self.graph.parameters:
             self._make_room_for_bias(name)
         return self.result
 
@@ -81,21 +82,21 @@ class _Assigner:
         if encoding:
             self.result[name] = encoding
 
-    def _shared(self, rules: Mapping[str, Rule]) -> dict[str, Rule]:
-        """A leader's rule holds for its followers. A follower's 16 bits need its leader's."""
+    def _shared(self, rules: Mapping[str, Override]) -> dict[str, Override]:
+        """An override of a tensor holds for those that share its encoding. None of those can be wider."""
         shared = dict(rules)
-        followers = {
-            name: leader
-            for name, leader in self.leaders.items()
-            if self.known.get(name) == self.known.get(leader) and not self.network.is_weight(leader)
+        sharers = {
+            name: owner
+            for name, owner in self.owners.items()
+            if self.known.get(name) == self.known.get(owner) and not self.graph.is_weight(owner)
         }
-        for name, leader in followers.items():
+        for name, owner in sharers.items():
             rule = rules.get(name, {})
             if name in self.policy.kv and rule:
-                shared.setdefault(leader, rule)
+                shared.setdefault(owner, rule)
             elif rule.get("bits") == 16:
-                shared.setdefault(leader, {"bits": 16, "key": rule["key"]})
-        return {name: shared[leader] for name, leader in followers.items() if leader in shared} | shared
+                shared.setdefault(owner, {"bits": 16, "key": rule["key"]})
+        return {name: shared[owner] for name, owner in sharers.items() if owner in shared} | shared
 
     def _operand(self, name: str, default_bits: int | None) -> Encoding | None:
         """Per tensor and unsigned: an activation, or a constant that is used like one."""
@@ -105,7 +106,7 @@ class _Assigner:
         known = None if known is FLOAT else known
         bits = rule.get("bits") or (known.bits if known else default_bits or 8)
         if bits == 4 and "bits" in rule:
-            raise RuleError(
+            raise OverrideError(
                 rule["key"],
                 f"the override {rule['key']!r} gives {name!r} 4 bits, which only the weight of a Conv, Gemm "
                 "or MatMul can have. Use 8 or 16, or name only weights.",
@@ -118,26 +119,25 @@ class _Assigner:
         if known and name not in self.policy.stale:
             if symmetric == known.symmetric and bits == known.bits:
                 return known
-            if name not in self.network.constants:
+            if name not in self.graph.constants:
                 return covering(*known.span, bits, symmetric=symmetric)
-        source = self.leaders.get(name, name)
-        producer = self.network.producers.get(source)
-        if producer and producer.op_type in FIXED_OUTPUTS and bits == 16 and not symmetric:
-            return FIXED_OUTPUTS[producer.op_type]
+        source = self.owners.get(name, name)
+        producer = self.graph.producers.get(source)
+        if producer and bits == 16 and not symmetric and (fixed := fixed_output(op_of(producer))):
+            return fixed
         if not (span := self._span(source, bits)):
             return None
-        encoding = covering(*span, bits, symmetric=symmetric)
-        return fit_for_log(encoding) if source in self.logarithms else encoding
+        return coarser_than(covering(*span, bits, symmetric=symmetric), self.failing_steps.get(source))
 
     def _span(self, name: str, bits: int) -> Span | None:
         if name in self.ranges:
             return self.ranges[name].span(bits)
-        return self.network.value_span(name) if name in self.network.constants else None
+        return self.graph.value_span(name) if name in self.graph.constants else None
 
     def _parameter(self, name: str) -> Encoding | None:
-        use, rule, known = self.network.parameters[name], self.rules.get(name, {}), self.known.get(name)
-        widths = [width(node, self.result) for node, _ in self.network.uses[name]]
-        bits = max(filter(None, widths), default=None)
+        use, rule, known = self.graph.parameters[name], self.rules.get(name, {}), self.known.get(name)
+        readers = (bitwidth(each.node, self.result) for each in self.graph.uses[name])
+        bits = max(filter(None, readers), default=None)
         derives = (
             name not in self.policy.left_float if use.role is Role.OPERAND else self.policy.derives_weights
         )
@@ -145,7 +145,7 @@ class _Assigner:
             return None
         if use.role is Role.WEIGHT:
             return FLOAT if _stays_float(rule, known, bits) else self._weight(name)
-        if use.role is Role.GAIN and bits and use.node.op_type not in RMS_NORMS:
+        if use.role is Role.GAIN and bits and not op_of(use.node).wide_gain:
             bits = 8  # These norms take a 16-bit weight only from v73.
         return self._operand(name, bits)
 
@@ -160,7 +160,7 @@ class _Assigner:
             return covering(rule["range"][0], rule["range"][1], bits, symmetric=symmetric)
         if known and (bits, symmetric) == (known.bits, known.symmetric) and name not in policy.stale:
             return known
-        node, values = self.network.parameters[name].node, self.network.value(name)
+        node, values = self.graph.parameters[name].node, self.graph.value(name)
         # The HTP has zero points only for weights with a single scale.
         per_channel = symmetric and policy.granularity != "per_tensor"
         block_size = known.block_size if known else policy.block_size
@@ -172,7 +172,7 @@ class _Assigner:
 
     def _stated(self, name: str, bits: int, symmetric: bool) -> Encoding:
         stated = stated_encoding(name, self.rules[name], bits, symmetric)
-        return fitted(self.network, {name: stated}, "encodings.overrides")[name]
+        return bind(self.graph, {name: stated}, "encodings.overrides")[name]
 
     def _make_room_for_bias(self, name: str) -> None:
         """A nearly dead channel's scale is so fine that its bias overflows. Coarsen it, if we chose it."""
@@ -181,10 +181,10 @@ class _Assigner:
             return
         if self.result[name] is self.known.get(name):
             return
-        for node, position in self.network.uses[name]:
-            if position == 1 and (step := plan_step(self.network, self.result, node)).bias_scale is not None:
+        for node, position, _ in self.graph.uses[name]:
+            if position == 1 and (step := plan_step(self.graph, node, self.result)).bias_scale is not None:
                 encoding = self.result[name]
-                excess = np.abs(bias_steps(self.network, step)) / BIAS_ROOM
+                excess = np.abs(bias_steps(self.graph, step)) / BIAS_ROOM
                 if excess.max(initial=0) > 1 and step.inputs[1] in (encoding, replace(encoding, signed=True)):
                     channels = 1 if encoding.per_tensor else len(encoding.scale)
                     factor = np.maximum(excess.reshape(-1, channels).max(axis=0), 1)
@@ -192,7 +192,7 @@ class _Assigner:
                     self.result[name] = replace(encoding, scale=scale)
 
 
-def _stays_float(rule: Rule, known: Encoding | None, default_bits: int | None) -> bool:
+def _stays_float(rule: Override, known: Encoding | None, default_bits: int | None) -> bool:
     if rule:
         return bool(rule.get("float"))
     return known is FLOAT if known else default_bits is None

@@ -24,6 +24,7 @@ class Encoding:
         symmetric: Whether it was declared so. That changes no value, and no comparison.
         axis: The channel axis. Blocks run along the other one of the first two axes.
         signed: Whether q is stored less half its range. The node that reads it decides that, never a file.
+        rounding_scale: The scales that choose q, where `scale` was moved after a file had settled q.
     """
 
     bits: int
@@ -33,6 +34,7 @@ class Encoding:
     axis: int | None = None
     block_size: int | None = None
     signed: bool = False
+    rounding_scale: Array | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Encoding) and self._identity == other._identity
@@ -75,6 +77,12 @@ class Encoding:
         scale = self.scale.astype(np.float64)
         return float((scale * self.offset).min()), float((scale * (self.offset + self.steps)).max())
 
+    @property
+    def as_rounded(self) -> "Encoding":
+        """The encoding that chooses the integers."""
+        scale = self.rounding_scale
+        return self if scale is None else replace(self, scale=scale, rounding_scale=None)
+
     def widened(self, bits: int) -> "Encoding":
         """The same span in more bits. Every old step lies on a new one, so nothing is lost."""
         if bits <= self.bits:
@@ -83,7 +91,7 @@ class Encoding:
         return affine(bits, self.scale / np.float32(factor), self.offset * factor)
 
     def quantize(self, values: Array) -> Array:
-        grouped, scale, zero_point = self._aligned(values)
+        grouped, scale, zero_point = self.as_rounded._aligned(values)
         lowest = centre(self.bits) if self.signed else 0
         result = np.empty(grouped.shape, self.dtype)
         # A few rows at a time stay in the CPU's cache, and a large weight is never copied whole.

@@ -2,6 +2,9 @@
 
 from typing import NotRequired, TypedDict
 
+# The encodings as users and converters read them, and as they pass between stages.
+OVERRIDES, STORED = "quantization_overrides.json", "encodings.npz"
+
 
 class Tensor(TypedDict):
     """A graph's input or output. `dtype` is numpy's name. A real value is (stored + offset) * scale.

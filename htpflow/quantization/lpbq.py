@@ -1,5 +1,6 @@
-"""The LPBQ grid: each block's scale is its channel's scale times a whole number from 1 to 16.
+"""The grid of low-power block quantization (LPBQ).
 
+Each block's scale is its channel's scale times a whole number from 1 to 16.
 The HTP's integer kernels run only block scales that lie on it. A DLC with others crashes the compiler.
 """
 
@@ -45,7 +46,7 @@ def moved_to_grid(encoding: Encoding) -> Encoding:
         candidate = _scales((whole * wanted).sum(axis=1) / (whole * whole).sum(axis=1), whole)
         error = np.square(candidate - wanted).sum(axis=1)
         best, least = np.where((error < least)[:, None], candidate, best), np.minimum(error, least)
-    return replace(encoding, scale=best.astype(np.float32))
+    return replace(encoding, scale=best.astype(np.float32), rounding_scale=encoding.scale)
 
 
 def _scales(channel: Array, whole: Array) -> Array:

@@ -11,10 +11,10 @@ from htpflow.errors import InputError, did_you_mean
 from htpflow.quantization.encoding import Encoding
 from htpflow.quantization.formats.aimet import with_offset
 
-Rule = Mapping[str, Any]
+Override = Mapping[str, Any]
 
 
-class RuleError(InputError):
+class OverrideError(InputError):
     """An override that cannot be applied. `key` finds its line in the spec."""
 
     def __init__(self, key: str, message: str) -> None:
@@ -22,8 +22,8 @@ class RuleError(InputError):
         self.key = key
 
 
-def match_rules(
-    overrides: Mapping[str, Rule], names: Collection[str], reasons: Mapping[str, str]
+def match_overrides(
+    overrides: Mapping[str, Override], names: Collection[str], reasons: Mapping[str, str]
 ) -> dict[str, dict[str, Any]]:
     """The rule for each of `names` that has one, with the override that gave it under "key".
 
@@ -35,19 +35,19 @@ def match_rules(
         matches = list(filter(re.compile(fnmatch.translate(key)).match, names))
         if not matches:
             why = f" {reasons[key]}" if key in reasons else did_you_mean(key, names)
-            raise RuleError(key, f"the override {key!r} matches no tensor that takes an encoding.{why}")
+            raise OverrideError(key, f"the override {key!r} matches no tensor that takes an encoding.{why}")
         for name in matches:
             if name not in exact:
                 rules[name] = _merged(name, rules.get(name, {}), {**overrides[key], "key": key})
     return rules | exact
 
 
-def _merged(name: str, first: Rule, second: Rule) -> dict[str, Any]:
+def _merged(name: str, first: Override, second: Override) -> dict[str, Any]:
     clash = [key for key in first.keys() & second.keys() if key != "key" and first[key] != second[key]]
     if first and bool(first.get("float")) != bool(second.get("float")):
         clash.append("float")
     if clash:
-        raise RuleError(
+        raise OverrideError(
             second["key"],
             f"the overrides {first['key']!r} and {second['key']!r} both match {name!r} and disagree on "
             f"{min(clash)}. Narrow one of them, or add an override for that exact name.",
@@ -55,11 +55,11 @@ def _merged(name: str, first: Rule, second: Rule) -> dict[str, Any]:
     return {**first, **second}
 
 
-def stated_encoding(name: str, rule: Rule, bits: int, symmetric: bool) -> Encoding:
+def stated_encoding(name: str, rule: Override, bits: int, symmetric: bool) -> Encoding:
     """The encoding of a rule that gives its scale."""
     offset = np.asarray(rule.get("offset", 0), np.float64)
     symmetric = rule.get("symmetric", symmetric and bool(np.isin(np.abs(offset), (0, 1 << bits - 1)).all()))
     try:
         return with_offset(bits, np.asarray(rule["scale"], np.float64), offset, symmetric=symmetric)
     except ValueError as error:
-        raise RuleError(rule["key"], f"the override for {name!r}: {error}") from None
+        raise OverrideError(rule["key"], f"the override for {name!r}: {error}") from None

@@ -1,7 +1,6 @@
 """The split stage's Actions. Model and encodings are sliced apart, so an override copies no weight."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,20 @@ from htpflow.errors import InputError, SpecError
 from htpflow.model.proto import pb, read_model
 from htpflow.model.split import Plan, Splitter, write_parts
 from htpflow.model.tensors import DTYPES
-from htpflow.quantization.formats.aimet import ACTIVATIONS, PARAMETERS
-from htpflow.quantization.formats.qdq_import import lifted_names, load
-from htpflow.quantization.graph import Network
-from htpflow.text import listing, write_json
+from htpflow.quantization.encoding import Encoding
+from htpflow.quantization.evidence import STORED, Io, Part, Tensor
+from htpflow.quantization.findings import weight_bytes
+from htpflow.quantization.formats.overrides_file import write_encodings
+from htpflow.quantization.formats.qdq_import import imported_names, load
+from htpflow.quantization.formats.stored import read_stored
+from htpflow.quantization.graph import QuantGraph
+from htpflow.text import listing
 
 _MODEL = Path("model.onnx")
-_OVERRIDES = "quantization_overrides.json"
 # The part of each node, by its name. The first graph's is given to the others.
 _PLACES, _GIVEN_PLACES = Path("places.json"), Path("given_places.json")
 # What `slice_encodings` must know of each part.
 _CONTENTS = Path("contents.json")
-
-Json = Mapping[str, Any]
 
 
 def slice_model(parts: Sequence[str], at: Sequence[Sequence[str]], where: str) -> dict[str, Any]:
@@ -42,36 +42,24 @@ def slice_model(parts: Sequence[str], at: Sequence[Sequence[str]], where: str) -
 
     paths = [part / _MODEL for part in map(Path, parts)]
     write_parts(models, paths)
-    names = lifted_names(_MODEL)
+    names = imported_names(_MODEL)
     _CONTENTS.write_text(json.dumps({path.parent.name: _contents(path, names) for path in paths}))
     places = _places(model, plan)
     _PLACES.write_text(json.dumps(places))
     return {"moved": [node for node, part in places.items() if given.get(node, part) != part]}
 
 
-def slice_encodings() -> dict[str, Any]:
-    """Writes <part>/quantization_overrides.json, in the part's own order and with nothing of other parts."""
-    whole = json.loads(Path(_OVERRIDES).read_bytes())
-    entries = {entry["name"]: entry for section in (ACTIVATIONS, PARAMETERS) for entry in whole[section]}
-    parts = {}
+def slice_encodings() -> dict[str, Part]:
+    """Writes each part's encodings in its folder, in the part's own order and with nothing of other parts."""
+    whole, parts = read_stored(Path(STORED)), {}
     for part, contents in json.loads(_CONTENTS.read_bytes()).items():
-        own = {
-            name: entries[source] | {"name": name}
-            for name, source in contents["names"].items()
-            if source in entries
-        }
-        sizes = contents["elements"]
-        sections = {
-            ACTIVATIONS: [entry for name, entry in own.items() if name not in sizes],
-            PARAMETERS: [entry for name, entry in own.items() if name in sizes],
-        }
+        own = {name: whole[source] for name, source in contents["names"].items() if source in whole}
         Path(part).mkdir()
-        write_json(Path(part, _OVERRIDES), {"version": whole["version"], **sections})
-        parts[part] = {
-            "io": {end: [_encoded(port, own) for port in ports] for end, ports in contents["io"].items()},
-            "weight_bytes": sum(_bits(own[name]) * sizes[name] for name in sizes if name in own) // 8,
-        }
-    return {"parts": parts}
+        write_encodings(Path(part), own, contents["shapes"])
+        inputs, outputs = ([_encoded(each, own) for each in contents[end]] for end in ("inputs", "outputs"))
+        io = Io(inputs=inputs, outputs=outputs)
+        parts[part] = Part(io=io, weight_bytes=weight_bytes(contents["shapes"], own))
+    return parts
 
 
 def _require_outputs(model: pb.ModelProto, parts: Sequence[pb.ModelProto]) -> None:
@@ -86,32 +74,26 @@ def _places(model: pb.ModelProto, plan: Plan) -> dict[str, int]:
 
 def _contents(path: Path, whole_names: Mapping[str, str]) -> dict[str, Any]:
     """A cut through a QDQ model exposes a Q or DQ node's tensor, which the whole knows by another name."""
-    network, _ = load(path)
-    renames = {own: whole_names.get(name, name) for name, own in lifted_names(path).items()}
+    graph = load(path)
+    renames = {own: whole_names.get(name, name) for name, own in imported_names(path).items()}
     return {
         "names": {
             name: renames.get(name) or whole_names.get(name, name)
-            for name in (*network.activations, *network.parameters)
+            for name in (*graph.activations, *graph.parameters)
         },
-        "elements": {name: math.prod(network.types[name].shape) for name in network.parameters},
-        "io": {
-            "inputs": [_port(network, name) for name in network.inputs],
-            "outputs": [_port(network, name) for name in network.outputs],
-        },
+        "shapes": {name: graph.shape(name) for name in graph.parameters},
+        "inputs": [_tensor(graph, name) for name in graph.inputs],
+        "outputs": [_tensor(graph, name) for name in graph.outputs],
     }
 
 
-def _port(network: Network, name: str) -> dict[str, Any]:
-    code, shape = network.types[name]
-    return {"name": name, "dtype": DTYPES[code].name, "shape": list(shape), "scale": None, "offset": None}
+def _tensor(graph: QuantGraph, name: str) -> Tensor:
+    code, shape = graph.types[name]
+    return Tensor(name=name, dtype=DTYPES[code].name, shape=list(shape), scale=None, offset=None)
 
 
-def _encoded(port: Json, entries: Mapping[str, Json]) -> Json:
-    entry = entries.get(port["name"])
-    if not entry or entry["dtype"] == "FLOAT":
-        return port
-    return {**port, "dtype": f"uint{entry['bw']}", "scale": entry["scale"][0], "offset": entry["offset"][0]}
-
-
-def _bits(entry: Json) -> int:
-    return int(entry.get("compressed_bw", entry["bw"]))
+def _encoded(tensor: Tensor, encodings: Mapping[str, Encoding]) -> Tensor:
+    encoding = encodings.get(tensor["name"])
+    if not encoding or encoding.is_float:
+        return tensor
+    return {**tensor, "dtype": encoding.dtype, "scale": float(encoding.scale), "offset": int(encoding.offset)}

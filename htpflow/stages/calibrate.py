@@ -9,13 +9,12 @@ from htpflow.engine.action import Action, named, total_size
 from htpflow.engine.digests import digest_json
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
+from htpflow.quantization.evidence import Calibrated, MaskConstant
 from htpflow.spec.pipeline import Data, Graph, Pipeline
 from htpflow.stages.inputs.data import data_causes, data_set
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
-
-Evidence = Mapping[str, Any]
 
 _ACTIVATION_BYTES = 350_000_000
 
@@ -26,13 +25,13 @@ def calibrates(pipeline: Pipeline, graph: Graph) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Calibrate(Stage):
+class Calibrate(Stage[Calibrated]):
     stage: ClassVar[str] = "calibrate"
 
     def needs(self) -> Iterable[Task]:
         return [Model(self.pipeline, graph=self.graph)]
 
-    def make(self, job: Job) -> Made:
+    def make(self, job: Job) -> Made[Calibrated]:
         model = named("model.onnx", job.made(Model(self.pipeline, graph=self.graph)).files)
         data = data_set(job, self.pipeline, self._data)
         record = job.run(
@@ -48,10 +47,10 @@ class Calibrate(Stage):
         )
         return Made(record.files, record.evidence)
 
-    def check(self, made: Made) -> Iterator[Check]:
+    def check(self, made: Made[Calibrated]) -> Iterator[Check]:
         yield _data_fits(made.evidence)
         yield _finite(made.evidence)
-        yield from _sentinels(made.evidence["sentinels"])
+        yield from _masks(made.evidence["masks"])
 
     def causes(self, job: Job) -> Causes:
         return {
@@ -59,7 +58,7 @@ class Calibrate(Stage):
             **{f"encodings.{key}": Cause(value) for key, value in self._method.items()},
         }
 
-    def figure(self, made: Made) -> str:
+    def figure(self, made: Made[Calibrated]) -> str:
         return counted(made.evidence["samples"], "sample")
 
     @property
@@ -76,7 +75,7 @@ class Calibrate(Stage):
         }
 
 
-def _data_fits(evidence: Evidence) -> Check:
+def _data_fits(evidence: Calibrated) -> Check:
     """Data of the wrong name, shape or type never gets this far."""
     flat = evidence["constant_inputs"]
     if flat and len(flat) == evidence["inputs"]:
@@ -92,7 +91,7 @@ def _data_fits(evidence: Evidence) -> Check:
     )
 
 
-def _finite(evidence: Evidence) -> Check:
+def _finite(evidence: Calibrated) -> Check:
     if names := evidence["not_finite"]:
         message = (
             f"Infinity or NaN in {listing(names)}, which no encoding can hold. Mend the data, or the model "
@@ -102,13 +101,13 @@ def _finite(evidence: Evidence) -> Check:
     return passed("finite-ranges", f"{counted(evidence['tensors'], 'range')}, all finite.")
 
 
-def _sentinels(sentinels: Evidence) -> Iterator[Check]:
-    for name, found in sentinels.items():
+def _masks(masks: Mapping[str, MaskConstant]) -> Iterator[Check]:
+    for name, found in masks.items():
         message = (
             f"{name} stretches the range of {listing(found['tensors'])} to {found['value']}, which leaves "
             "few or no steps for real values. Mask with about -100 instead, or override those tensors with "
             "range: [-100, max]."
         )
         yield warned("mask-constant", message, [name, *found["tensors"]])
-    if not sentinels:
-        yield passed("mask-constant", "No range is ruled by a mask's constant.")
+    if not masks:
+        yield passed("mask-constant", "No range is set by a mask's constant.")

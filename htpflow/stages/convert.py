@@ -2,80 +2,89 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 from htpflow.checks import Check, failed, passed, warned
 from htpflow.engine.action import Action, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
-from htpflow.stages.encodings import OVERRIDES
+from htpflow.passes import select, switched
+from htpflow.quantization.evidence import OVERRIDES, STORED, Conversion, Converted, Exported
+from htpflow.stages.checks.passes import passes_applied, passes_keep_function
+from htpflow.stages.encodings import Encodings
 from htpflow.stages.split import part_files, part_needs
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.names import graph_name
 
-Evidence = Mapping[str, Any]
-
 
 @dataclass(frozen=True, eq=False)
-class Convert(Stage):
+class Convert(Stage[Converted]):
     stage: ClassVar[str] = "convert"
 
     def needs(self) -> Iterable[Task]:
         return part_needs(self.pipeline, self.graph)
 
-    def make(self, job: Job) -> Made:
-        files = part_files(job, self.pipeline, self.graph, self.part)
-        model, overrides = named("model.onnx", files), files[OVERRIDES]
+    def make(self, job: Job) -> Made[Converted]:
+        pipeline, toolchain = self.pipeline, toolchain_for(self.pipeline)
+        files = part_files(job, pipeline, self.graph, self.part)
+        model = named("model.onnx", files)
+        asked = {
+            "channels_last_io": pipeline.io.layout == "channel_last",
+            "float_io": pipeline.io.dtype == "float",
+        }
+        needed = {*toolchain.workarounds, *filter(asked.__getitem__, asked)}
         record = job.run(
             Action(
                 "htpflow.quantization.convert:convert",
-                inputs={**model, OVERRIDES: overrides},
+                inputs={**model, STORED: files[STORED]},
                 params={
-                    "layout": self.pipeline.io.layout,
-                    "dtype": self.pipeline.io.dtype,
-                    "embedded": self.pipeline.toolchain == "embedded",
+                    "passes": select("htp", pipeline.model.rewrites, pipeline.where("model.rewrites"), needed)
                 },
-                tools=versions("numpy", "protobuf"),
+                tools=versions("numpy", "onnx", "onnxruntime", "protobuf"),
                 memory_bytes=2 * total_size(model),
             )
         )
+        exported: Exported = record.evidence
         qdq = named("model_encoded.onnx", record.files)
-        converted = toolchain_for(self.pipeline).convert(
-            job, model, overrides, qdq, record.evidence["io"], graph_name(self.graph)
+        converted = toolchain.convert(
+            job, model, files[OVERRIDES], qdq, exported["io"], graph_name(self.graph)
         )
+        moved = job.made(Encodings(pipeline)).evidence["moved_to_grid"]
         return Made(
             {**converted.files, "io.json": record.files["io.json"]},
-            {**record.evidence, **converted.evidence},
+            cast(Converted, {**exported, "moved_to_grid": moved, **converted.evidence}),
             {**converted.kept, **under("oracle", qdq)},
         )
 
-    def check(self, made: Made) -> Iterator[Check]:
+    def check(self, made: Made[Converted]) -> Iterator[Check]:
         evidence = made.evidence
         yield _applied(evidence)
         yield _no_fallback(evidence, self.pipeline.gates.allow_float)
         yield _conversions(evidence["conversions"])
         yield _narrowing(evidence["narrowed"])
+        yield passes_applied(evidence["passes"])
+        yield passes_keep_function(evidence["pass_checks"])
         if evidence["blockwise"]:
             yield _block_grid(evidence["moved_to_grid"])
 
     def causes(self, job: Job) -> Causes:
-        io = self.pipeline.io
+        io, switches = self.pipeline.io, switched("htp", self.pipeline.model.rewrites)
         return {
+            **{f"model.rewrites: {name}": Cause(switch) for name, switch in switches.items()},
             "io.layout": Cause(io.layout),
             "io.dtype": Cause(io.dtype),
             "toolchain": Cause(self.pipeline.toolchain),
         }
 
-    def figure(self, made: Made) -> str:
+    def figure(self, made: Made[Converted]) -> str:
         io = made.evidence["io"]
-        return " -> ".join(
-            "/".join(dict.fromkeys(each["dtype"] for each in io[end])) for end in ("inputs", "outputs")
-        )
+        ends = (io["inputs"], io["outputs"])
+        return " -> ".join("/".join(dict.fromkeys(each["dtype"] for each in end)) for end in ends)
 
 
-def _applied(evidence: Evidence) -> Check:
+def _applied(evidence: Converted) -> Check:
     if ignored := evidence["ignored_encodings"]:
         message = (
             f"The converter ignored the encodings of {listing(ignored)}, so they have no effect. "
@@ -85,7 +94,7 @@ def _applied(evidence: Evidence) -> Check:
     return passed("encodings-applied", f"Applied {counted(evidence['applied'], 'encoding')}.")
 
 
-def _no_fallback(evidence: Evidence, allowed: Iterable[str]) -> Check:
+def _no_fallback(evidence: Converted, allowed: Iterable[str]) -> Check:
     excused = {*allowed, *evidence["float_nodes"]}
     if fallen := [node for node in evidence["float_fallback"] if node not in excused]:
         gaps = [name for node in fallen for name in evidence["unencoded"].get(node, ())]
@@ -97,13 +106,13 @@ def _no_fallback(evidence: Evidence, allowed: Iterable[str]) -> Check:
     return passed("converter-fallback", "The converter moved no op to float.")
 
 
-def _conversions(conversions: list[list[Any]]) -> Check:
+def _conversions(rows: list[Conversion]) -> Check:
     def form(bits: int | None) -> str:
         return f"{bits} bits" if bits else "float"
 
-    rows = [dict(zip(("tensor", "node", "from_bits", "to_bits"), row, strict=True)) for row in conversions]
     shown = listing(
-        f"{name} from {form(old)} to {form(new)} at {node}" for name, node, old, new in conversions
+        f"{row['tensor']} from {form(row['from_bits'])} to {form(row['to_bits'])} at {row['node']}"
+        for row in rows
     )
     message = f"Inserted {counted(len(rows), 'conversion')}: {shown}." if rows else "No conversion is needed."
     return passed("conversions", message, dict.fromkeys(row["tensor"] for row in rows), conversions=rows)

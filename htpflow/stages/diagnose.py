@@ -10,7 +10,7 @@ from htpflow.engine.identity import versions
 from htpflow.engine.task import Job, Made
 from htpflow.spec.pipeline import Graph, Pipeline
 from htpflow.stages.convert import Convert
-from htpflow.stages.encodings import OVERRIDES, Encodings
+from htpflow.stages.encodings import Encodings
 from htpflow.stages.inputs.verify_samples import raw_samples, whole_io
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
@@ -67,11 +67,11 @@ class Diagnosis:
         model = self.job.made(Model(self.pipeline, graph=self.graph))
         declared = {each["name"]: each for each in model.evidence["inputs"]}
         inputs = [declared[each["name"]] for each in whole_io(self.job, self.pipeline, self.graph)["inputs"]]
-        overrides = self.job.made(Encodings(self.pipeline)).files[OVERRIDES]
+        encodings = self.job.made(Encodings(self.pipeline)).kept
         return self.job.run(
             Action(
                 f"htpflow.accuracy.{function}",
-                inputs={**named("model.onnx", model.files), OVERRIDES: overrides, **files},
+                inputs={**named("model.onnx", model.files), **encodings, **files},
                 params={"inputs": inputs, "kv": model.evidence["kv"], **params},
                 tools=versions("numpy", "onnxruntime"),
                 extras={"streamed": bool(self.pipeline.split)},

@@ -9,8 +9,11 @@ from htpflow.engine.action import Action, File, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.errors import SpecError
+from htpflow.passes import select, switched
+from htpflow.quantization.evidence import OVERRIDES, STORED, Encoded
 from htpflow.stages.calibrate import Calibrate, calibrates
 from htpflow.stages.checks.encodings import encoding_checks
+from htpflow.stages.checks.passes import passes_applied
 from htpflow.stages.checks.split import fits_context
 from htpflow.stages.checks.support import support_checks
 from htpflow.stages.inputs.data import file_causes, find_file
@@ -18,12 +21,11 @@ from htpflow.stages.inputs.model import weight_names
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
 from htpflow.text import counted
-
-OVERRIDES = "quantization_overrides.json"
+from htpflow.toolchains import toolchain_for
 
 
 @dataclass(frozen=True, eq=False)
-class Encodings(Stage):
+class Encodings(Stage[Encoded]):
     stage: ClassVar[str] = "encodings"
 
     @property
@@ -33,7 +35,7 @@ class Encodings(Stage):
     def needs(self) -> Iterable[Task]:
         return [*self._models, *self._calibrations]
 
-    def make(self, job: Job) -> Made:
+    def make(self, job: Job) -> Made[Encoded]:
         options = self.pipeline.encodings
         models = [job.made(model) for model in self._models]
         ranges = self._ranges(job)
@@ -64,6 +66,12 @@ class Encodings(Stage):
                     "kv": {past: now for model in models for past, now in model.evidence["kv"].items()},
                     "folded": of_all_models("folded"),
                     "changed_weights": of_all_models("changed_weights"),
+                    "passes": select(
+                        "encodings",
+                        self.pipeline.model.rewrites,
+                        self.pipeline.where("model.rewrites"),
+                        toolchain_for(self.pipeline).workarounds,
+                    ),
                 },
                 tools=versions("numpy"),
                 extras={
@@ -75,17 +83,21 @@ class Encodings(Stage):
                 memory_bytes=total_size(inputs),
             )
         )
-        return Made(record.files, record.evidence)
+        return Made(named(OVERRIDES, record.files), record.evidence, named(STORED, record.files))
 
-    def check(self, made: Made) -> Iterator[Check]:
+    def check(self, made: Made[Encoded]) -> Iterator[Check]:
         yield from encoding_checks(made.evidence, self.pipeline.encodings)
-        yield from support_checks(made.evidence["features"], self.pipeline)
+        yield from support_checks(made.evidence["unsupported"], self.pipeline)
+        yield passes_applied(made.evidence["passes"])
         if not self.pipeline.split:
             yield fits_context({"": made.evidence["weight_bytes"]}, self.pipeline)
 
     def causes(self, job: Job) -> Causes:
         options = self.pipeline.encodings
+        switches = switched("encodings", self.pipeline.model.rewrites)
         causes = {
+            **{f"model.rewrites: {name}": Cause(switch) for name, switch in switches.items()},
+            "toolchain": Cause(self.pipeline.toolchain),
             "encodings.precision": Cause(options.precision or "w8a8"),
             "encodings.granularity": Cause(options.granularity),
             "encodings.block_size": Cause(options.block_size),
@@ -101,8 +113,8 @@ class Encodings(Stage):
                 causes[f"encodings.overrides: {name} {key}"] = Cause(value, default=defaults.get(key))
         return causes
 
-    def figure(self, made: Made) -> str:
-        return counted(sum(made.evidence["widths"].values()), "tensor")
+    def figure(self, made: Made[Encoded]) -> str:
+        return counted(sum(made.evidence["coverage"]["bitwidths"].values()), "tensor")
 
     @property
     def _models(self) -> list[Model]:

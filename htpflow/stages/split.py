@@ -8,9 +8,10 @@ from htpflow.checks import Check
 from htpflow.engine.action import Action, Files, Record, named, total_size, within
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
+from htpflow.quantization.evidence import STORED, Partitioned
 from htpflow.spec.pipeline import Graph, Pipeline
 from htpflow.stages.checks.split import cuts_match, fits_context, same_cuts
-from htpflow.stages.encodings import OVERRIDES, Encodings
+from htpflow.stages.encodings import Encodings
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
 from htpflow.text import byte_size, counted
@@ -19,42 +20,47 @@ _ACTIONS = "htpflow.quantization.partition"
 
 
 @dataclass(frozen=True, eq=False)
-class Split(Stage):
+class Split(Stage[Partitioned]):
     """The first graph decides the cuts. The others follow it, so that each part's graphs share weights."""
 
     stage: ClassVar[str] = "split"
 
     def needs(self) -> list[Task]:
-        leader = [self._leader] if self._leader else []
-        return [Model(self.pipeline, graph=self.graph), Encodings(self.pipeline), *leader]
+        first = [self._first] if self._first else []
+        return [Model(self.pipeline, graph=self.graph), Encodings(self.pipeline), *first]
 
-    def make(self, job: Job) -> Made:
+    def make(self, job: Job) -> Made[Partitioned]:
         models = self._slice_model(job)
-        overrides = job.made(Encodings(self.pipeline)).files[OVERRIDES]
-        inputs = {OVERRIDES: overrides, "contents.json": models.files["contents.json"]}
-        encodings = job.run(Action(f"{_ACTIONS}:slice_encodings", inputs, memory_bytes=10 * overrides.size))
+        stored = job.made(Encodings(self.pipeline)).kept[STORED]
+        inputs = {STORED: stored, "contents.json": models.files["contents.json"]}
+        encodings = job.run(
+            Action(
+                f"{_ACTIONS}:slice_encodings", inputs, tools=versions("numpy"), memory_bytes=20 * stored.size
+            )
+        )
+        kept = {name: file for name, file in encodings.files.items() if name.endswith(STORED)}
         return Made(
-            {**named("part", models.files), **encodings.files},
-            {**models.evidence, **encodings.evidence},
-            named("places.json", models.files),
+            named("part", models.files) | {n: file for n, file in encodings.files.items() if n not in kept},
+            Partitioned(moved=models.evidence["moved"], parts=encodings.evidence),
+            named("places.json", models.files) | kept,
         )
 
-    def check(self, made: Made) -> Iterator[Check]:
+    def check(self, made: Made[Partitioned]) -> Iterator[Check]:
         parts = {name: made.evidence["parts"][name] for name in self.pipeline.parts}
         yield cuts_match({name: part["io"] for name, part in parts.items()})
-        if self._leader:
-            yield same_cuts(made.evidence["moved"], self._leader.graph.name)
+        if self._first:
+            yield same_cuts(made.evidence["moved"], self._first.graph.name)
         yield fits_context({name: part["weight_bytes"] for name, part in parts.items()}, self.pipeline)
 
     def causes(self, job: Job) -> Causes:
         return {"split.parts": Cause(len(self.pipeline.parts)), "split.at": Cause(self._cuts)}
 
-    def figure(self, made: Made) -> str:
+    def figure(self, made: Made[Partitioned]) -> str:
         largest = max(part["weight_bytes"] for part in made.evidence["parts"].values())
         return f"{counted(len(self.pipeline.parts), 'part')}, of up to {byte_size(largest)} as encoded"
 
     @property
-    def _leader(self) -> "Split | None":
+    def _first(self) -> "Split | None":
         first = self.pipeline.graphs[0]
         return None if self.graph.name == first.name else Split(self.pipeline, graph=first)
 
@@ -65,8 +71,8 @@ class Split(Stage):
 
     def _slice_model(self, job: Job) -> Record:
         inputs = named("model.onnx", job.made(Model(self.pipeline, graph=self.graph)).files)
-        if self._leader:
-            inputs["given_places.json"] = job.made(self._leader).kept["places.json"]
+        if self._first:
+            inputs["given_places.json"] = job.made(self._first).kept["places.json"]
         return job.run(
             Action(
                 f"{_ACTIONS}:slice_model",
@@ -88,7 +94,6 @@ def part_needs(pipeline: Pipeline, graph: Graph) -> list[Task]:
 
 def part_files(job: Job, pipeline: Pipeline, graph: Graph, part: str) -> Files:
     """The float model and the encodings of one part, or of the whole where there is no split."""
-    files = {
-        name: file for task in part_needs(pipeline, graph) for name, file in job.made(task).files.items()
-    }
+    made = map(job.made, part_needs(pipeline, graph))
+    files = {name: file for each in made for name, file in {**each.files, **each.kept}.items()}
     return within(part, files) if part else files

@@ -1,7 +1,7 @@
 """The only code that knows a vendor's tool. Every run imports this module, so it stays light."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from htpflow.engine.action import File, Files, Record
 from htpflow.engine.task import Job, Made
@@ -16,6 +16,9 @@ class Toolchain(Protocol):
     Each tool's log is among the files, as "<stage>.log". What one method returns in `kept` comes back to the
     later ones, inside `graph` or `graphs`. A graph's name is from `names.graph_name`.
     """
+
+    # The passes that avoid the faults of its tools.
+    workarounds: ClassVar[tuple[str, ...]]
 
     def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str) -> Made:
         """The model with its encodings. Evidence: the lists `float_fallback` and `ignored_encodings`."""

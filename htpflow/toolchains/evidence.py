@@ -6,22 +6,10 @@ edges, are filed under NO_NODE.
 
 from typing import TypedDict
 
+from htpflow.quantization.evidence import Io as Io
+from htpflow.quantization.evidence import Tensor as Tensor
+
 NO_NODE = ""
-
-
-class Tensor(TypedDict):
-    """A graph's input or output. `dtype` is numpy's name. A real value is (stored + offset) * scale."""
-
-    name: str
-    dtype: str
-    shape: list[int]
-    scale: float | None
-    offset: int | None
-
-
-class Io(TypedDict):
-    inputs: list[Tensor]
-    outputs: list[Tensor]
 
 
 class Refusal(TypedDict):

@@ -13,10 +13,11 @@ from htpflow.accuracy.sensitivity import Study
 from htpflow.model.proto import read_model
 from htpflow.model.runtime import open_session
 from htpflow.model.sqnr import sqnr_db
+from htpflow.passes import select
 from htpflow.quantization.convert import convert
 from htpflow.quantization.encoding import covering, covering_weight
-from htpflow.quantization.formats.overrides_file import write_overrides
-from htpflow.quantization.graph import read_network
+from htpflow.quantization.formats.overrides_file import write_encodings
+from htpflow.quantization.graph import read_graph
 from htpflow.stages.checks.tensor_error import findings
 from tests.support.accuracy import CULPRIT, SHAPE, normal, outlier_model
 from tests.support.onnx_text import model_of
@@ -32,19 +33,17 @@ def lay_out(model, samples, bits=8, **changed):
     for number, node in enumerate(model.graph.node):
         node.name = f"node{number}"
     onnx.save(onnx.shape_inference.infer_shapes(model), "model.onnx")
-    network = read_network(Path("model.onnx"))
-    names = [name for name in network.activations if name != "x"]
-    session = open_session(network.model, extra_outputs=names)
+    graph = read_graph(Path("model.onnx"))
+    names = [name for name in graph.activations if name != "x"]
+    session = open_session(graph.header, extra_outputs=names)
     values = {"x": samples[0], **dict(zip(names, session.run(names, {"x": samples[0]}), strict=True))}
     encodings = {name: covering(each.min(), each.max(), bits) for name, each in values.items()}
+    encodings |= {node.input[0]: encodings[node.output[0]] for node in graph.nodes if node.op_type == "Relu"}
     encodings |= {
-        node.input[0]: encodings[node.output[0]] for node in network.nodes if node.op_type == "Relu"
+        name: covering_weight(graph.value(name), 8, 0 if graph.is_weight(name) else None)
+        for name in graph.parameters
     }
-    encodings |= {
-        name: covering_weight(network.value(name), 8, 0 if network.is_weight(name) else None)
-        for name in network.parameters
-    }
-    write_overrides(Path("quantization_overrides.json"), encodings | changed, network.constants)
+    write_encodings(Path(), encodings | changed, graph.constants)
     for number, sample in enumerate(samples):
         Path(f"samples/{number}").mkdir(parents=True)
         sample.tofile(f"samples/{number}/0.raw")
@@ -61,7 +60,7 @@ def attention_scores():
 def test_the_simulator_computes_what_the_oracle_does(model, shape, bits):
     sample = normal(*shape)
     study = Study(lay_out(model(), [sample], bits), {}, [0])
-    convert("onnx", "float", embedded=True)
+    convert(select("htp", {"float_io": True}, ""))
     [oracle] = open_session(read_model(Path("model_encoded.onnx"))).run(None, {"x": sample})
     assert sqnr_db(oracle, study.simulator.outputs({"x": sample}, study.encodings)["y"]) > study.whole() + 25
 
@@ -98,7 +97,7 @@ def test_large_tensors_are_screened_closely_from_a_part_of_their_values():
     sample.flat[12345] = 100
     inputs = lay_out(model, [sample], x=covering(-5, 5, 8))
     study = Study(inputs, {}, [0])
-    values = {"x": sample, "w": study.network.value("w"), **study.simulator.outputs({"x": sample}, {})}
+    values = {"x": sample, "w": study.graph.value("w"), **study.simulator.outputs({"x": sample}, {})}
     exact = {name: sqnr_db(each, study.encodings[name].rounded(each)) for name, each in values.items()}
     found = {each["name"]: each["sqnr_db"] for each in screen(inputs, {})["tensors"]}
     assert found == pytest.approx(exact, abs=0.2)
@@ -163,7 +162,7 @@ def test_a_streamed_study_holds_a_few_weights_at_most(quantized):
     )
     onnx.save(onnx.shape_inference.infer_shapes(model), "model.onnx", save_as_external_data=True)
     encodings = {f"w{n}": covering_weight(values * scale, 4, 1) for n in range(layers)}
-    write_overrides(Path("quantization_overrides.json"), encodings, encodings)
+    write_encodings(Path(), encodings, encodings)
     Path("samples/0").mkdir(parents=True)
     normal(1, width).tofile("samples/0/0.raw")
 

@@ -247,7 +247,10 @@ def test_asymmetric_channels_are_refused(project):
     ("granularity", "kind", "scales"), [("lpbq", "LPBQ", 4), ("per_block", "PER_BLOCK", 16)]
 )
 def test_block_scales_are_never_flattened(project, granularity, kind, scales):
-    found = calibrated(project, precision="w4a16", granularity=granularity, block_size=32).entries
+    """The SDK takes block scales off the LPBQ grid as they are."""
+    save(project, conv_net())
+    blocks = {"calibration": "calib.npz", "precision": "w4a16", "granularity": granularity, "block_size": 32}
+    found = Build(project, encodings=blocks, toolchain="sdk").entries
     assert (found["V"]["enc_type"], len(found["V"]["scale"])) == (kind, scales)
     assert found["W"]["enc_type"] == "PER_CHANNEL"
 

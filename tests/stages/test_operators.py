@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from htpflow.quantization.encoding import FLOAT, covering
-from htpflow.quantization.graph import read_network
-from htpflow.quantization.passes.last_axis import with_last_axes_mended
+from htpflow.quantization.graph import read_graph
+from htpflow.quantization.passes import edge_pad_as_gather, prelu_on_rows
 from tests.support.accuracy import normal, save, verifier
 from tests.support.onnx_text import model_of
 from tests.support.project import Project
@@ -139,7 +139,10 @@ def test_a_prelu_or_pad_that_works_is_left_as_it_is(tmp_path, encoding, source, 
     text = f"""({IMAGE} x) => ({IMAGE} c, {IMAGE} leaky, float[1,4,10,10] padded) {{
         c = Conv(x, w)  leaky = PRelu({source}, s)  padded = Pad<mode="edge">({source}, pads) }}"""
     model = model_of(text, w=(4, 4, 1, 1), s=(4, 1, 1), pads=np.array([0, 0, 1, 1] * 2))
+    for node in model.graph.node:
+        node.name = node.op_type
     onnx.save(model, tmp_path / "model.onnx")
-    encodings = dict.fromkeys(("x", "c", "s", "leaky", "padded"), encoding)
-    mended = with_last_axes_mended(read_network(tmp_path / "model.onnx"), encodings, {})
+    mended = read_graph(tmp_path / "model.onnx")
+    mended.encodings = dict.fromkeys(("x", "c", "s", "leaky", "padded"), encoding)
+    assert prelu_on_rows.run(mended) + edge_pad_as_gather.run(mended) == bool(added)
     assert {node.op_type for node in mended.nodes} == {"Conv", "PRelu", "Pad", *added}

@@ -48,7 +48,13 @@ def run(args):
 
 
 def _convert(args, overrides):
+    from htpflow.passes import run_passes, select
+    from htpflow.quantization.binding import bind
     from htpflow.quantization.convert import convert
+    from htpflow.quantization.formats.aimet import read_encodings
+    from htpflow.quantization.formats.qdq_import import load
+    from htpflow.quantization.formats.stored import write_stored
+    from htpflow.toolchains.embedded import EmbeddedToolchain
 
     if overrides["version"] != "1.0.0":
         python_log("ERROR", f"Encountered Error: unsupported encodings version {overrides['version']}")
@@ -56,4 +62,9 @@ def _convert(args, overrides):
     turned = any(layout == "NHWC" for _, layout in (*args.desired_input_layout, *args.desired_output_layout))
     quantized = {entry["name"] for entry in overrides["activation_encodings"] if entry["dtype"] == "INT"}
     float_edges = quantized.intersection(args.preserve_io_datatype or ())
-    return convert("channel_last" if turned else "onnx", "float" if float_edges else "native", True)
+    switches = {"channels_last_io": turned, "float_io": bool(float_edges)}
+    graph = load(Path("model.onnx"))
+    graph.encodings = bind(graph, read_encodings(Path("quantization_overrides.json"), "").encodings, "")
+    run_passes(graph, select("encodings", switches, "", EmbeddedToolchain.workarounds))
+    write_stored(Path("encodings.npz"), graph.encodings)
+    return convert(select("htp", switches, "", EmbeddedToolchain.workarounds))

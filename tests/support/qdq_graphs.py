@@ -1,9 +1,8 @@
 """Hand-built QDQ models for the real compiler, faults that earlier gates would stop included."""
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
-
-from htpflow.model.tensors import from_array
 
 SCALE = 0.05
 
@@ -66,7 +65,8 @@ class Qdq:
     def weight(self, name, shape, axis=0, bits=8, zero_point=True):
         channels, code = shape[axis], TensorProto.INT4 if bits == 4 else TensorProto.INT8
         self.values[name] = self.rng.integers(-7, 8, shape).astype(np.int8)
-        self.constants[name] = from_array(name, self.values[name], four_bit=bits == 4)
+        stored = self.values[name].astype(ml_dtypes.int4) if bits == 4 else self.values[name]
+        self.constants[name] = numpy_helper.from_array(stored, name)
         self.constants[f"{name}.zero"] = helper.make_tensor(f"{name}.zero", code, [channels], [0] * channels)
         scale = self.constant(f"{name}.scale", np.full(channels, 0.01, np.float32))
         return self.dequantize(name, scale, *[f"{name}.zero"] * zero_point, axis=axis)

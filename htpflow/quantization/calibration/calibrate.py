@@ -21,8 +21,9 @@ from htpflow.model.runtime import open_session
 from htpflow.model.tensors import DTYPES
 from htpflow.quantization.calibration.ranges import Ranges, sketch_weights, write_ranges
 from htpflow.quantization.calibration.statistics import Statistics, measure
+from htpflow.quantization.evidence import Calibrated, MaskConstant
 from htpflow.quantization.formats.qdq_import import load
-from htpflow.quantization.graph import Network, read_network
+from htpflow.quantization.graph import QuantGraph, read_graph
 
 _MODEL = Path("model.onnx")
 # Samples run side by side while their activations fit in this.
@@ -31,9 +32,9 @@ _ACTIVATION_BUDGET_BYTES = 320_000_000
 
 def calibrate(
     data: Mapping[str, Any], method: str, percentile: float, names: Mapping[str, str], memo: Memo
-) -> dict[str, Any]:
-    network, _ = load(_MODEL)
-    meter = _Meter(network, memo, histograms=method != "minmax")
+) -> Calibrated:
+    graph = load(_MODEL)
+    meter = _Meter(graph, memo, histograms=method != "minmax")
     total, count = None, 0
     for statistics in meter.measure_all(read_samples(data, names, meter.inputs)):
         total, count = total.merged(statistics) if total else statistics, count + 1
@@ -42,27 +43,27 @@ def calibrate(
 
     finite = [math.isfinite(low) and math.isfinite(high) for low, high in total.extremes]
     ranges = {name: total.range(n, method, percentile) for n, name in enumerate(meter.tensors) if finite[n]}
-    write_ranges(Path("ranges.json"), Ranges(ranges, sketch_weights(network)), method, count)
+    write_ranges(Path("ranges.json"), Ranges(ranges, sketch_weights(graph)), method, count)
     extremes = dict(zip(meter.tensors, total.extremes.tolist(), strict=True))
     return {
         "samples": count,
         "tensors": len(meter.tensors),
         "not_finite": [name for name in meter.tensors if name not in ranges],
         "constant_inputs": [
-            name for name in network.inputs if name in ranges and len(set(extremes[name])) == 1
+            name for name in graph.inputs if name in ranges and len(set(extremes[name])) == 1
         ],
-        "inputs": len(network.inputs),
-        "sentinels": _sentinels(network, extremes),
+        "inputs": len(graph.inputs),
+        "masks": _masks(graph, extremes),
     }
 
 
 class _Meter:
     """Each sample runs on one thread, so that no result depends on the number of cores."""
 
-    def __init__(self, network: Network, memo: Memo, *, histograms: bool) -> None:
+    def __init__(self, graph: QuantGraph, memo: Memo, *, histograms: bool) -> None:
         self.memo, self.histograms = memo, histograms
-        self.source = source = read_network(_MODEL)
-        self.tensors = [name for name in network.activations if source.is_float(name)]
+        self.source = source = read_graph(_MODEL)
+        self.tensors = [name for name in graph.activations if source.is_float(name)]
         self.inputs = [
             {
                 "name": name,
@@ -113,24 +114,24 @@ class _Meter:
     @cached_property
     def _session(self) -> Any:
         outputs = [name for name in self.tensors if name not in self.source.inputs]
-        return open_session(self.source.model, extra_outputs=outputs)
+        return open_session(self.source.header, extra_outputs=outputs)
 
 
-def _sentinels(network: Network, extremes: Mapping[str, list[float]]) -> dict[str, dict[str, Any]]:
-    """Each constant or input that stands for minus infinity, with the tensors whose range it rules."""
+def _masks(graph: QuantGraph, extremes: Mapping[str, list[float]]) -> dict[str, MaskConstant]:
+    """Each constant or input that stands for minus infinity, with the tensors whose range it sets."""
     cause: dict[str, str] = {}
-    found: dict[str, dict[str, Any]] = {}
+    found: dict[str, MaskConstant] = {}
     for name, (low, high) in extremes.items():
         if not is_masked(low, high):
             continue
-        sources = network.producers[name].input if name in network.producers else ()
+        sources = graph.producers[name].input if name in graph.producers else ()
         inherited = [cause[source] for source in sources if source in cause]
         constants = [
             source
             for source in sources
-            if source in network.parameters and np.abs(network.value(source)).max(initial=0) >= MASK_MAGNITUDE
+            if source in graph.parameters and np.abs(graph.value(source)).max(initial=0) >= MASK_MAGNITUDE
         ]
-        if origins := inherited or constants or ([name] if name in network.inputs else []):
+        if origins := inherited or constants or ([name] if name in graph.inputs else []):
             cause[name] = origins[0]
             found.setdefault(origins[0], {"value": f"{low:.3g}", "tensors": []})["tensors"].append(name)
     return found

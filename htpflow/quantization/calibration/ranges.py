@@ -11,9 +11,9 @@ import numpy as np
 
 from htpflow.errors import InputError
 from htpflow.model.tensors import Array
+from htpflow.operators.op import Role
 from htpflow.quantization.encoding import Span
-from htpflow.quantization.graph import Network
-from htpflow.quantization.ops import Role
+from htpflow.quantization.graph import QuantGraph
 from htpflow.text import read_json, write_json
 
 _SKETCH_PERIOD = 1024
@@ -98,12 +98,12 @@ def _span(ends: Any) -> Span:
     return low, high
 
 
-def sketch_weights(network: Network) -> dict[str, list[float]]:
+def sketch_weights(graph: QuantGraph) -> dict[str, list[float]]:
     """Those of every float constant that is the same in all graphs of a model: weights, gains and biases."""
     return {
-        name: _sketch(network.value(name))
-        for name, uses in network.uses.items()
-        if name in network.constants and any(use.role in (Role.WEIGHT, Role.GAIN, Role.BIAS) for use in uses)
+        name: _sketch(graph.value(name))
+        for name, uses in graph.uses.items()
+        if name in graph.constants and any(use.role in (Role.WEIGHT, Role.GAIN, Role.BIAS) for use in uses)
     }
 
 

@@ -23,7 +23,7 @@ Entry = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class EncodingsFile:
-    """The older formats record no axis, and list block scales flat. `fitting` settles both.
+    """The older formats record no axis, and list block scales flat. `binding` settles both.
 
     Attributes:
         sections: The section that lists each name, in the formats that have two.

@@ -5,9 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from htpflow.quantization.encoding import Encoding, centre
+from htpflow.quantization.evidence import OVERRIDES, STORED
 from htpflow.quantization.formats.aimet import ACTIVATIONS, PARAMETERS
+from htpflow.quantization.formats.stored import write_stored
 from htpflow.quantization.lpbq import channel_scale, is_on_grid, multipliers
 from htpflow.text import write_json
+
+
+def write_encodings(folder: Path, encodings: Mapping[str, Encoding], constants: Container[str]) -> None:
+    """Both for users and for later stages."""
+    write_overrides(folder / OVERRIDES, encodings, constants)
+    write_stored(folder / STORED, encodings)
 
 
 def write_overrides(path: Path, encodings: Mapping[str, Encoding], constants: Container[str]) -> None:

@@ -1,18 +1,20 @@
-"""A QDQ model, taken apart into a float graph and its encodings, so that it is one more format."""
+"""Imports a QDQ model: takes it apart into a float graph and the encodings of its Q and DQ nodes."""
 
 import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from onnx.helper import make_node
 
 from htpflow.errors import InputError
-from htpflow.model.proto import pb
+from htpflow.model.proto import attributes, pb
 from htpflow.model.tensors import Array
 from htpflow.quantization.encoding import Encoding, affine
+from htpflow.quantization.evidence import STORED
 from htpflow.quantization.formats.aimet import from_onnx_parameters
-from htpflow.quantization.graph import Network, TensorType, read_network, renamed
-from htpflow.quantization.ops import attribute, make_node
+from htpflow.quantization.formats.stored import read_stored
+from htpflow.quantization.graph import QuantGraph, TensorType, read_graph, renamed
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 # Marks a bias. It has no scale to keep, since that follows from its node.
@@ -20,26 +22,32 @@ _INT32 = affine(32, 1, 0)
 _QUANTIZERS_SUFFIX = re.compile(r"(_quantized|_q)$")
 
 
-def load(path: Path) -> tuple[Network, dict[str, Encoding]]:
-    """The float graph of any model, and the encodings that its own Q and DQ nodes give."""
-    network = read_network(path)
-    if not any(node.op_type == _DEQUANTIZE for node in network.nodes):
-        return network, {}
-    return _Lifter(network).lift()
+def load(path: Path) -> QuantGraph:
+    """The float graph of any model. The encodings of its own Q and DQ nodes are its `source_encodings`."""
+    graph = read_graph(path)
+    return _Importer(graph).run() if any(node.op_type == _DEQUANTIZE for node in graph.nodes) else graph
 
 
-def lifted_names(path: Path) -> dict[str, str]:
+def load_encoded() -> QuantGraph:
+    """An Action's model.onnx, with the encodings that the encodings stage gave it."""
+    graph = load(Path("model.onnx"))
+    own = {*graph.activations, *graph.parameters}
+    graph.encodings = {name: each for name, each in read_stored(Path(STORED)).items() if name in own}
+    return graph
+
+
+def imported_names(path: Path) -> dict[str, str]:
     """The name that `load` gives to each tensor that it renames, such as the output of a Q or DQ node."""
-    lifter = _Lifter(read_network(path))
-    if not any(node.op_type == _DEQUANTIZE for node in lifter.source.nodes):
+    importer = _Importer(read_graph(path))
+    if not any(node.op_type == _DEQUANTIZE for node in importer.source.nodes):
         return {}
-    lifter.lift()
-    outputs = lifter.output_names
-    return outputs | {name: outputs.get(inner, inner) for name, inner in lifter.stands_for.items()}
+    importer.run()
+    outputs = importer.output_names
+    return outputs | {name: outputs.get(inner, inner) for name, inner in importer.stands_for.items()}
 
 
-class _Lifter:
-    def __init__(self, source: Network) -> None:
+class _Importer:
+    def __init__(self, source: QuantGraph) -> None:
         self.source = source
         self.nodes: list[pb.NodeProto] = []
         self.types = dict(source.types)
@@ -49,7 +57,7 @@ class _Lifter:
         self.stands_for: dict[str, str] = {}
         self.output_names: dict[str, str] = {}
 
-    def lift(self) -> tuple[Network, dict[str, Encoding]]:
+    def run(self) -> QuantGraph:
         for node in self.source.nodes:
             if node.op_type == _QUANTIZE:
                 self._quantize(node)
@@ -58,15 +66,15 @@ class _Lifter:
             else:
                 self._keep(node)
         names = self.output_names = self._output_names()
-        network = replace(
-            self.source,
-            nodes=[renamed(node, names) for node in self.nodes],
-            types=self.types | {new: self.types[old] for old, new in names.items()},
-            constants=self.constants,
+        source, nodes = self.source, [renamed(node, names) for node in self.nodes]
+        types = self.types | {new: self.types[old] for old, new in names.items()}
+        graph = QuantGraph(
+            source.header, source.folder, nodes, source.inputs, source.outputs, types, self.constants
         )
-        live = {*network.uses, *network.activations}
+        live = {*graph.uses, *graph.activations}
         encodings = {names.get(name, name): encoding for name, encoding in self.encodings.items()}
-        return network, {name: encoding for name, encoding in encodings.items() if name in live}
+        graph.source_encodings = {name: encoding for name, encoding in encodings.items() if name in live}
+        return graph
 
     def _keep(self, node: pb.NodeProto) -> None:
         """A node that moves quantized integers, such as a Transpose between Q and DQ, moves floats now."""
@@ -84,7 +92,7 @@ class _Lifter:
     def _transpose(self, node: pb.NodeProto, weight: str) -> None:
         """PyTorch transposes a weight after its DQ. Folded, it keeps a scale for each channel."""
         rank, encoding, name = len(self.types[weight].shape), self.encodings[weight], node.output[0]
-        order = next((list(each.ints) for each in node.attribute), list(range(rank))[::-1])
+        order = attributes(node).get("perm", list(range(rank))[::-1])
         self.constants[name] = lambda: np.ascontiguousarray(self._value(weight).transpose(order))
         axis = None if encoding.axis is None else order.index(encoding.axis)
         self.stands_for[name] = self._declare(name, name, replace(encoding, axis=axis))
@@ -97,7 +105,7 @@ class _Lifter:
             if name in self.constants:
                 self.constants[output] = self.constants[name]
             else:
-                self.nodes.append(make_node("Identity", node.name, [name], output))
+                self.nodes.append(make_node("Identity", [name], [output], node.name))
             name = self._declare(output, output, encoding)
         self.stands_for[output] = name
 
@@ -129,7 +137,7 @@ class _Lifter:
 
     def _bias(self, node: pb.NodeProto, steps: Array) -> Array:
         scale = self._setting(node, 1).astype(np.float64)
-        axis = attribute(node, "axis", 1) % max(steps.ndim, 1)
+        axis = attributes(node).get("axis", 1) % max(steps.ndim, 1)
         values: Array = steps * scale.reshape([-1 if own == axis else 1 for own in range(steps.ndim)])
         return values
 
@@ -147,8 +155,8 @@ class _Lifter:
                 pb.TensorProto.DataType.Name(kind.code).lower(),
                 self._setting(node, 1),
                 self._setting(node, 2) if has_zero_point else 0,
-                attribute(node, "axis", 1) % max(len(kind.shape), 1),
-                attribute(node, "block_size", 0) or None,
+                attributes(node).get("axis", 1) % max(len(kind.shape), 1),
+                attributes(node).get("block_size") or None,
             )
         except ValueError as error:
             raise InputError(f"node {node.name}: {error}") from None
@@ -175,7 +183,9 @@ class _Lifter:
             if inner == output:
                 continue
             if inner in fixed or inner in names:
-                self.nodes.append(make_node("Identity", self.source.producers[output].name, [inner], output))
+                self.nodes.append(
+                    make_node("Identity", [inner], [output], self.source.producers[output].name)
+                )
                 self._declare(output, output, self.encodings.get(inner))
             else:
                 names[inner] = output

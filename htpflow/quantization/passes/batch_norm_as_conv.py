@@ -1,72 +1,53 @@
-"""The provider's BatchNormalization is often far off. As a depthwise Conv it is exact to a step."""
+"""Writes a BatchNormalization as a depthwise Conv, which is exact to a step. The provider's is often far off.
+
+This is for those that no layer absorbed, as in DenseNet or a QDQ model.
+"""
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from htpflow.model.proto import pb
+from htpflow.model.proto import attributes
 from htpflow.model.tensors import Array
 from htpflow.quantization.encoding import Encoding, covering
-from htpflow.quantization.graph import Network, TensorType, add_constant
-from htpflow.quantization.op_rules import BIAS_ROOM, width
-from htpflow.quantization.ops import make_node
+from htpflow.quantization.graph import Node, QuantGraph
+from htpflow.quantization.op_rules import BIAS_ROOM, bitwidth
+from htpflow.quantization.passes.builder import Builder
 
 
-def with_batch_norms_as_convs(
-    network: Network, encodings: dict[str, Encoding], added: dict[str, str]
-) -> Network:
-    """For those that no layer absorbed, as in DenseNet or a QDQ model. The Conv keeps the node's name."""
-    nodes, types, constants = [], dict(network.types), dict(network.constants)
-    constant = partial(add_constant, constants, types)
-
-    for node in network.nodes:
-        if not (bits := _integer_bits(network, encodings, node)):
-            nodes.append(node)
-            continue
-        x, y, stem = node.input[0], node.output[0], node.name
-        gain, shift = _gain_and_shift(network, encodings, node)
-        operands = [constant(f"{stem}/gain", gain.reshape(-1, 1, 1, 1)), constant(f"{stem}/shift", shift)]
-        encodings[operands[0]] = _gain_encoding(gain, shift, encodings[x].widened(bits))
-        shape = types[x].shape
-        if len(shape) == 4:
-            nodes.append(make_node("Conv", stem, [x, *operands], y, group=len(gain)))
-            continue
-        image, before, after = (*shape[:2], 1, math.prod(shape[2:])), f"{stem}/x_nchw", f"{stem}/y_nchw"
-        for name, like in ((before, x), (after, y)):
-            types[name], encodings[name] = TensorType(pb.TensorProto.FLOAT, image), encodings[like]
-            added[name] = stem
-        nodes += [
-            make_node("Reshape", before, [x, constant(f"{before}/shape", np.array(image))], before),
-            make_node("Conv", stem, [before, *operands], after, group=len(gain)),
-            make_node("Reshape", after, [after, constant(f"{after}/shape", np.array(shape))], y),
-        ]
-    return replace(network, nodes=nodes, types=types, constants=constants)
+def run(graph: QuantGraph) -> int:
+    matches = [(node, bits) for node in graph.nodes if (bits := _integer_bits(graph, node))]
+    for node, bits in matches:
+        x, shape = node.input[0], graph.shape(node.input[0])
+        image = shape if len(shape) == 4 else (*shape[:2], 1, math.prod(shape[2:]))
+        gain, shift = _gain_and_shift(graph, node)
+        encoding = _gain_encoding(gain, shift, graph.encodings[x].widened(bits))
+        with Builder(graph, node) as op:
+            operands = [op.constant("gain", gain.reshape(-1, 1, 1, 1), encoding), op.constant("shift", shift)]
+            op.reshape(op.main([op.reshape(x, image), *operands], image, "Conv", group=len(gain)), shape)
+    return len(matches)
 
 
-def _integer_bits(network: Network, encodings: dict[str, Encoding], node: pb.NodeProto) -> int | None:
+def _integer_bits(graph: QuantGraph, node: Node) -> int | None:
     """None for any node but a BatchNormalization with constant statistics that runs in integers."""
     if node.op_type != "BatchNormalization" or any(node.output[1:]):
         return None
-    is_encoded = node.input[0] in encodings and node.output[0] in encodings
-    is_fixed = all(name in network.constants for name in node.input[1:])
-    return width(node, encodings) if is_encoded and is_fixed else None
+    is_encoded = node.input[0] in graph.encodings and node.output[0] in graph.encodings
+    is_fixed = all(name in graph.constants for name in node.input[1:])
+    return bitwidth(node, graph.encodings) if is_encoded and is_fixed else None
 
 
-def _gain_and_shift(
-    network: Network, encodings: dict[str, Encoding], node: pb.NodeProto
-) -> tuple[Array, Array]:
-    gamma, beta, mean, variance = map(network.value, node.input[1:])
-    if own := encodings.get(node.input[1]):
+def _gain_and_shift(graph: QuantGraph, node: Node) -> tuple[Array, Array]:
+    gamma, beta, mean, variance = map(graph.value, node.input[1:])
+    if own := graph.encodings.get(node.input[1]):
         gamma = own.rounded(gamma)
-    epsilon = next((each.f for each in node.attribute if each.name == "epsilon"), 1e-5)
-    gain = gamma / np.sqrt(variance.astype(np.float64) + epsilon)
+    gain = gamma / np.sqrt(variance.astype(np.float64) + attributes(node).get("epsilon", 1e-5))
     return gain.astype(np.float32), (beta - mean * gain).astype(np.float32)
 
 
 def _gain_encoding(gain: Array, shift: Array, source: Encoding) -> Encoding:
-    """Each channel's one value is its last step, unless its int32 bias needs a coarser scale."""
+    """Each channel's one value is its largest step, unless its int32 bias needs a coarser scale."""
     reach = np.maximum(np.abs(gain), np.abs(shift) / source.scale * (127 / BIAS_ROOM))
     if len(gain) == 1:
         return covering(0, reach[0], 8, symmetric=True)

@@ -1,62 +1,36 @@
-"""A Gemm with block weights crashes the provider. As a 1x1 Conv it compiles, and keeps its int32 bias."""
+"""Writes a Gemm with block weights, which crashes the provider, as a 1x1 Conv that keeps its int32 bias."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from htpflow.model.proto import pb
-from htpflow.quantization.encoding import Encoding
-from htpflow.quantization.graph import Network, TensorType, add_constant
-from htpflow.quantization.ops import attribute, make_node
+from htpflow.model.proto import attributes
+from htpflow.quantization.graph import Node, QuantGraph
+from htpflow.quantization.passes.builder import Builder
 
 
-def with_block_gemms_as_convs(
-    network: Network, encodings: dict[str, Encoding], added: dict[str, str]
-) -> Network:
-    """The Conv keeps the Gemm's name. The compiler cancels the Transposes around it against its own."""
-    nodes, types, constants = [], dict(network.types), dict(network.constants)
-    constant = partial(add_constant, constants, types)
-
-    def activation(name: str, like: str, *shape: int) -> str:
-        types[name], encodings[name] = TensorType(pb.TensorProto.FLOAT, shape), encodings[like]
-        return name
-
-    for node in network.nodes:
-        if not _is_plain_block_gemm(network, encodings, node):
-            nodes.append(node)
-            continue
-        (x, weight, *bias), y, stem = filter(None, node.input), node.output[0], node.name
-        (rows, depth), columns = types[x].shape, types[y].shape[1]
-        matrix = np.moveaxis(network.value(weight), encodings[weight].axis or 0, 0)
-        operands = [constant(f"{weight}/1x1", np.ascontiguousarray(matrix)[..., None, None])]
-        encodings[operands[0]] = replace(encodings[weight], axis=0)
-        for name in bias:
-            values = network.value(name).reshape(-1)
-            operands.append(constant(f"{stem}/bias", np.broadcast_to(values, columns)))
-        x_last = activation(f"{stem}/x_nhwc", x, 1, 1, rows, depth)
-        x_first = activation(f"{stem}/x_nchw", x, 1, depth, 1, rows)
-        y_first = activation(f"{stem}/y_nchw", y, 1, columns, 1, rows)
-        y_last = activation(f"{stem}/y_nhwc", y, 1, 1, rows, columns)
-        shapes = [constant(f"{name}/shape", np.array(types[name].shape)) for name in (x_last, y)]
-        written = [
-            make_node("Reshape", x_last, [x, shapes[0]], x_last),
-            make_node("Transpose", x_first, [x_last], x_first, perm=[0, 3, 1, 2]),
-            make_node("Conv", stem, [x_first, *operands], y_first),
-            make_node("Transpose", y_last, [y_first], y_last, perm=[0, 2, 3, 1]),
-            make_node("Reshape", f"{stem}/y", [y_last, shapes[1]], y),
-        ]
-        added |= {each.name: stem for each in written if each.name != stem}
-        nodes += written
-    return replace(network, nodes=nodes, types=types, constants=constants)
+def run(graph: QuantGraph) -> int:
+    matches = [node for node in graph.nodes if _is_plain_block_gemm(graph, node)]
+    for node in matches:
+        x, weight, *biases = filter(None, node.input)
+        (rows, depth), columns = graph.shape(x), graph.shape(node.output[0])[1]
+        encoding = graph.encodings[weight]
+        matrix = np.ascontiguousarray(np.moveaxis(graph.value(weight), encoding.axis or 0, 0))
+        with Builder(graph, node) as op:
+            operands = [
+                graph.constant(f"{weight}/1x1", matrix[..., None, None], replace(encoding, axis=0)),
+                *(op.constant("bias", np.broadcast_to(graph.value(b).ravel(), columns)) for b in biases),
+            ]
+            # The compiler cancels these Transposes against its own.
+            image = op.transpose(op.reshape(x, (1, 1, rows, depth)), 0, 3, 1, 2)
+            result = op.main([image, *operands], (1, columns, 1, rows), "Conv")
+            op.reshape(op.transpose(result, 0, 2, 3, 1), (rows, columns))
+    return len(matches)
 
 
-def _is_plain_block_gemm(network: Network, encodings: dict[str, Encoding], node: pb.NodeProto) -> bool:
-    if node.op_type != "Gemm" or node.input[1] not in encodings or not encodings[node.input[1]].block_size:
+def _is_plain_block_gemm(graph: QuantGraph, node: Node) -> bool:
+    if node.op_type != "Gemm" or not ((weight := graph.encodings.get(node.input[1])) and weight.block_size):
         return False
-    is_scaled = any(each.name in ("alpha", "beta") and each.f != 1 for each in node.attribute)
-    biases = [name for name in node.input[2:] if name]
-    per_column = all(
-        name in network.constants and network.types[name].shape[:-1] in ((), (1,)) for name in biases
-    )
-    return per_column and not is_scaled and not attribute(node, "transA", 0)
+    given, biases = attributes(node), filter(None, node.input[2:])
+    per_column = all(name in graph.constants and graph.shape(name)[:-1] in ((), (1,)) for name in biases)
+    return per_column and given.get("alpha", 1) == given.get("beta", 1) == 1 and not given.get("transA")

@@ -4,35 +4,34 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from htpflow.checks import Check, failed, passed, warned
+from htpflow.quantization.evidence import Coverage, Encoded, FileNames, PinnedFit
 from htpflow.spec.pipeline import EncodingOptions
 from htpflow.text import counted, listing
-
-Evidence = Mapping[str, Any]
 
 # Saving weights as float16 moves them by far less, and fine-tuning by more.
 _MATERIAL_DRIFT = 0.05
 
 
-def encoding_checks(evidence: Evidence, options: EncodingOptions) -> Iterator[Check]:
-    yield _coverage(evidence, options)
+def encoding_checks(evidence: Encoded, options: EncodingOptions) -> Iterator[Check]:
+    yield _coverage(evidence["coverage"], options)
     yield _bias_fits(evidence)
     if evidence["file"]:
         yield _names(evidence["file"], options.file)
         yield _rewritten_weights(evidence["file"]["stale"], options.file)
-    if evidence["given"]:
-        yield _mask_ranges(evidence["stretched"])
-    if evidence["given"] and options.precision:
-        yield _precision(evidence["widths"], options.precision)
+    if evidence["coverage"]["given"]:
+        yield _mask_ranges(evidence["mask_ranges"])
+    if evidence["coverage"]["given"] and options.precision:
+        yield _precision(evidence["coverage"]["bitwidths"], options.precision)
     if evidence["pinned"]:
         yield _pinned(evidence["pinned"], options.ranges)
     if evidence["kv_pairs"]:
         yield _kv(evidence)
 
 
-def _coverage(evidence: Evidence, options: EncodingOptions) -> Check:
+def _coverage(evidence: Coverage, options: EncodingOptions) -> Check:
     missing, constants, expected = evidence["missing"], evidence["float_constants"], evidence["expected"]
     present = expected - len(missing) - len(constants)
-    counts = {
+    counts: dict[str, Any] = {
         "expected": expected,
         "present": present,
         "missing": expected - present,
@@ -57,7 +56,7 @@ def _coverage(evidence: Evidence, options: EncodingOptions) -> Check:
     return passed("encoding-coverage", f"{present:,} of {expected:,} encodings are present.", **counts)
 
 
-def _bias_fits(evidence: Evidence) -> Check:
+def _bias_fits(evidence: Encoded) -> Check:
     overflows = evidence["overflows"]
     if not overflows:
         return passed("bias-fits-int32", f"Every bias fits int32, in {counted(evidence['biases'], 'node')}.")
@@ -80,7 +79,7 @@ def _bias_fits(evidence: Evidence) -> Check:
     return failed("bias-fits-int32", message, subjects, nodes=overflows)
 
 
-def _names(file: Evidence, label: str | None) -> Check:
+def _names(file: FileNames, label: str | None) -> Check:
     unknown, misfiled = file["unknown"], file["misfiled"]
     sentences = [
         f"{label} names {name!r}, which is no tensor of the model."
@@ -104,14 +103,14 @@ def _rewritten_weights(stale: list[str], label: str | None) -> Check:
         return passed("rewritten-weights", f"The weights are those that {label} encodes.")
     message = (
         f"The model stage changed the values of {listing(stale)}, so the scales in {label} were chosen anew. "
-        "To keep them, fold the model before its export, or switch that rule off under model.rewrites."
+        "To keep them, fold the model before its export, or switch that pass off under model.rewrites."
     )
     return warned("rewritten-weights", message, stale)
 
 
 def _mask_ranges(stretched: list[str]) -> Check:
     if not stretched:
-        return passed("mask-encoding", "No given encoding is ruled by a mask's constant.")
+        return passed("mask-encoding", "No given encoding reaches down to a mask's constant.")
     message = (
         f"The given encodings of {listing(stretched)} reach down to a mask's constant, which leaves few or "
         "no steps for real values. Export with a mask of about -100, or override them with range: [-100, "
@@ -130,12 +129,12 @@ def _precision(widths: Mapping[str, int], precision: str) -> Check:
         return passed("precision-applied", f"The given encodings agree with {precision}.", widths=widths)
     message = (
         f"encodings.precision is {precision}, but no tensor is {' or '.join(absent)}: given encodings win, "
-        "and the precision only fills gaps. Remove it, or change widths under encodings.overrides."
+        "and the precision only fills gaps. Remove it, or change bits under encodings.overrides."
     )
     return warned("precision-applied", message, widths=widths)
 
 
-def _pinned(fit: Evidence, label: str | None) -> Check:
+def _pinned(fit: PinnedFit, label: str | None) -> Check:
     moved = sorted(
         (name for name, share in fit["drift"].items() if share > _MATERIAL_DRIFT),
         key=lambda n: -fit["drift"][n],
@@ -151,7 +150,7 @@ def _pinned(fit: Evidence, label: str | None) -> Check:
     return passed("pinned-ranges", f"{label} has the model's tensors, and no weight has moved materially.")
 
 
-def _kv(evidence: Evidence) -> Check:
+def _kv(evidence: Encoded) -> Check:
     if unequal := evidence["kv_unequal"]:
         message = (
             f"{listing(unequal)} and the present output that becomes it have different encodings, so the "

@@ -9,7 +9,7 @@ from htpflow.engine.identity import versions
 from htpflow.engine.task import Job
 from htpflow.spec.pipeline import Data, Graph, Pipeline
 from htpflow.stages.convert import Convert
-from htpflow.stages.encodings import OVERRIDES, Encodings
+from htpflow.stages.encodings import Encodings
 from htpflow.stages.inputs.data import data_set
 from htpflow.stages.model import Model
 from htpflow.toolchains.evidence import Io, Tensor
@@ -38,7 +38,7 @@ def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Record:
     data = data_set(job, pipeline, wanted) if wanted else None
     edges = (*model.evidence["inputs"], *model.evidence["outputs"]) if model.evidence["quantized"] else ()
     integer_edges = [edge for edge in edges if "int" in edge["dtype"]]
-    inputs = dict(data.files) if data else {OVERRIDES: job.made(Encodings(pipeline)).files[OVERRIDES]}
+    inputs = dict(data.files if data else job.made(Encodings(pipeline)).kept)
     if integer_edges or not data:
         inputs |= named("model.onnx", model.files)
     return job.run(

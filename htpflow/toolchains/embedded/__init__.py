@@ -1,6 +1,7 @@
 """The toolchain in the onnxruntime-qnn wheel. This module plans its Actions, and loads none of it."""
 
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from htpflow.engine.action import Action, File, Files, Json, Record, named, total_size, under
 from htpflow.engine.identity import versions
@@ -17,6 +18,15 @@ _COPIES = 6
 
 
 class EmbeddedToolchain:
+    workarounds: ClassVar[tuple[str, ...]] = (
+        "widen_between_products",
+        "lpbq_grid",
+        "gemm_as_conv",
+        "batch_norm_as_conv",
+        "prelu_on_rows",
+        "edge_pad_as_gather",
+    )
+
     def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str) -> Made:
         """This library has no float DLC with encodings. The QDQ model stands in its place."""
         return Made(qdq, {"float_fallback": [], "ignored_encodings": []})

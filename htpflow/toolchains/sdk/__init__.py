@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from htpflow.engine.action import File, Files, Json, Record, named, under
 from htpflow.engine.task import Job, Made
@@ -16,6 +16,7 @@ from htpflow.toolchains.sdk.raw_files import bound, count_samples, expected_outp
 
 @dataclass(frozen=True)
 class SdkToolchain:
+    workarounds: ClassVar[tuple[str, ...]] = ()
     pipeline: Pipeline
 
     def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str) -> Made:
