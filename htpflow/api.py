@@ -1,24 +1,21 @@
 """The Python API: profile a context or a DLC that is already built, with the QAIRT SDK."""
 
-import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Any, Literal
+
+from numpy.typing import NDArray
 
 from htpflow.devices.address import known_servers
 from htpflow.devices.discovery import reserved
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import Devices, Prepare, Target
 from htpflow.spec.socs import find_soc, require_hextimate
-from htpflow.toolchains.sdk import reports, standalone
-from htpflow.toolchains.sdk.arrays import Inputs
-from htpflow.toolchains.sdk.commands import TRACE
-from htpflow.toolchains.sdk.host import Host
-from htpflow.toolchains.sdk.installation import find_sdk
+from htpflow.toolchains import profiler
 
 __all__ = [
     "HtpProfileArtifacts",
@@ -28,10 +25,10 @@ __all__ = [
 ]
 
 StrPath = str | PathLike[str]
+Sample = Mapping[str, NDArray[Any]]
 Mode = Literal["optrace", "hextimate"]
 
 _PREPARE_MODES: dict[str, Prepare] = {".bin": "offline", ".dlc": "online"}
-_log = logging.getLogger("htpflow")
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ def generate_htp_profile_result(
     artifact_dir: StrPath,
     soc: str,
     binary: StrPath | Sequence[StrPath],
-    inputs: Inputs,
+    inputs: Sample | Sequence[Sample],
     device: str | None = None,
     *,
     sdk_root: StrPath | None = None,
@@ -70,19 +67,18 @@ def generate_htp_profile_result(
         device: `serial`, `host:serial` or `host:port:serial`. None: any attached `soc`.
     """
     target, binaries = _target(soc), _binaries(binary)
-    host = Host(find_sdk(sdk_root), _log.debug)
+    tools, to = profiler(sdk_root), Path(artifact_dir)
     if not device_folder.startswith("/"):
         raise InputError("device_folder must start with /.")
     with TemporaryDirectory() as scratch:
         works = [Path(scratch, str(number)) for number in range(len(binaries))]
         checked = [
-            standalone.check_binary(host, path, target.soc, work, Path(artifact_dir))
-            for path, work in zip(binaries, works, strict=True)
+            tools.check(path, target.soc, work, to) for path, work in zip(binaries, works, strict=True)
         ]
         with reserved(target.soc, device, known_servers(servers)) as found:
             for each, work in zip(checked, works, strict=True):
-                standalone.trace(host, found, device_folder, each, target, inputs, work)
-        return _publish(works, binaries, "optrace", Path(artifact_dir))
+                tools.trace(found, device_folder, each, target, inputs, work)
+        return _results(binaries, "optrace", map(tools.publish, works, _folders(to, binaries, "optrace")))
 
 
 def estimate_htp_profile_result(
@@ -96,13 +92,12 @@ def estimate_htp_profile_result(
         raise InputError(
             f"Hextimate estimates while it compiles, and {contexts[0]} is compiled. Give the .dlc."
         )
-    host = Host(find_sdk(sdk_root), _log.debug)
-    host.sdk.require("Hextimate")
+    tools, to = profiler(sdk_root), Path(artifact_dir)
     with TemporaryDirectory() as scratch:
         works = [Path(scratch, str(number)) for number in range(len(binaries))]
         for path, work in zip(binaries, works, strict=True):
-            standalone.estimate(host, path, target, work)
-        return _publish(works, binaries, "hextimate", Path(artifact_dir))
+            tools.estimate(path, target, work)
+        return _results(binaries, "hextimate", map(tools.publish, works, _folders(to, binaries, "hextimate")))
 
 
 def view_reports(results: Iterable[HtpProfileArtifacts]) -> None:
@@ -139,21 +134,24 @@ def _prepare_mode(binary: Path) -> Prepare:
     )
 
 
-def _publish(
-    works: Sequence[Path], binaries: Sequence[Path], mode: Mode, to: Path
+def _folders(parent: Path, binaries: Sequence[Path], mode: Mode) -> list[Path]:
+    """One for each binary."""
+    stems = [f"{path.stem}_{n}" if len(binaries) > 1 else path.stem for n, path in enumerate(binaries)]
+    return [parent / f"{stem}_{mode}" for stem in stems]
+
+
+def _results(
+    binaries: Sequence[Path],
+    mode: Mode,
+    published: Iterable[tuple[Path, Path | None, Path, Path | None, Path | None]],
 ) -> list[HtpProfileArtifacts]:
-    results = []
-    for number, (work, binary) in enumerate(zip(works, binaries, strict=True)):
-        folder = to / (f"{binary.stem}_{mode}" if len(binaries) == 1 else f"{binary.stem}_{number}_{mode}")
-        found = reports.publish(work, folder)
-        if reports.QHAS_JSON not in found:
-            message = (
-                f"The QHAS JSON of {binary} is truncated, so qhas_json is None. The other reports are whole."
-            )
-            warnings.warn(message, stacklevel=3)
-        qhas_json, graph, before = map(found.get, (reports.QHAS_JSON, reports.GRAPH, reports.GRAPH_BEFORE))
-        html, trace = found[reports.QHAS_HTML], found[TRACE]
-        results.append(
-            HtpProfileArtifacts(binary, mode, _prepare_mode(binary), html, qhas_json, trace, graph, before)
+    results = [
+        HtpProfileArtifacts(binary, mode, _prepare_mode(binary), *reports)
+        for binary, reports in zip(binaries, published, strict=True)
+    ]
+    for binary in (result.binary_path for result in results if not result.qhas_json):
+        message = (
+            f"The QHAS JSON of {binary} is truncated, so qhas_json is None. The other reports are whole."
         )
+        warnings.warn(message, stacklevel=3)
     return results

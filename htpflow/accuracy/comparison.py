@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from htpflow.accuracy.indices import index_powers, scores_file, strangers
-from htpflow.accuracy.samples import Grids, real
+from htpflow.accuracy.evidence import Accuracy, Compared, OutputFigures, TopK
+from htpflow.accuracy.indices import index_powers, scores_file, unchosen_count
+from htpflow.accuracy.samples import real
 from htpflow.data.samples import Input
 from htpflow.model.sqnr import Powers, powers, sqnr_db
 from htpflow.model.tensors import Array
@@ -30,10 +30,10 @@ _MAX_LSB = 2**31
 def compare(
     entries: list[IoEntry],
     float_outputs: list[Input],
-    grids: Grids,
-    steps: Mapping[str, float],
+    quantized_io: Mapping[str, Sequence[float]],
+    scales: Mapping[str, float],
     labels: list[int | None],
-) -> dict[str, Any]:
+) -> Compared:
     """Reads "<float, oracle or compiled>/<sample>/<index in entries>.raw", and writes outputs.npz.
 
     That holds the compiled model's outputs as real values, with samples along a new first axis.
@@ -41,13 +41,13 @@ def compare(
     """
     declared = {each["name"]: each for each in float_outputs}
     outputs = [
-        _Output(index, entry, declared[entry["name"]], grids.get(entry["name"]), len(labels))
+        _Output(index, entry, declared[entry["name"]], quantized_io.get(entry["name"]), len(labels))
         for index, entry in enumerate(entries)
     ]
     with zipfile.ZipFile("outputs.npz", "w") as archive:
         for output in outputs:
             output.save(archive)
-    figures = {each.name: each.figures(each.entry["scale"] or steps.get(each.name)) for each in outputs}
+    figures = {each.name: each.figures(each.entry["scale"] or scales.get(each.name)) for each in outputs}
     known = [label for label in labels if label is not None]
     return {"outputs": figures, "accuracy": _accuracy(outputs, known) if known == labels else None}
 
@@ -59,7 +59,7 @@ class _Output:
     index: int
     entry: IoEntry
     declared: Input
-    grid: Sequence[float] | None
+    quantization: Sequence[float] | None
     count: int
 
     @property
@@ -69,7 +69,7 @@ class _Output:
     @property
     def is_exact(self) -> bool:
         """Indices or flags, which are right or wrong."""
-        return self.grid is None and np.dtype(self.declared["dtype"]).kind != "f"
+        return self.quantization is None and np.dtype(self.declared["dtype"]).kind != "f"
 
     @property
     def holds_indices(self) -> bool:
@@ -80,12 +80,13 @@ class _Output:
             path = Path(run, str(number), f"{self.index}.raw")
             if run == "float":
                 yield real(
-                    np.fromfile(path, self.declared["dtype"]).reshape(self.declared["shape"]), self.grid
+                    np.fromfile(path, self.declared["dtype"]).reshape(self.declared["shape"]),
+                    self.quantization,
                 )
             else:
                 yield from_native(np.fromfile(path, self.entry["dtype"]), self.entry)
 
-    def figures(self, step: float | None) -> dict[str, Any]:
+    def figures(self, scale: float | None) -> OutputFigures:
         error, oracle_error, gap, unequal, unlike_oracle = Powers(), Powers(), 0.0, 0, 0
         constant, varies, not_finite, unchosen = True, False, set(), 0
         runs = zip(*map(self.values, ("float", "oracle", "compiled")), strict=True)
@@ -94,7 +95,7 @@ class _Output:
             if self.holds_indices:
                 scores = np.load(scores_file(self.name, number))
                 measure = partial(index_powers, scores)
-                unchosen += strangers(scores, exact, compiled)
+                unchosen += unchosen_count(scores, exact, compiled)
             error += measure(exact, compiled)
             oracle_error += measure(exact, oracle)
             gap = max(gap, _largest_gap(oracle, compiled))
@@ -111,7 +112,7 @@ class _Output:
         return {
             "sqnr_db": error.db,
             "oracle_sqnr_db": oracle_error.db,
-            "max_lsb": round(min(gap / step, _MAX_LSB)) if step else None,
+            "max_lsb": round(min(gap / scale, _MAX_LSB)) if scale else None,
             "unequal": [unequal, size] if self.is_exact else None,
             "agreement": agreement if self.holds_indices else None,
             "unchosen": unchosen / (size or 1),
@@ -151,7 +152,7 @@ def _transposition(oracle: Array, compiled: Array) -> list[int] | None:
     return None
 
 
-def _accuracy(outputs: Sequence[_Output], labels: Sequence[int]) -> dict[str, Any]:
+def _accuracy(outputs: Sequence[_Output], labels: Sequence[int]) -> Accuracy:
     """Top-1 and top-5, from the first output that holds one score for each class."""
     for output in outputs:
         classes = math.prod(output.declared["shape"])
@@ -166,10 +167,8 @@ def _accuracy(outputs: Sequence[_Output], labels: Sequence[int]) -> dict[str, An
     return {"samples": len(labels), "output": None}
 
 
-def _top(scores: Iterator[Array], labels: Sequence[int]) -> dict[str, float]:
+def _top(scores: Iterator[Array], labels: Sequence[int]) -> TopK:
     # A stable sort settles ties between quantized scores as argmax does.
     bests = [np.argsort(-each.astype(np.float64), None, "stable")[:5].tolist() for each in scores]
-    return {
-        f"top{k}": sum(label in best[:k] for label, best in zip(labels, bests, strict=True)) / len(labels)
-        for k in (1, 5)
-    }
+    hits = [[label in best[:k] for label, best in zip(labels, bests, strict=True)] for k in (1, 5)]
+    return {"top1": sum(hits[0]) / len(labels), "top5": sum(hits[1]) / len(labels)}

@@ -1,10 +1,10 @@
 """A model run on the CPU between raw files, as the emulator runs a context."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from htpflow.accuracy.evidence import CpuRun
 from htpflow.accuracy.indices import find_picks, scores_file
 from htpflow.model.proto import pb, read_model
 from htpflow.model.runtime import open_session
@@ -12,7 +12,7 @@ from htpflow.model.tensors import DTYPES, to_array
 from htpflow.model.topology import shape_of
 
 
-def run_raw(model: str, inputs: list[str], outputs: list[str], with_scores: bool) -> dict[str, Any]:
+def run_raw(model: str, inputs: list[str], outputs: list[str], with_scores: bool) -> CpuRun:
     """From "inputs/<sample>/<index>.raw" to "<sample>/<index>.raw", by index in the given names.
 
     `with_scores` also keeps what each output of indices chose from.
@@ -38,18 +38,17 @@ def run_raw(model: str, inputs: list[str], outputs: list[str], with_scores: bool
             path = Path(scores_file(name, int(folder.name)))
             path.parent.mkdir(parents=True, exist_ok=True)
             np.save(path, pick.candidates(results[pick.scores]))
-    return {"steps": _steps(proto.graph, outputs)}
+    return {"scales": _scales(proto.graph, outputs)}
 
 
-def _steps(graph: pb.GraphProto, outputs: list[str]) -> dict[str, float]:
-    """The size of one integer step, for each float output that is a dequantized tensor."""
+def _scales(graph: pb.GraphProto, outputs: list[str]) -> dict[str, float]:
     producers = {name: node for node in graph.node for name in node.output}
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    steps = {}
+    scales = {}
     for name in outputs:
         node = producers.get(name)
         if node and node.op_type == "Transpose":
             node = producers.get(node.input[0])
         if node and node.op_type == "DequantizeLinear" and node.input[1] in constants:
-            steps[name] = float(to_array(constants[node.input[1]]).max())
-    return steps
+            scales[name] = float(to_array(constants[node.input[1]]).max())
+    return scales

@@ -73,7 +73,7 @@ def index_powers(candidates: Array, expected: Array, actual: Array) -> Powers:
     return Powers(float(np.square(lead).sum()), float(np.square(miss).sum()))
 
 
-def strangers(candidates: Array, expected: Array, actual: Array) -> int:
+def unchosen_count(candidates: Array, expected: Array, actual: Array) -> int:
     """How many of `actual` are not among the `expected` of their row, in any order."""
     expected, actual = _rows(candidates, expected), _rows(candidates, actual)
     chosen, places = np.zeros(candidates.shape, bool), actual.clip(0, candidates.shape[1] - 1)

@@ -1,14 +1,14 @@
-"""Figures for every tensor at once, from one pass over the samples."""
+"""The error that each tensor's encoding adds to its own values, from one pass over the samples."""
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
+from htpflow.accuracy.evidence import LocalErrors, TensorError, TensorSqnr
 from htpflow.accuracy.sensitivity import Study
 from htpflow.accuracy.simulator import FP16_SPAN, rounded
 from htpflow.data.samples import Input
@@ -39,19 +39,18 @@ class Local:
         return Local(self.powers + other.powers, self.clipping + other.clipping, low, high)
 
 
-def screen(inputs: list[Input], kv: Mapping[str, str], streamed: bool = False) -> dict[str, Any]:
+def screen(inputs: list[Input], kv: Mapping[str, str], streamed: bool = False) -> LocalErrors:
     """Action: each tensor's own SQNR on the first sample, worst first."""
     study = Study(inputs, kv, [0], streamed)
     found = local_errors(study)
     worst = sorted(found, key=lambda name: found[name].powers.db)[:_MAX_LISTED]
-    tensors = [{**described(study, name), "sqnr_db": found[name].powers.db} for name in worst]
-    return {"count": len(found), "tensors": tensors}
+    return {"count": len(found), "tensors": [described(study, name, found[name].powers.db) for name in worst]}
 
 
-def described(study: Study, name: str) -> dict[str, Any]:
-    encoding = study.encodings[name]
-    kind = "weight" if name in study.graph.constants else "activation"
-    return {"name": name, "kind": kind, "bits": None if encoding.is_float else encoding.bits}
+def described(study: Study, name: str, sqnr_db: float) -> TensorError:
+    encoding, is_weight = study.encodings[name], name in study.graph.constants
+    bits = None if encoding.is_float else encoding.bits
+    return {"name": name, "kind": "weight" if is_weight else "activation", "bits": bits, "sqnr_db": sqnr_db}
 
 
 def local_errors(study: Study) -> dict[str, Local]:
@@ -65,7 +64,7 @@ def local_errors(study: Study) -> dict[str, Local]:
     return found
 
 
-def new_lows(study: Study) -> list[dict[str, Any]]:
+def new_lows(study: Study) -> list[TensorSqnr]:
     """With everything rounded, each activation whose SQNR is lower than any before it in graph order.
 
     Whatever the bound, the first activation to fall below it is among these.
@@ -76,7 +75,7 @@ def new_lows(study: Study) -> list[dict[str, Any]]:
         for (name, reference), (_, values) in zip(exact, actual, strict=True):
             if name in study.groups or (name in study.graph.outputs and name not in study.picks):
                 pooled[name] += powers(reference, values)
-    lows: list[dict[str, Any]] = []
+    lows: list[TensorSqnr] = []
     for name, found in pooled.items():
         if not lows or found.db < lows[-1]["sqnr_db"]:
             lows.append({"name": name, "sqnr_db": found.db})
@@ -84,7 +83,7 @@ def new_lows(study: Study) -> list[dict[str, Any]]:
 
 
 def _local(values: Array, encoding: Encoding) -> Local:
-    """A few outliers can rule signal and clipping, so those are exact. Rounding is alike throughout."""
+    """A few outliers can dominate signal and clipping, so those are exact. Rounding noise is sampled."""
     flat = values.ravel()
     low, high = float(flat.min(initial=0)), float(flat.max(initial=0))
     least, most = FP16_SPAN if encoding.is_float else encoding.span

@@ -1,4 +1,4 @@
-"""Mixed precision: the override that mends a tensor, and a search for the fewest that reach an SQNR."""
+"""Mixed precision: the override that helps a tensor, and a search for the fewest that reach an SQNR."""
 
 import json
 import math
@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
+from htpflow.accuracy.evidence import Fault, Override, Search
 from htpflow.accuracy.local_error import Local
 from htpflow.accuracy.sensitivity import Study
 from htpflow.accuracy.simulator import Encodings
@@ -19,8 +20,6 @@ from htpflow.quantization.encoding import Encoding, covering, covering_weight
 from htpflow.quantization.graph import op_of
 from htpflow.quantization.op_rules import channel_axis
 
-Fault = Literal["clipping", "wide range", "rounding"]
-
 # Values that fill less of their range than this waste four of its bits.
 _LEAST_SHARE = 1 / 16
 
@@ -28,7 +27,7 @@ _LEAST_SHARE = 1 / 16
 class Remedy(NamedTuple):
     """An entry of `encodings.overrides`, and what it makes of the tensors that share the encoding."""
 
-    rule: dict[str, Any]
+    override: Override
     encodings: Encodings
 
 
@@ -42,7 +41,8 @@ def fault(encoding: Encoding, local: Local) -> Fault:
 
 @dataclass(frozen=True)
 class Remedies:
-    """
+    """Finds the override that lowers a tensor's error.
+
     Attributes:
         wide_weights: Whether every target takes a 16-bit weight or second operand.
         pinned: The spec's overrides that set a range. A remedy replaces them, so it repeats the range.
@@ -69,7 +69,7 @@ class Remedies:
         return self.widened(name)
 
     def widened(self, name: str) -> Remedy | None:
-        """The next width up, if the targets have one."""
+        """The next bitwidth up, if the targets have one."""
         encoding, graph = self.study.encodings[name], self.study.graph
         use = graph.parameters.get(name)
         if encoding.bits == 16:
@@ -84,17 +84,17 @@ class Remedies:
         return self._per_tensor(name, 16, encoding.span, stated=self._is_pinned(name))
 
     def _per_tensor(self, name: str, bits: int, span: tuple[float, float], *, stated: bool) -> Remedy:
-        rule: dict[str, Any] = {"bits": bits}
+        override: Override = {"bits": bits}
         if stated:
-            rule["range"] = [float(f"{end:.4g}") for end in span]
+            override["range"] = [float(f"{end:.4g}") for end in span]
         if self._is_second_operand(name) and bits == 16:
             symmetric = self.wide_weights  # Any other form is narrowed to 8 bits where it is read.
         else:
             symmetric = self.study.encodings[name].symmetric
         if symmetric:
-            rule["symmetric"] = True
+            override["symmetric"] = True
         encoding = covering(*span, bits, symmetric=symmetric)
-        return Remedy(rule, self.study.shared(name, encoding))
+        return Remedy(override, self.study.shared(name, encoding))
 
     def _is_pinned(self, name: str) -> bool:
         return any(name == key or fnmatchcase(name, key) for key in self.pinned)
@@ -119,7 +119,7 @@ def search(
     pinned: list[str],
     goal_db: float,
     streamed: bool = False,
-) -> dict[str, Any]:
+) -> Search:
     """Action: overrides that reach the goal, or else all that there are. It reads ranking.json."""
     study = Study(inputs, kv, samples, streamed)
     remedies = Remedies(study, wide_weights, pinned)
@@ -131,7 +131,7 @@ def search(
         return study.whole(wider[name].encodings for name in names)
 
     chosen = smallest(list(wider), lambda names: sqnr_db(names) >= goal_db)
-    return {"overrides": {name: wider[name].rule for name in chosen}, "sqnr_db": sqnr_db(chosen)}
+    return {"overrides": {name: wider[name].override for name in chosen}, "sqnr_db": sqnr_db(chosen)}
 
 
 def smallest(ranked: Sequence[str], suffices: Callable[[Names], bool]) -> Names:

@@ -8,10 +8,10 @@ together, and halved for as long as a half could hold one of the worst.
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
+from htpflow.accuracy.evidence import RankedTensor, Ranking, Trial
 from htpflow.accuracy.local_error import described, local_errors, new_lows
 from htpflow.accuracy.mixed_precision import Remedies, Remedy, fault
 from htpflow.accuracy.sensitivity import Study
@@ -19,11 +19,11 @@ from htpflow.data.samples import Input
 from htpflow.model.sqnr import Powers
 from htpflow.quantization.graph import QuantGraph, op_of
 
-Bundle = tuple[str, ...]
+Subset = tuple[str, ...]
 
 _SUSPECTS = 16
 _HALVINGS = 16
-# A bundle that is quieter than this many single tensors holds none of the worst.
+# A subset that adds less noise than this many others holds none of the worst tensors.
 _WORST = 8
 # One measurement takes as many samples as fit in this many multiplications: three for ResNet-50.
 _PRODUCTS_PER_MEASUREMENT = 16e9
@@ -38,25 +38,24 @@ def rank(
     wide_weights: bool,
     pinned: list[str],
     streamed: bool = False,
-) -> dict[str, Any]:
+) -> Ranking:
     """Action. It also writes ranking.json: every tensor, worst first, measured or not."""
     study = Study(inputs, kv, [], streamed)
     study.samples = _noisiest_samples(study, count)
     local = local_errors(study)
     local_db = {name: found.powers.db for name, found in local.items()}
-    bundles = measure(local_db, study.only)
-    order = worst_first(bundles, local_db)
+    subsets = measure(local_db, study.only)
+    order = worst_first(subsets, local_db)
     Path("ranking.json").write_text(json.dumps(order))
 
     remedies = Remedies(study, wide_weights, pinned)
-    measured = {name: remedies.best(name, local[name]) for name in order if (name,) in bundles}
-    tensors = [
+    measured = {name: remedies.best(name, local[name]) for name in order if (name,) in subsets}
+    tensors: list[RankedTensor] = [
         {
-            **described(study, name),
-            "sqnr_db": bundles[name,],
+            **described(study, name, subsets[name,]),
             "own_sqnr_db": local_db[name],
             "fault": fault(study.encodings[name], local[name]),
-            "override": remedy and remedy.rule,
+            "override": remedy.override if remedy else None,
         }
         for name, remedy in measured.items()
     ]
@@ -70,28 +69,28 @@ def rank(
     }
 
 
-def measure(local_db: Mapping[str, float], only: Callable[[Bundle], float]) -> dict[Bundle, float]:
-    """Disjoint bundles that cover all tensors, each with the output's SQNR when it alone is rounded."""
+def measure(local_db: Mapping[str, float], only: Callable[[Subset], float]) -> dict[Subset, float]:
+    """Disjoint subsets that cover all tensors, each with the output's SQNR when it alone is quantized."""
     few = len(local_db) <= _SUSPECTS + 2 * _HALVINGS
     suspects = sorted(local_db, key=local_db.__getitem__)[: None if few else _SUSPECTS]
-    bundles: dict[Bundle, float] = {(name,): only((name,)) for name in suspects}
-    if rest := tuple(name for name in local_db if (name,) not in bundles):
-        bundles[rest] = only(rest)
+    subsets: dict[Subset, float] = {(name,): only((name,)) for name in suspects}
+    if rest := tuple(name for name in local_db if (name,) not in subsets):
+        subsets[rest] = only(rest)
     for _ in range(_HALVINGS):
-        loudest = sorted(bundles, key=bundles.__getitem__)[:_WORST]
-        if not (bundle := next((each for each in loudest if len(each) > 1), None)):
+        noisiest = sorted(subsets, key=subsets.__getitem__)[:_WORST]
+        if not (subset := next((each for each in noisiest if len(each) > 1), None)):
             break
-        del bundles[bundle]
-        bundles |= {half: only(half) for half in (bundle[: len(bundle) // 2], bundle[len(bundle) // 2 :])}
-    return bundles
+        del subsets[subset]
+        subsets |= {half: only(half) for half in (subset[: len(subset) // 2], subset[len(subset) // 2 :])}
+    return subsets
 
 
-def worst_first(bundles: Mapping[Bundle, float], local_db: Mapping[str, float]) -> list[str]:
-    """A bundle's noise is shared out among its tensors in proportion to their own."""
+def worst_first(subsets: Mapping[Subset, float], local_db: Mapping[str, float]) -> list[str]:
+    """A subset's noise is shared out among its tensors in proportion to their own."""
     estimates: dict[str, float] = {}
-    for bundle, db in bundles.items():
-        total = sum(10 ** (-local_db[name] / 10) for name in bundle)
-        estimates |= {name: round(db + local_db[name] + 10 * math.log10(total), 2) for name in bundle}
+    for subset, db in subsets.items():
+        total = sum(10 ** (-local_db[name] / 10) for name in subset)
+        estimates |= {name: round(db + local_db[name] + 10 * math.log10(total), 2) for name in subset}
     return sorted(local_db, key=estimates.__getitem__)
 
 
@@ -117,9 +116,9 @@ def _products(graph: QuantGraph) -> int:
     return total
 
 
-def _trials(study: Study, remedies: Mapping[str, Remedy]) -> list[dict[str, Any]]:
+def _trials(study: Study, remedies: Mapping[str, Remedy]) -> list[Trial]:
     """The output's SQNR with the first few remedies. The gate picks the trial that its bound needs."""
-    names: Sequence[str] = list(remedies)
+    names = list(remedies)
     return [
         {"tensors": names[:size], "sqnr_db": study.whole(remedies[name].encodings for name in names[:size])}
         for size in sorted({min(size, len(names)) for size in _TRIAL_SIZES} - {0})

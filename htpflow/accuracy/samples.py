@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from htpflow.accuracy.evidence import Samples
 from htpflow.data.samples import Input, Sample, read_samples
 from htpflow.errors import InputError
 from htpflow.model.proto import read_model
@@ -17,9 +18,6 @@ from htpflow.quantization.formats.qdq_import import load
 from htpflow.quantization.formats.stored import read_stored
 from htpflow.quantization.graph_io import IoEntry, to_native
 
-# The scale and zero point of each input or output that a QDQ model has as quantized integers.
-Grids = Mapping[str, Sequence[float]]
-
 _MODEL = Path("model.onnx")
 _DEVIATIONS_IN_RANGE = 8
 
@@ -29,34 +27,34 @@ def write_samples(
     names: Mapping[str, str],
     inputs: list[Input],
     entries: list[IoEntry],
-    integer_edges: list[Input],
-) -> dict[str, Any]:
+    integer_io: list[Input],
+) -> Samples:
     """Each sample as "<sample>/<index in entries>.raw": in float/ for the source, in native/ as compiled."""
-    labels, grids = [], _grids(integer_edges) if integer_edges else {}
+    labels, quantized_io = [], _quantization(integer_io) if integer_io else {}
     for number, sample in enumerate(read_samples(data, names, inputs) if data else [_seeded()]):
         for index, entry in enumerate(entries):
             array, name = sample.arrays[entry["name"]], f"{number}/{index}.raw"
             _write(Path("float", name), array)
-            _write(Path("native", name), to_native(real(array, grids.get(entry["name"])), entry))
+            _write(Path("native", name), to_native(real(array, quantized_io.get(entry["name"])), entry))
         labels.append(sample.label)
     if not labels:
         raise InputError(f"{names['']} holds no samples.")
-    return {"count": len(labels), "labels": labels, "grids": grids}
+    return {"count": len(labels), "labels": labels, "quantized_io": quantized_io}
 
 
-def real(values: Array, grid: Sequence[float] | None) -> Array:
+def real(values: Array, quantization: Sequence[float] | None) -> Array:
     """What a QDQ model's integers stand for. The compiled form may be float, or have another encoding."""
-    if grid is None:
+    if quantization is None:
         return values
-    scale, zero_point = np.array(grid, np.float32)
+    scale, zero_point = np.array(quantization, np.float32)
     return np.asarray((values.astype(np.float32) - zero_point) * scale)
 
 
-def _grids(edges: Sequence[Input]) -> Grids:
+def _quantization(declared: Sequence[Input]) -> dict[str, list[float]]:
     encodings = load(_MODEL).source_encodings
     stored = {
         each["name"]: replace(encodings[each["name"]], signed=np.dtype(each["dtype"]).kind == "i")
-        for each in edges
+        for each in declared
         if each["name"] in encodings
     }
     return {name: [float(each.scale), int(each.zero_point)] for name, each in stored.items()}

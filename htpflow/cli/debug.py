@@ -7,19 +7,24 @@ import argparse
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 from htpflow.cli.arguments import add_jobs
 from htpflow.engine.task import with_needs
 from htpflow.report.summary import findings as gate_findings
 from htpflow.runs.run import build_in_cache
 from htpflow.runs.workspace import Options, Workspace, default_jobs
-from htpflow.stages.checks.tensor_error import divergence, findings, overrides_yaml
-from htpflow.stages.diagnose import Diagnose
+from htpflow.stages.checks.diagnosis import Diagnose, Diagnosed
+from htpflow.stages.checks.tensor_error import Findings, divergence, findings, overrides_yaml
 from htpflow.text import Table, counted, printable
 
 _ROWS = 12
 _HEADER = ("tensor", "kind", "bits", "output SQNR", "own SQNR", "fault")
+
+
+class Report(Findings):
+    pipeline: str
+    graph: str | None
+    min_sqnr_db: float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,12 +38,13 @@ def run(args: argparse.Namespace) -> int:
         pipelines = workspace.load_model_spec(args.spec)
         tasks = [Diagnose(pipeline, graph=graph) for pipeline in pipelines for graph in pipeline.graphs]
         results = build_in_cache(workspace, tasks)
-    reports: list[dict[str, Any]] = []
+    reports: list[Report] = []
     for task in tasks:
         if task.name in results and (made := results[task.name].made):
             least = task.pipeline.gates.min_sqnr_db
-            heading = {"pipeline": task.pipeline.name, "graph": task.graph.name or None, "min_sqnr_db": least}
-            reports.append(heading | findings(made.evidence["ranking"], least))
+            diagnosed: Diagnosed = made.evidence
+            found, graph = findings(diagnosed["ranking"], least), task.graph.name or None
+            reports.append({"pipeline": task.pipeline.name, "graph": graph, "min_sqnr_db": least, **found})
     blocked = with_needs(task for task in tasks if task.name not in results)
     blockers = [result for name, result in results.items() if name in blocked and not result.usable]
     if args.json:
@@ -50,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(blockers))
 
 
-def _text(report: dict[str, Any]) -> str:
+def _text(report: Report) -> str:
     name = printable(":".join(filter(None, (report["pipeline"], report["graph"]))))
     if not report["count"]:
         return f"{name}: the model's own encodings are used as they are. Give its float form to rank them."

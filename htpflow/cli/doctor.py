@@ -1,7 +1,6 @@
 """Say what is installed, and what each route still needs."""
 
 import argparse
-import os
 import platform
 import shutil
 import sys
@@ -12,9 +11,7 @@ from htpflow.cli import self_test
 from htpflow.engine.execution.admission import usable_cores, usable_memory_bytes
 from htpflow.engine.identity import installed
 from htpflow.engine.store import default_root
-from htpflow.errors import HtpflowError
-from htpflow.toolchains.embedded.wheel import compiler_problem, compiler_version
-from htpflow.toolchains.sdk.installation import ROOT_VARIABLES, find_sdk
+from htpflow.toolchains.capabilities import describe_compiler, describe_sdk
 
 _LIBRARIES = ("doit", "numpy", "onnx", "onnxruntime", "onnxscript")
 _EXTRAS = {"remote": "fsspec", "s3": "s3fs", "cluster": "distributed", "examples": "scikit-image"}
@@ -37,26 +34,11 @@ def _findings() -> Iterator[tuple[str, str]]:
     yield "htpflow", f"{__version__}, on Python {platform.python_version()} at {sys.executable}"
     memory = f"{usable_memory_bytes() / 1e9:.1f} GB of memory free"
     yield "machine", f"{platform.system()} {platform.machine()}, {usable_cores()} cores, {memory}"
-    yield "compiler", _compiler()
+    yield "compiler", describe_compiler()
     yield "libraries", ", ".join(f"{name} {installed().get(name, 'is missing')}" for name in _LIBRARIES)
     present = (f"{extra} ({'yes' if library in installed() else 'no'})" for extra, library in _EXTRAS.items())
     yield "extras", ", ".join(present)
-    yield "QAIRT SDK", _sdk()
+    yield "QAIRT SDK", describe_sdk()
     adb = shutil.which("adb")
     yield "adb", f"{adb}; `htpflow devices` lists the devices" if adb else "not on PATH; only devices need it"
     yield "store", str(default_root())
-
-
-def _compiler() -> str:
-    return compiler_problem() or ", ".join(
-        f"{name} {version}" for name, version in compiler_version().items()
-    )
-
-
-def _sdk() -> str:
-    try:
-        sdk = find_sdk()
-    except HtpflowError as error:
-        named = any(map(os.environ.get, ROOT_VARIABLES))
-        return str(error) if named else "QAIRT_SDK_ROOT is not set; only `toolchain: sdk` and devices need it"
-    return f"{sdk.version} at {sdk.root}"

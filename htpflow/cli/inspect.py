@@ -2,14 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from htpflow.text import byte_size, printable
-from htpflow.toolchains.artifacts.contents import contents
-
-Facts = Mapping[str, Any]
+from htpflow.toolchains.contents import Contents, contents
+from htpflow.toolchains.evidence import DlcGraph, GraphInfo
 
 _KINDS = {"dlc": "DLC", "context": "context binary", "fcb": "FCB"}
 _OPTIONS = ("vtcm_mb", "optimization", "hvx_threads", "dlbc")
@@ -28,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _lines(path: Path, facts: Facts) -> Iterator[str]:
+def _lines(path: Path, facts: Contents) -> Iterator[str]:
     yield f"{path}: {_KINDS[facts['kind']]}, {byte_size(facts['size_bytes'])}"
     if shared := facts.get("shared_bytes"):
         yield f"Weights shared between SoCs: {byte_size(shared)}"
@@ -39,19 +37,18 @@ def _lines(path: Path, facts: Facts) -> Iterator[str]:
             yield from _graph(graph)
     if facts["kind"] == "dlc" and facts["graphs"] is None:
         yield "Its graphs are not listed, since this machine has no compiler."
-    for graph in facts.get("graphs") or ():
-        yield from _graph(graph)
+    for listed in facts.get("graphs") or ():
+        yield from _graph(listed)
+        yield f"    {'ops':7}{', '.join(f'{count} {op}' for op, count in listed['ops'].items())}"
     if sizes := facts.get("members"):
         yield "Members:"
         yield from (f"  {byte_size(size):>9}  {name}" for name, size in sizes.items())
 
 
-def _graph(graph: Facts) -> Iterator[str]:
-    options = ", ".join(f"{name} {graph[name]}" for name in _OPTIONS if graph.get(name))
+def _graph(graph: GraphInfo | DlcGraph) -> Iterator[str]:
+    options = ", ".join(f"{name} {value}" for name in _OPTIONS if (value := graph.get(name)))
     yield f"  graph {graph['name']}" + (f" ({options})" if options else "")
-    for end in ("input", "output"):
-        for tensor in graph[f"{end}s"]:
+    for side, tensors in (("input", graph["inputs"]), ("output", graph["outputs"])):
+        for tensor in tensors:
             encoding = f", scale {tensor['scale']:.7g}, offset {tensor['offset']}" if tensor["scale"] else ""
-            yield f"    {end:7}{tensor['name']}: {tensor['dtype']} {tensor['shape']}{encoding}"
-    if ops := graph.get("ops"):
-        yield f"    {'ops':7}{', '.join(f'{count} {op}' for op, count in ops.items())}"
+            yield f"    {side:7}{tensor['name']}: {tensor['dtype']} {tensor['shape']}{encoding}"

@@ -94,7 +94,7 @@ def _run(args: argparse.Namespace, stream: TextIO) -> int:
 
 def _print_commands(pipelines: list[Pipeline], selected: Collection[str]) -> int:
     """The SDK's commands as a shell script, with a comment before each task."""
-    from htpflow.stages.dry_run import dry_run
+    from htpflow.runs.dry_run import dry_run
 
     scripts = [each for pipeline in pipelines for each in dry_run(pipeline) if each[0] in selected]
     for task, lines in scripts:

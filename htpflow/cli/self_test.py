@@ -3,25 +3,13 @@
 import argparse
 import json
 import shutil
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any, NamedTuple
 
 from htpflow.cli.repro import run_uncached
-from htpflow.devices.address import known_servers
-from htpflow.errors import InputError
 from htpflow.spec.pipeline import Devices
 from htpflow.text import printable
-from htpflow.toolchains.sdk.installation import Feature, Installation, find_sdk
-
-
-class Route(NamedTuple):
-    """A spec's sections, or why this machine cannot try them."""
-
-    name: str
-    sections: dict[str, Any]
-    obstacle: str | None = None
+from htpflow.toolchains.capabilities import Route, self_test_routes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def self_test(args: argparse.Namespace) -> int:
     """Each route is a spec, built by `htpflow run` with no cache. What failed is kept to look into."""
-    routes = list(_routes(args))
+    routes = list(self_test_routes(args.sdk, args.sdk_python, args.server, args.device_folder))
     folder, status = Path(mkdtemp(prefix="htpflow-self-test-")), 0
     _write_model(folder)
     for number, route in enumerate(routes):
@@ -53,54 +41,6 @@ def self_test(args: argparse.Namespace) -> int:
     else:
         shutil.rmtree(folder)
     return status
-
-
-def _routes(args: argparse.Namespace) -> Iterator[Route]:
-    from htpflow.toolchains.embedded import compiler_problem
-
-    yield Route("embedded: compile and emulate", {}, compiler_problem())
-    try:
-        sdk = find_sdk(args.sdk, args.sdk_python)
-    except InputError as error:
-        if args.sdk or args.sdk_python:
-            raise
-        yield Route("SDK and devices", {}, str(error))
-        return
-    base = {"toolchain": "sdk", "sdk": {key: value for key, value in sdk.location.items() if value}}
-    yield Route(f"SDK {sdk.version}: compile and emulate", base)
-    yield Route("SDK: FCB", {**base, "targets": ["SM8650", "SM8550"]}, _too_old(sdk, "An FCB"))
-    hextimate = {"profile": {"route": "hextimate", "soc": "SA8255"}}
-    yield Route("SDK: Hextimate", base | hextimate, _too_old(sdk, "Hextimate"))
-    yield from _device_routes(sdk, base | {"devices": {"folder": args.device_folder}}, args.server)
-
-
-def _device_routes(sdk: Installation, base: dict[str, Any], servers: Sequence[str]) -> Iterator[Route]:
-    from htpflow.devices.discovery import survey
-
-    seen = survey(known_servers(servers))
-    usable = [(str(each.device), each.soc.name) for each in seen.attached if each.soc]
-    if not usable:
-        yield Route("devices", {}, f"none has an HTP. {seen.summary()}")
-    for device, soc in usable:
-        on, label = {**base, "targets": [soc]}, f"{soc} at {device}"
-        verify = {"verify": {"devices": [device]}}
-        fcb = {
-            "targets": [soc, "SM8550" if soc == "SM8650" else "SM8650"],
-            "bundle": {"weight_sharing": False},
-        }
-        yield Route(f"{label}: verify a context", on | verify)
-        yield Route(f"{label}: verify an FCB", on | verify | fcb, _too_old(sdk, "An FCB"))
-        for prepare in ("offline", "online"):
-            profile = {"route": "optrace", "prepare": prepare, "device": device, "runs": 3}
-            yield Route(f"{label}: optrace, {prepare} prepare", on | {"profile": profile})
-
-
-def _too_old(sdk: Installation, feature: Feature) -> str | None:
-    try:
-        sdk.require(feature)
-    except InputError as error:
-        return str(error)
-    return None
 
 
 def _write_model(folder: Path) -> None:

@@ -13,8 +13,8 @@ from htpflow.cli.arguments import add_jobs
 from htpflow.report.summary import findings
 from htpflow.runs.tuning import Tuning, tune
 from htpflow.runs.workspace import Options, Workspace, default_jobs
+from htpflow.stages.checks.diagnosis import takes_wide_weights
 from htpflow.stages.checks.tensor_error import overrides_yaml
-from htpflow.stages.diagnose import takes_wide_weights
 from htpflow.text import counted, printable
 
 

@@ -17,9 +17,9 @@ from htpflow.engine.execution.admission import usable_cores, usable_memory_bytes
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.store import Store, default_root
 from htpflow.errors import InputError
-from htpflow.runs.capabilities import Equipment
 from htpflow.runs.workspace import PRELOAD
 from htpflow.text import byte_size, counted, printable
+from htpflow.toolchains.capabilities import Capabilities
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,22 +42,22 @@ def run(args: argparse.Namespace) -> int:
     if memory == float("inf"):
         raise InputError("this system does not tell how much memory is free. Give --memory.")
     store = Store(default_root())
-    equipment, executor = Equipment.here(store.digests), LocalExecutor(store, PRELOAD)
+    capabilities, executor = Capabilities.here(store.digests), LocalExecutor(store, PRELOAD)
 
     def announce(name: str) -> None:
-        offers = [counted(args.jobs, "job"), byte_size(memory), *equipment.toolchains, *args.device]
+        offers = [counted(args.jobs, "job"), byte_size(memory), *capabilities.toolchains, *args.device]
         print(printable(f"worker {name} serves {args.scheduler}: {', '.join(offers)}"), flush=True)
 
     try:
         executor.processes.warm_up()
         work(
             args.scheduler,
-            Service(store, executor, equipment.localise),
+            Service(store, executor, capabilities.localise),
             timeout_s=patience_s(),
             started=announce,
             name=args.name or f"{socket.gethostname()}-{os.getpid()}",
             nthreads=args.jobs,
-            resources=offered(memory, equipment.toolchains, args.device, equipment.tools),
+            resources=offered(memory, capabilities.toolchains, args.device, capabilities.tools),
         )
     finally:
         executor.close()

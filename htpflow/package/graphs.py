@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from htpflow.engine.action import File, Json
+from htpflow.engine.action import File
 from htpflow.engine.task import Job
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import Pipeline, Target
@@ -10,8 +10,9 @@ from htpflow.spec.socs import find_soc
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.context import Context
 from htpflow.stages.convert import Convert
-from htpflow.toolchains.evidence import Io
-from htpflow.toolchains.names import graph_name, match_names
+from htpflow.stages.stage import Stage
+from htpflow.toolchains.evidence import Io, Tensor
+from htpflow.toolchains.names import graph_name, match_names, names_of
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ def shipped_graphs(job: Job, choice: Choice) -> list[ShippedGraph]:
     for part in pipeline.parts:
         context = Context(pipeline, target=choice.targets[0], part=part)
         # The bundle's gate holds every context in the FCB to the same graphs, inputs and outputs.
-        info = job.made(context).evidence["context"]
-        stage = Bundle(pipeline, part=part) if choice.fcb else context
+        info = context.info(job)
+        stage: Stage = Bundle(pipeline, part=part) if choice.fcb else context
         file = job.made(stage).files[stage.artifact]
         artifact = Artifact(_dotted(part, stage.artifact), file, stage.name, info["build"])
         compiled = {graph["name"]: graph for graph in info["graphs"]}
@@ -94,15 +95,12 @@ def shipped_graphs(job: Job, choice: Choice) -> list[ShippedGraph]:
     return shipped
 
 
-def _as_compiled(declared: list[Json], compiled: list[Json]) -> list[Json]:
+def _as_compiled(declared: list[Tensor], compiled: list[Tensor]) -> list[Tensor]:
     """A compiler drops an input that nothing reads, and the SDK's respells names and narrows int64."""
     by_name = {tensor["name"]: tensor for tensor in compiled}
-    names = match_names((entry["name"] for entry in declared), by_name)
-    return [
-        entry | {key: by_name[names[entry["name"]]][key] for key in ("name", "dtype", "shape")}
-        for entry in declared
-        if entry["name"] in names
-    ]
+    names = match_names(names_of(declared), by_name)
+    pairs = ((entry, by_name[names[entry["name"]]]) for entry in declared if entry["name"] in names)
+    return [{**entry, "name": it["name"], "dtype": it["dtype"], "shape": it["shape"]} for entry, it in pairs]
 
 
 def _dotted(*words: str) -> str:

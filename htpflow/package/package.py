@@ -10,18 +10,18 @@ from htpflow.engine.digests import sha256_of
 from htpflow.engine.outputs import MANIFEST
 from htpflow.engine.result import Result
 from htpflow.engine.task import Job
-from htpflow.errors import ToolError
+from htpflow.errors import InputError, ToolError
 from htpflow.package.folder import replacing
 from htpflow.package.genai import genai_files
-from htpflow.package.graphs import Choice, ShippedGraph, shipped_graphs
-from htpflow.package.libraries import libraries
-from htpflow.package.loading import try_wrappers
+from htpflow.package.graphs import Artifact, Choice, ShippedGraph, shipped_graphs
+from htpflow.package.wrappers import try_wrappers, wrapper
 from htpflow.runs.manifest import manifest
 from htpflow.runs.run import Run
 from htpflow.text import json_bytes
-from htpflow.toolchains.artifacts.epcontext import wrapper
+from htpflow.toolchains.capabilities import runtime_libraries
+from htpflow.toolchains.names import SHARED_LIBRARIES, arch_libraries, release
 
-Contents = dict[str, bytes | Path]
+PackageFiles = dict[str, bytes | Path]
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ def write_package(run: Run, results: Sequence[Result], choice: Choice, folder: P
     return Package({name: entry["size"] for name, entry in entries.items()}, notes)
 
 
-def _contents(job: Job, choice: Choice, graphs: Sequence[ShippedGraph]) -> tuple[Contents, list[str]]:
+def _contents(job: Job, choice: Choice, graphs: Sequence[ShippedGraph]) -> tuple[PackageFiles, list[str]]:
     wrappers = {g.wrapper: wrapper(g.io, g.name, g.artifact.name, multi_soc=choice.fcb) for g in graphs}
     listed, copies, about_libraries = libraries(choice, graphs[0].artifact)
-    contents: Contents = {**wrappers, **copies, "libraries.json": json_bytes(listed)}
+    contents: PackageFiles = {**wrappers, **copies, "libraries.json": json_bytes(listed)}
     for graph in graphs:
         contents[graph.artifact.name] = job.path(graph.artifact.file)
         contents[graph.io_file] = json_bytes({"schema": 1, **graph.io})
@@ -79,3 +79,29 @@ def _deliverables(entries: Mapping[str, Json], graphs: Sequence[ShippedGraph], b
             raise ToolError(f"the copy of {name} differs from what was built. Check the disk, and run again.")
         listed.append({"path": name} | entry | origin | {"path": name})
     return listed
+
+
+def libraries(choice: Choice, artifact: Artifact) -> tuple[Json, dict[str, Path], str]:
+    """The list, the files to copy by their name in the package, and a note that says which of them came."""
+    arches = sorted({target.soc.arch for target in choice.targets})
+    oldest = ".".join(map(str, release(artifact.compiler)))
+    listed = {
+        "schema": 1,
+        "min_qnn": oldest,
+        "shared": list(SHARED_LIBRARIES),
+        "by_arch": {
+            f"v{arch}": {
+                "socs": [target.soc.name for target in choice.targets if target.soc.arch == arch],
+                "libraries": arch_libraries(arch),
+            }
+            for arch in arches
+        },
+        "copied_from_sdk": None,
+    }
+    try:
+        version, files = runtime_libraries(choice.pipeline, arches, artifact.name, artifact.compiler)
+    except InputError as error:
+        note = f"Ship the libraries in libraries.json, from QNN {oldest} or newer. None was copied: {error}"
+        return listed, {}, note
+    note = f"lib/ holds the Android libraries of SDK {version}, which are under Qualcomm's licence."
+    return listed | {"copied_from_sdk": version}, files, note

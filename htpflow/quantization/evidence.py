@@ -174,3 +174,4 @@ class Converted(Exported):
     moved_to_grid: dict[str, float]
     float_fallback: list[str]
     ignored_encodings: list[str]
+    refusal: NotRequired[str]

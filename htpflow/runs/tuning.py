@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import Literal
+from typing import Literal, cast
 
 from htpflow.engine.result import Result
 from htpflow.errors import InputError
 from htpflow.runs.run import build_in_cache
 from htpflow.runs.workspace import Workspace
 from htpflow.spec.pipeline import Pipeline
+from htpflow.stages.checks.diagnosis import Diagnose, Diagnosed
 from htpflow.stages.checks.tensor_error import Overrides
-from htpflow.stages.diagnose import Diagnose, Evidence
 from htpflow.stages.plan import final_stages
-from htpflow.stages.verify import Verify, verify_stages
+from htpflow.stages.verify import Verify, VerifyEvidence, verify_stages
 
 # Each round's margin above the goal on the CPU. The last gives 16 bits to every tensor that can take them.
 _MARGINS_DB = (0.3, 0.5, 1.5, 400)
@@ -80,12 +80,12 @@ class _Proof:
         if blockers := tuple(result for result in failed if not isinstance(result.task, Verify)):
             return cls({}, {}, blockers)
 
-        def lowest(figure: str) -> dict[str, float]:
+        def lowest(figure: Literal["sqnr_db", "oracle_sqnr_db"]) -> dict[str, float]:
             found = [
                 (output[figure], stage.graph.name)
                 for stage in stages
                 if (made := results[stage.name].made)
-                for output in made.evidence["outputs"].values()
+                for output in cast(VerifyEvidence, made.evidence)["outputs"].values()
             ]
             return {graph: db for db, graph in sorted(found, reverse=True)}
 
@@ -100,7 +100,7 @@ def _widen(workspace: Workspace, best: Tuning, start: _Proof) -> Tuning:
     pipeline, least = best.pipeline, best.pipeline.gates.min_sqnr_db
     short = {graph.name: graph for graph in pipeline.graphs if start.emulator_db[graph.name] < least}
 
-    def diagnose(goals_db: Mapping[str, float | None]) -> dict[str, Evidence]:
+    def diagnose(goals_db: Mapping[str, float | None]) -> dict[str, Diagnosed]:
         tasks = {name: Diagnose(pipeline, graph=short[name], goal_db=db) for name, db in goals_db.items()}
         results = build_in_cache(workspace, tasks.values())
         return {name: made.evidence for name, task in tasks.items() if (made := results[task.name].made)}
@@ -113,7 +113,7 @@ def _widen(workspace: Workspace, best: Tuning, start: _Proof) -> Tuning:
     excess = {name: _sample_bias(diagnoses[name], start.oracle_db[name]) for name in short}
     for margin in _MARGINS_DB:
         diagnoses = diagnose({name: least + excess[name] + margin for name in short})
-        found = {name: diagnoses[name]["search"] for name in short}
+        found = {name: search for name in short if (search := diagnoses[name]["search"])}
         ranks = zip_longest(*(each["overrides"].items() for each in found.values()))
         overrides = dict(entry for rank in ranks for entry in rank if entry)
         hopeless = any(found[name]["sqnr_db"] < least + excess[name] - _HOPELESS_DB for name in found)
@@ -146,10 +146,10 @@ def shortened(tuning: Tuning, prove: Callable[[Overrides], float | None]) -> Tun
     return tuning
 
 
-def _sample_bias(diagnosis: Evidence, oracle_db: float) -> float:
+def _sample_bias(diagnosis: Diagnosed, oracle_db: float) -> float:
     ranking = diagnosis["ranking"]
     uses_all = len(ranking["samples"]) == diagnosis["samples"]
-    return 0 if uses_all else min(0, float(ranking["sqnr_db"]) - oracle_db)
+    return 0 if uses_all else min(0, ranking["sqnr_db"] - oracle_db)
 
 
 def _build_the_rest(workspace: Workspace, pipeline: Pipeline) -> tuple[Result, ...]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TextIO
 
+from htpflow import toolchains
 from htpflow.engine.execution.admission import usable_cores
 from htpflow.engine.execution.executor import Executor, LocalExecutor
 from htpflow.engine.remote.address import Address
@@ -21,12 +22,7 @@ from htpflow.text import printable
 
 BUILD = Path("build")
 # The modules of the Actions that follow an override, in their order.
-PRELOAD = (
-    "htpflow.quantization.encode",
-    "htpflow.quantization.convert",
-    "htpflow.toolchains.embedded.quantize",
-    "htpflow.toolchains.embedded.hextimate",
-)
+PRELOAD = ("htpflow.quantization.encode", "htpflow.quantization.convert", *toolchains.PRELOAD)
 # Not more, because doit wakes every idle thread whenever a task ends.
 _CLUSTER_THREADS = 256
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from htpflow.errors import SpecError
 from htpflow.passes import Switches
 from htpflow.spec.socs import Soc
 
@@ -102,12 +103,12 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class BundleOptions:
     weight_sharing: bool = True
 
 
 @dataclass(frozen=True)
-class Verify:
+class VerifyOptions:
     """`targets` run on the emulator. Each of `devices` runs the artifact for its own SoC."""
 
     targets: tuple[Target, ...] = ()
@@ -197,8 +198,8 @@ class Pipeline:
     encodings: EncodingOptions = field(default_factory=EncodingOptions)
     io: IoOptions = IoOptions()
     targets: tuple[Target, ...] = ()
-    bundle: Bundle | None = None
-    verify: Verify = Verify()
+    bundle: BundleOptions | None = None
+    verify: VerifyOptions = VerifyOptions()
     profiles: tuple[ProfileEntry, ...] = ()
     gates: Gates = field(default_factory=Gates)
     devices: Devices = Devices()
@@ -214,6 +215,12 @@ class Pipeline:
     def parts(self) -> tuple[str, ...]:
         """The only part of a model that is not split has no name."""
         return tuple(f"part{number}" for number in range(1, self.split.parts + 1)) if self.split else ("",)
+
+    @property
+    def device_folder(self) -> str:
+        if not self.devices.folder.startswith("/"):
+            raise SpecError.at(self.where("devices.folder"), "devices.folder must start with /.")
+        return self.devices.folder.rstrip("/")
 
     def resolve(self, path: str) -> Path:
         return self.spec.parent / Path(path).expanduser()

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from htpflow.errors import InputError, SpecError, did_you_mean
 from htpflow.spec.pipeline import (
-    Bundle,
+    BundleOptions,
     Command,
     Data,
     Devices,
@@ -26,7 +26,7 @@ from htpflow.spec.pipeline import (
     Sdk,
     Split,
     Target,
-    Verify,
+    VerifyOptions,
     where,
 )
 from htpflow.spec.socs import Soc, find_soc, require_hextimate
@@ -260,10 +260,10 @@ def _read_targets(spec: Section) -> tuple[Target, ...]:
     return tuple(targets.values())
 
 
-def _read_bundle(spec: Section, targets: tuple[Target, ...]) -> Bundle | None:
+def _read_bundle(spec: Section, targets: tuple[Target, ...]) -> BundleOptions | None:
     if spec.get("bundle", len(targets) > 1) is False:
         return None
-    bundle = Bundle(**spec["bundle"].given("weight_sharing"))
+    bundle = BundleOptions(**spec["bundle"].given("weight_sharing"))
     for entry in spec["targets"].entries():
         if bundle.weight_sharing and entry.get("dlbc"):
             raise entry["dlbc"].error(
@@ -272,7 +272,7 @@ def _read_bundle(spec: Section, targets: tuple[Target, ...]) -> Bundle | None:
     return bundle
 
 
-def _read_verify(section: Section, targets: tuple[Target, ...]) -> Verify:
+def _read_verify(section: Section, targets: tuple[Target, ...]) -> VerifyOptions:
     entries = section["targets"].entries()
     if not entries:
         firsts = {target.soc.numeric_class: target for target in reversed(targets)}
@@ -282,11 +282,11 @@ def _read_verify(section: Section, targets: tuple[Target, ...]) -> Verify:
     else:
         chosen = {_target_named(entry, targets).soc for entry in entries}
     devices = tuple(dict.fromkeys(section["devices"].names()))
-    return Verify(tuple(target for target in targets if target.soc in chosen), devices)
+    return VerifyOptions(tuple(target for target in targets if target.soc in chosen), devices)
 
 
 def _read_profiles(
-    spec: Section, targets: tuple[Target, ...], bundle: Bundle | None
+    spec: Section, targets: tuple[Target, ...], bundle: BundleOptions | None
 ) -> tuple[ProfileEntry, ...]:
     if not spec["profile"]:
         return tuple(ProfileEntry("optrace" if spec["command"] else "static", target) for target in targets)
@@ -308,7 +308,7 @@ def _read_profiles(
     return tuple(profiles.values())
 
 
-def _route(entry: Section, bundle: Bundle | None, default: Route) -> Route:
+def _route(entry: Section, bundle: BundleOptions | None, default: Route) -> Route:
     route = entry.get("route", default).lower()
     if route not in (routes := get_args(Route)):
         raise entry.error(f"unknown route {route!r}.{did_you_mean(route, routes)} Use {', '.join(routes)}.")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from htpflow.checks import Check, failed, passed, skipped, warned
@@ -12,27 +12,32 @@ from htpflow.spec.socs import soc_by_id
 from htpflow.stages.checks.context import compiles
 from htpflow.stages.context import (
     Context,
+    Sources,
     lowering_checks,
     quantize_stages,
     read_back_checks,
+    sources_of,
     target_causes,
-    with_sources,
 )
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify import Verify, verify_stages
 from htpflow.text import byte_size, counted, listing
 from htpflow.toolchains import toolchain_for
-from htpflow.toolchains.evidence import ContextInfo
+from htpflow.toolchains.evidence import Bundled, ContextInfo
 from htpflow.toolchains.names import SHARED_LIBRARIES, arch_libraries
-
-Evidence = Mapping[str, Any]
 
 # Below this, the container's own bytes outweigh what sharing can save.
 _MIN_SHARED_BYTES = 1_000_000
 
 
+class BundleEvidence(Bundled, Sources):
+    """`separate_bytes` has the size of each target's own context."""
+
+    separate_bytes: list[int]
+
+
 @dataclass(frozen=True, eq=False)
-class Bundle(Stage):
+class Bundle(Stage[BundleEvidence]):
     stage: ClassVar[str] = "bundle"
 
     @property
@@ -45,15 +50,16 @@ class Bundle(Stage):
     def awaits(self) -> list[Verify]:
         return verify_stages(self.pipeline)
 
-    def make(self, job: Job) -> Made:
+    def make(self, job: Job) -> Made[BundleEvidence]:
         pipeline, graphs = self.pipeline, quantize_stages(self.pipeline, self.part)
         dlcs = [job.made(graph) for graph in graphs]
         made = toolchain_for(pipeline).bundle(job, dlcs, pipeline.targets, self._weight_sharing)
         separate = [job.made(context).files["context.bin"].size for context in self._contexts]
-        made = replace(made, evidence={**made.evidence, "separate_bytes": separate})
-        return with_sources(made, job, pipeline, graphs)
+        return Made(made.files, {**made.evidence, **sources_of(job, graphs), "separate_bytes": separate})
 
-    def check(self, made: Made) -> Iterator[Check]:
+    dry_run = make
+
+    def check(self, made: Made[BundleEvidence]) -> Iterator[Check]:
         evidence, targets = made.evidence, self.pipeline.targets
         if refusals := evidence["refusals"]:
             yield from (
@@ -73,7 +79,7 @@ class Bundle(Stage):
         }
         return {**targets, "bundle.weight_sharing": Cause(self._weight_sharing)}
 
-    def figure(self, made: Made) -> str:
+    def figure(self, made: Made[BundleEvidence]) -> str:
         if "bundle.dlc" not in made.files:
             return ""
         ratio = made.files["bundle.dlc"].size / max(made.evidence["separate_bytes"])
@@ -87,7 +93,7 @@ class Bundle(Stage):
     def _weight_sharing(self) -> bool:
         return bool(self.pipeline.bundle and self.pipeline.bundle.weight_sharing)
 
-    def _contexts_pass(self, evidence: Evidence) -> Check:
+    def _contexts_pass(self, evidence: BundleEvidence) -> Check:
         """The FCB's contexts come from compiles of their own, so they are judged again."""
         by_id = {context["soc_id"]: context for context in evidence["contexts"]}
         faults: dict[str, str] = {}

@@ -1,29 +1,44 @@
 """The context stage: the model compiled for one SoC."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, TypedDict
 
 from htpflow.checks import Check, skipped
 from htpflow.engine.action import File
 from htpflow.engine.task import Cause, Causes, Job, Made
-from htpflow.errors import SpecError, ToolError
+from htpflow.errors import SpecError, ToolError, did_you_mean
+from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Gates, Graph, Pipeline, Target
 from htpflow.stages.checks.context import compiles, context_size, io_as_declared, target_read_back
-from htpflow.stages.checks.kernels import Lowered, kernel_checks
-from htpflow.stages.checks.node_names import known_nodes, unknown_nodes
+from htpflow.stages.checks.kernels import Lowered, kernel_checks, known_nodes
+from htpflow.stages.model import Model
 from htpflow.stages.quantize import Quantize
 from htpflow.stages.stage import Stage
 from htpflow.text import counted
 from htpflow.toolchains import toolchain_for
-from htpflow.toolchains.evidence import ContextInfo
+from htpflow.toolchains.evidence import Compiled, ContextInfo, Lowering
 from htpflow.toolchains.names import graph_name
 
-Evidence = Mapping[str, Any]
+
+class Sources(TypedDict):
+    """What the kernel checks must know of the model.
+
+    Attributes:
+        sources: The convert stage's evidence, by each graph's compiled name.
+        unknown_nodes: Each name in the gates that is no node, with a hint. None with nothing to judge.
+    """
+
+    sources: dict[str, Converted]
+    unknown_nodes: dict[str, str] | None
+
+
+class ContextEvidence(Compiled, Sources):
+    pass
 
 
 @dataclass(frozen=True, eq=False)
-class Context(Stage):
+class Context(Stage[ContextEvidence]):
     """Several graphs go into one context, and share their weights."""
 
     stage: ClassVar[str] = "context"
@@ -37,12 +52,20 @@ class Context(Stage):
     def needs(self) -> list[Quantize]:
         return quantize_stages(self.pipeline, self.part)
 
-    def make(self, job: Job) -> Made:
+    def make(self, job: Job) -> Made[ContextEvidence]:
         graphs = self.needs()
         made = toolchain_for(self.pipeline).compile(job, [job.made(graph) for graph in graphs], self.target)
-        return with_sources(made, job, self.pipeline, graphs)
+        return Made(made.files, {**made.evidence, **sources_of(job, graphs)})
 
-    def check(self, made: Made) -> Iterator[Check]:
+    dry_run = make
+
+    def info(self, job: Job) -> ContextInfo:
+        """What the context says of itself, for a task that needs this one."""
+        context = job.made(self).evidence["context"]
+        assert context
+        return context
+
+    def check(self, made: Made[ContextEvidence]) -> Iterator[Check]:
         evidence, gates = made.evidence, self.pipeline.gates
         yield from compile_checks(evidence, self.target, gates)
         if context := evidence["context"]:
@@ -59,27 +82,25 @@ class Context(Stage):
     def causes(self, job: Job) -> Causes:
         return target_causes(self.target)
 
-    def figure(self, made: Made) -> str:
+    def figure(self, made: Made[ContextEvidence]) -> str:
         nodes = (node for graph in made.evidence["lowerings"].values() for node in graph["kernels"].values())
-        count = sum(sum(kernels.values()) for kernels in nodes)
-        return f"v{self.target.soc.arch}, {self.target.vtcm_mb} MB VTCM, {counted(count, 'kernel')}" * bool(
-            count
-        )
+        kernels = counted(count := sum(sum(node.values()) for node in nodes), "kernel")
+        return f"v{self.target.soc.arch}, {self.target.vtcm_mb} MB VTCM, {kernels}" if count else ""
 
 
 def runnable_context(job: Job, pipeline: Pipeline, target: Target, graph: Graph, part: str = "") -> File:
     """A context of one graph that the emulator can run, for a task that needs the target's Context.
 
-    It is the context itself when there is one graph, and else that graph's unshared twin.
+    It is the context itself when there is one graph, and else a context of that graph alone.
     """
     if len(pipeline.graphs) == 1:
         return job.made(Context(pipeline, target=target, part=part)).files["context.bin"]
-    twin = toolchain_for(pipeline).compile(
+    alone = toolchain_for(pipeline).compile(
         job, [job.made(Quantize(pipeline, graph=graph, part=part))], target
     )
-    if twin.evidence["refusals"]:
-        raise ToolError(compiles(twin.evidence["refusals"], target).message)
-    return twin.files["context.bin"]
+    if alone.evidence["refusals"]:
+        raise ToolError(compiles(alone.evidence["refusals"], target).message)
+    return alone.files["context.bin"]
 
 
 def quantize_stages(pipeline: Pipeline, part: str) -> list[Quantize]:
@@ -93,27 +114,47 @@ def quantize_stages(pipeline: Pipeline, part: str) -> list[Quantize]:
     return [Quantize(pipeline, graph=graph, part=part) for graph in pipeline.graphs]
 
 
-def with_sources(made: Made, job: Job, pipeline: Pipeline, graphs: Sequence[Quantize]) -> Made:
-    """Adds what the kernel checks must know of each graph's source, by the graph's compiled name."""
-    quantized = [job.made(graph).evidence for graph in graphs]
+def sources_of(job: Job, graphs: Sequence[Quantize]) -> Sources:
+    quantized = (job.made(graph).evidence for graph in graphs)
     sources = {evidence["graph"]: evidence["source"] for evidence in quantized}
-    unknown = unknown_nodes(job, pipeline, graphs)
-    return replace(made, evidence={**made.evidence, "sources": sources, "unknown_nodes": unknown})
+    pipeline = graphs[0].pipeline
+    names = list(dict.fromkeys((*pipeline.gates.kernels, *pipeline.gates.allow_float)))
+    # Only a stage that sees every graph can tell that a name is unknown.
+    if not names or len(graphs) < len(pipeline.graphs):
+        return {"sources": sources, "unknown_nodes": None}
+    absent = [name for name in names if all(name not in each["nodes"] for each in sources.values())]
+    return {"sources": sources, "unknown_nodes": _unknown_nodes(job, pipeline, absent) if absent else {}}
 
 
-def compile_checks(evidence: Evidence, target: Target, gates: Gates) -> Iterator[Check]:
-    """For Compiled evidence that went through `with_sources`."""
+def _unknown_nodes(job: Job, pipeline: Pipeline, names: Sequence[str]) -> dict[str, str]:
+    """A part lacks the other parts' nodes, so the whole model is asked."""
+    models = [job.made(Model(pipeline, graph=graph)).files["model.onnx"] for graph in pipeline.graphs]
+
+    def search() -> dict[str, str]:
+        from htpflow.model.proto import read_model
+
+        nodes = {node.name: None for model in models for node in read_model(job.path(model)).graph.node}
+        return {name: did_you_mean(name, nodes) for name in names if name not in nodes}
+
+    return dict(job.remember(["unknown nodes", [model.digest for model in models], names], search))
+
+
+def compile_checks(evidence: ContextEvidence, target: Target, gates: Gates) -> Iterator[Check]:
     yield compiles(evidence["refusals"], target)
     yield from known_nodes(evidence["unknown_nodes"])
     yield from lowering_checks(evidence["lowerings"], evidence["sources"], target, gates)
 
 
-def lowering_checks(lowerings: Evidence, sources: Evidence, target: Target, gates: Gates) -> Iterator[Check]:
+def lowering_checks(
+    lowerings: Mapping[str, Lowering], sources: Mapping[str, Converted], target: Target, gates: Gates
+) -> Iterator[Check]:
     if lowerings:
         yield from kernel_checks([Lowered(lowerings[name], sources[name]) for name in sources], target, gates)
 
 
-def read_back_checks(context: ContextInfo, sources: Evidence, target: Target) -> Iterator[Check]:
+def read_back_checks(
+    context: ContextInfo, sources: Mapping[str, Converted], target: Target
+) -> Iterator[Check]:
     yield target_read_back(context, target)
     found = {graph["name"]: graph for graph in context["graphs"]}
     yield io_as_declared(

@@ -1,11 +1,12 @@
 """The convert stage: the model with its encodings applied, and the form of its inputs and outputs."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
 from htpflow.checks import Check, failed, passed, warned
-from htpflow.engine.action import Action, named, total_size, under
+from htpflow.engine.action import Action, Json, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.passes import select, switched
@@ -16,6 +17,7 @@ from htpflow.stages.split import part_files, part_needs
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
 from htpflow.toolchains import toolchain_for
+from htpflow.toolchains.dry_run import EMPTY, DryJob
 from htpflow.toolchains.names import graph_name
 
 
@@ -57,6 +59,10 @@ class Convert(Stage[Converted]):
             cast(Converted, {**exported, "moved_to_grid": moved, **converted.evidence}),
             {**converted.kept, **under("oracle", qdq)},
         )
+
+    def dry_run(self, job: DryJob) -> Made[Json]:
+        toolchain_for(self.pipeline).convert(job, {}, EMPTY, {}, job.io, graph_name(self.graph))
+        return Made(evidence=defaultdict(list, io=job.io))
 
     def check(self, made: Made[Converted]) -> Iterator[Check]:
         evidence = made.evidence

@@ -2,31 +2,54 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, TypedDict
 
 from htpflow.checks import Check, failed, passed, skipped, warned
-from htpflow.engine.action import Action, File, named
+from htpflow.engine.action import Action, File, Files, Json, named
 from htpflow.engine.task import Causes, Job, Made, Task
 from htpflow.profiles.figures import written
 from htpflow.profiles.profile import Profile
 from htpflow.profiles.regression import compare_to_baseline, costliest_nodes, regression_check
 from htpflow.spec.pipeline import ProfileEntry, Target
-from htpflow.stages.context import Context, compile_checks, target_causes, with_sources
+from htpflow.stages.context import Context, ContextEvidence, compile_checks, sources_of, target_causes
 from htpflow.stages.quantize import Quantize
 from htpflow.stages.stage import Stage
 from htpflow.toolchains import toolchain_for
-from htpflow.toolchains.names import qnn_name
+from htpflow.toolchains.dry_run import DryJob
+from htpflow.toolchains.evidence import ContextInfo
+from htpflow.toolchains.names import graph_name, qnn_name
 
-Evidence = Mapping[str, Any]
+_ACTIONS = "htpflow.toolchains.profiling"
+
+# A route's files, and the evidence of its own compile if it needed one.
+Profiled = Made[ContextEvidence | None]
+
+
+class Summary(TypedDict):
+    """`costliest` has the pairs of `costliest_nodes`, in order."""
+
+    usec: float | None
+    cycles: int | None
+    dram_bytes: int | None
+    basis: str
+    costliest: list[tuple[str, str]]
+
+
+class ProfileEvidence(TypedDict):
+    """There is no `summary` only when `compiled` has refusals. `baseline` is for `regression_check`."""
+
+    compiled: ContextEvidence | None
+    summary: Summary | None
+    baseline: Json
 
 
 @dataclass(frozen=True, eq=False)
-class ProfileStage(Stage):
-    """A route gives `measure` and `route_checks`. A split model is judged by the sum of its parts."""
+class ProfileStage(Stage[ProfileEvidence]):
+    """A route gives `measure`. A split model is judged by the sum of its parts."""
 
     stage: ClassVar[str] = "profile"
 
@@ -34,11 +57,35 @@ class ProfileStage(Stage):
     entry: ProfileEntry = field(kw_only=True)
 
     @abstractmethod
-    def measure(self, job: Job) -> Made:
-        """profile.json and profile.md. They are absent only when a route check fails."""
+    def measure(self, job: Job) -> Profiled:
+        """profile.json and profile.md. They are absent only when the compiler refuses the model."""
 
-    def route_checks(self, made: Made) -> Iterable[Check]:
-        return ()
+    def dry_run(self, job: DryJob) -> Profiled:
+        return self.measure(job)
+
+    def needs(self) -> Sequence[Task]:
+        return [self._context if self.uses_context else self.quantize]
+
+    @property
+    def quantize(self) -> Quantize:
+        return Quantize(self.pipeline, graph=self.graph, part=self.part)
+
+    @property
+    def uses_context(self) -> bool:
+        """Whether the context stage's own context is what is profiled."""
+        route, prepare = self.entry.route, self.entry.prepare
+        return (
+            route == "static" or (route, prepare) == ("optrace", "offline")
+        ) and self.target in self.pipeline.targets
+
+    def of_context(self, job: Job, profile: Callable[[Files, ContextInfo], Files]) -> Profiled:
+        """`profile` of the context stage's context, or else of one compiled for these options."""
+        if self.uses_context:
+            return Made(profile(job.made(self._context).files, self._context.info(job)), None)
+        made = toolchain_for(self.pipeline).compile(job, [job.made(self.quantize)], self.target)
+        files = profile(made.files, context) if (context := made.evidence["context"]) else {}
+        evidence: ContextEvidence = {**made.evidence, **sources_of(job, [self.quantize])}
+        return Made({**files, **named("context.log", made.files)}, evidence)
 
     @property
     def qualifiers(self) -> tuple[str, ...]:
@@ -58,18 +105,17 @@ class ProfileStage(Stage):
         marks = filter(None, (pipeline.variant, *entry, super().qualifiers[0]))
         return path.with_name(".".join((path.stem, *marks)) + path.suffix)
 
-    def make(self, job: Job) -> Made:
-        made = self.measure(job)
-        if (profile := made.files.get("profile.json")) is None:
-            return made
-        summary = job.remember(["profile summary", profile.digest], partial(_summarise, job, profile))
-        return replace(
-            made, evidence={**made.evidence, "summary": summary, "baseline": self._compare(job, profile)}
-        )
+    def make(self, job: Job) -> Made[ProfileEvidence]:
+        made, summary, baseline = self.measure(job), None, None
+        if profile := made.files.get("profile.json"):
+            summary = job.remember(["profile summary", profile.digest], partial(_summarise, job, profile))
+            baseline = self._compare(job, profile)
+        return Made(made.files, {"compiled": made.evidence, "summary": summary, "baseline": baseline})
 
-    def check(self, made: Made) -> Iterator[Check]:
-        yield from self.route_checks(made)
-        if summary := made.evidence.get("summary"):
+    def check(self, made: Made[ProfileEvidence]) -> Iterator[Check]:
+        if compiled := made.evidence["compiled"]:
+            yield from compile_checks(compiled, self.target, self.pipeline.gates)
+        if summary := made.evidence["summary"]:
             yield self._is_a_target()
             if not self.part:
                 yield _latency(summary, self.pipeline.gates.max_usec)
@@ -78,8 +124,8 @@ class ProfileStage(Stage):
     def causes(self, job: Job) -> Causes:
         return target_causes(self.target)
 
-    def figure(self, made: Made) -> str:
-        summary = made.evidence.get("summary")
+    def figure(self, made: Made[ProfileEvidence]) -> str:
+        summary = made.evidence["summary"]
         if not summary:
             return ""
         if summary["usec"] is not None:
@@ -88,6 +134,10 @@ class ProfileStage(Stage):
             return f"{summary['cycles']:,} cycles ({summary['basis']})"
         traffic = summary["dram_bytes"]
         return "" if traffic is None else f"{written(traffic, 'bytes')} of DRAM traffic"
+
+    @property
+    def _context(self) -> Context:
+        return Context(self.pipeline, target=self.target, part=self.part)
 
     @property
     def _entry_qualifiers(self) -> tuple[str, ...]:
@@ -105,14 +155,14 @@ class ProfileStage(Stage):
             peers = alike
         return (*words, str(peers.index(entry) + 1)) if len(peers) > 1 else tuple(words)
 
-    def _compare(self, job: Job, profile: File) -> Evidence | None:
+    def _compare(self, job: Job, profile: File) -> Json:
         path = self.baseline_path
         if path is None or not path.is_file():
             return None
         key = ["baseline", profile.digest, job.source(path).digest]
         return dict(job.remember(key, partial(_compare_files, job, profile, path)))
 
-    def _regression(self, comparison: Evidence | None) -> Check:
+    def _regression(self, comparison: Json) -> Check:
         path, limit = self.baseline_path, self.pipeline.gates.max_regression_percent
         if comparison:
             return regression_check(comparison, limit)
@@ -142,7 +192,7 @@ def _read(job: Job, profile: File) -> Profile:
     return Profile.from_json(json.loads(job.path(profile).read_bytes()))
 
 
-def _summarise(job: Job, file: File) -> dict[str, Any]:
+def _summarise(job: Job, file: File) -> Summary:
     profile = _read(job, file)
     read, write = profile.total.dram_read_bytes, profile.total.dram_write_bytes
     return {
@@ -154,13 +204,13 @@ def _summarise(job: Job, file: File) -> dict[str, Any]:
     }
 
 
-def _compare_files(job: Job, profile: File, baseline: Path) -> dict[str, Any]:
+def _compare_files(job: Job, profile: File, baseline: Path) -> Json:
     from htpflow.profiles.read import read_profile
 
     return compare_to_baseline(_read(job, profile), read_profile(baseline))
 
 
-def _latency(summary: Evidence, max_usec: float | None) -> Check:
+def _latency(summary: Summary, max_usec: float | None) -> Check:
     usec = summary["usec"]
     if usec is None:
         unjudged = "" if max_usec is None else ", so gates.max_usec is not judged here"
@@ -173,47 +223,20 @@ def _latency(summary: Evidence, max_usec: float | None) -> Check:
     return failed("latency", message, nodes, usec=usec, max_usec=max_usec)
 
 
-_ACTIONS = "htpflow.toolchains.profiling"
-
-
 @dataclass(frozen=True, eq=False)
 class HostProfile(ProfileStage):
-    """A target's static profile is read from its context. Any other needs a compile, which is judged here."""
+    """The static route and Hextimate."""
 
-    def needs(self) -> tuple[Task]:
-        return (self._context or self._quantize,)
+    def measure(self, job: Job) -> Profiled:
+        def static(compiled: Files, _: ContextInfo) -> Files:
+            inputs, params = named("op_mapping.json", compiled), {"graph": graph_name(self.graph)}
+            return job.run(Action(f"{_ACTIONS}:static_profile", inputs, params)).files
 
-    def measure(self, job: Job) -> Made:
-        if context := self._context:
-            return Made(self._static(job, job.made(context)).files)
-        toolchain, graph = toolchain_for(self.pipeline), job.made(self._quantize)
-        if self.entry.route == "hextimate":
-            made = toolchain.estimate(job, graph, self.target)
-        else:
-            compiled = toolchain.compile(job, [graph], self.target)
-            made = self._static(job, compiled)
-            made = replace(made, files={**made.files, **named("context.log", compiled.files)})
-        return with_sources(made, job, self.pipeline, [self._quantize])
-
-    def route_checks(self, made: Made) -> Iterator[Check]:
-        if not self._context:
-            yield from compile_checks(made.evidence, self.target, self.pipeline.gates)
-
-    @property
-    def _quantize(self) -> Quantize:
-        return Quantize(self.pipeline, graph=self.graph, part=self.part)
-
-    @property
-    def _context(self) -> Context | None:
-        built = self.entry.route == "static" and self.target in self.pipeline.targets
-        return Context(self.pipeline, target=self.target, part=self.part) if built else None
-
-    def _static(self, job: Job, compiled: Made) -> Made:
-        if compiled.evidence["refusals"]:
-            return Made({}, compiled.evidence)
-        params = {"graph": job.made(self._quantize).evidence["graph"]}
-        action = Action(f"{_ACTIONS}:static_profile", named("op_mapping.json", compiled.files), params)
-        return Made(job.run(action).files, compiled.evidence)
+        if self.entry.route == "static":
+            return self.of_context(job, static)
+        made = toolchain_for(self.pipeline).estimate(job, job.made(self.quantize), self.target)
+        evidence: ContextEvidence = {**made.evidence, **sources_of(job, [self.quantize])}
+        return Made(made.files, evidence)
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,6 +246,7 @@ class SummedProfile(ProfileStage):
     def needs(self) -> list[ProfileStage]:
         return list(self.summands)
 
-    def measure(self, job: Job) -> Made:
+    def measure(self, job: Job) -> Profiled:
         inputs = {f"{part.part}.json": job.made(part).files["profile.json"] for part in self.needs()}
-        return Made(job.run(Action(f"{_ACTIONS}:sum_profiles", inputs, {"parts": self.pipeline.parts})).files)
+        record = job.run(Action(f"{_ACTIONS}:sum_profiles", inputs, {"parts": self.pipeline.parts}))
+        return Made(record.files, None)

@@ -1,41 +1,48 @@
 """The quantize stage: model.dlc, the same whatever the targets."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from htpflow.checks import Check, failed, passed
 from htpflow.engine.task import Job, Made
+from htpflow.quantization.evidence import Converted
 from htpflow.stages.checks.context import io_as_declared
 from htpflow.stages.convert import Convert
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
 from htpflow.toolchains import toolchain_for
-from htpflow.toolchains.evidence import Refusal
+from htpflow.toolchains.evidence import Quantized, Refusal
 from htpflow.toolchains.names import graph_name
 
 
-@dataclass(frozen=True, eq=False)
-class Quantize(Stage):
-    """Its evidence is Quantized, with the convert stage's as `source`, for the gates that follow."""
+class QuantizeEvidence(Quantized):
+    """With the convert stage's evidence, for the gates that follow."""
 
+    source: Converted
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize(Stage[QuantizeEvidence]):
     stage: ClassVar[str] = "quantize"
 
     def needs(self) -> tuple[Convert]:
         return (Convert(self.pipeline, graph=self.graph, part=self.part),)
 
-    def make(self, job: Job) -> Made:
+    def make(self, job: Job) -> Made[QuantizeEvidence]:
         converted = job.made(*self.needs())
         made = toolchain_for(self.pipeline).quantize(job, converted, graph_name(self.graph))
-        return replace(made, evidence={**made.evidence, "source": converted.evidence})
+        return Made(made.files, {**made.evidence, "source": converted.evidence}, made.kept)
 
-    def check(self, made: Made) -> Iterator[Check]:
+    dry_run = make
+
+    def check(self, made: Made[QuantizeEvidence]) -> Iterator[Check]:
         evidence, source = made.evidence, made.evidence["source"]
         yield _runs_on_htp(evidence["refusals"], source["nodes"], source["unencoded"])
         if not evidence["refusals"]:
             yield io_as_declared([(source["io"], evidence["io"])])
 
-    def figure(self, made: Made) -> str:
+    def figure(self, made: Made[QuantizeEvidence]) -> str:
         return "" if made.evidence["refusals"] else "1 graph, all on HTP"
 
 
@@ -56,16 +63,16 @@ def _runs_on_htp(
         "runs-on-htp",
         f"HTP refuses {counted(len(reasons), 'node')}, which would split the graph and run on the CPU: "
         f"{listing(f'{node} ({reason})' for node, reason in reasons.items())}. "
-        f"{_remedy(reasons, nodes)}",
+        f"{_remedy(refusals)}",
         reasons,
         reasons=reasons,
     )
 
 
-def _remedy(reasons: Mapping[str, str], nodes: Mapping[str, str]) -> str:
-    lacking = [nodes.get(node) for node, why in reasons.items() if f"HTP has no {nodes.get(node)} op" in why]
-    if len(lacking) < len(reasons):
-        remedy = "Replace each in the model, or change its tensors' precision under encodings.overrides."
-    else:
+def _remedy(refusals: Sequence[Refusal]) -> str:
+    missing = [refusal.get("missing_op") for refusal in refusals]
+    if all(missing):
         remedy = "No precision helps: replace each in the model, or do that step on the host."
-    return remedy + " tanh(1.1284 x + 0.1009 x^3) is within 0.0004 of Erf." * ("Erf" in lacking)
+    else:
+        remedy = "Replace each in the model, or change its tensors' precision under encodings.overrides."
+    return f"{remedy} tanh(1.1284 x + 0.1009 x^3) is within 0.0004 of Erf." if "Erf" in missing else remedy

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
-from htpflow.engine.task import E, Task
+from htpflow.engine.action import Json
+from htpflow.engine.task import E, Made, Task
 from htpflow.spec.pipeline import Graph, Pipeline, Target
+from htpflow.toolchains.dry_run import DryJob
 
 # Every stage, in order, with the start of its artifact's name.
 ARTIFACTS = {
@@ -41,6 +43,10 @@ class Stage(Task[E]):
     @property
     def qualifiers(self) -> tuple[str, ...]:
         return (self.graph.name if len(self.pipeline.graphs) > 1 else "", self.part)
+
+    def dry_run(self, job: DryJob) -> Made[Json]:
+        """The part of `make` that calls a vendor's programs, for `run --dry-run`. Most stages have none."""
+        return Made(job.record.files)
 
     @cached_property
     def name(self) -> str:

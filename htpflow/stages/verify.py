@@ -4,33 +4,43 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
+from htpflow.accuracy.evidence import Compared, CpuRun, Samples
 from htpflow.checks import Check
 from htpflow.engine.action import Action, File, Files, Record, named, total_size, under, within
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Causes, Job, Made, Task
+from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Pipeline, Target
-from htpflow.stages.checks.numeric import loses_accuracy, numeric_checks
+from htpflow.stages.checks.diagnosis import Diagnosis
+from htpflow.stages.checks.numeric import Measured, loses_accuracy, numeric_checks
 from htpflow.stages.checks.split import cuts_match
 from htpflow.stages.context import Context, runnable_context
 from htpflow.stages.convert import Convert
-from htpflow.stages.diagnose import Diagnosis
 from htpflow.stages.inputs.data import data_causes
 from htpflow.stages.inputs.verify_samples import input_list, raw_samples, sample_data, whole_io
 from htpflow.stages.model import Model
 from htpflow.stages.split import part_files
 from htpflow.stages.stage import Stage
 from htpflow.toolchains import toolchain_for
-from htpflow.toolchains.evidence import Io
-from htpflow.toolchains.names import graph_name
+from htpflow.toolchains.dry_run import ONE_SAMPLE, DryJob
+from htpflow.toolchains.evidence import Io, Tensor
+from htpflow.toolchains.names import graph_name, names_of
 
 # A raw file for each sample, by tensor name.
 Tensors = dict[str, list[File]]
 
 
+class VerifyEvidence(Measured):
+    """`parts` has each part's inputs and outputs, as compiled. `soc` is that of the device, if one ran it."""
+
+    parts: dict[str, Io]
+    soc: str | None
+
+
 @dataclass(frozen=True, eq=False)
-class Verification(Stage):
+class Verification(Stage[VerifyEvidence]):
     """The samples go through the parts three times: in float, in the oracle, and as compiled.
 
     A subclass says only how the compiled form runs.
@@ -47,14 +57,14 @@ class Verification(Stage):
     def execute(self, job: Job, part: str, inputs: Files, io: Io) -> Record:
         """Run one part. Inputs and outputs are native raw files, "<sample>/<index in io's list>.raw"."""
 
-    def make(self, job: Job) -> Made:
+    def make(self, job: Job) -> Made[VerifyEvidence]:
         io, samples = whole_io(job, self.pipeline, self.graph), raw_samples(job, self.pipeline, self.graph)
         count, native = samples.evidence["count"], within("native", samples.files)
         floats = _unpack(within("float", samples.files), io["inputs"], count)
         oracle, compiled = _unpack(native, io["inputs"], count), _unpack(native, io["inputs"], count)
         files: dict[str, File] = {}
         scores: dict[str, File] = {}
-        steps: dict[str, float] = {}
+        scales: dict[str, float] = {}
         for part in self.pipeline.parts:
             converted = job.made(Convert(self.pipeline, graph=self.graph, part=part))
             own = converted.evidence["io"]
@@ -63,26 +73,27 @@ class Verification(Stage):
             ran = _advance(floats, own, count, partial(_on_cpu, job, source, "model.onnx", with_scores=True))
             scores |= named("scores/", ran.files)
             ran = _advance(oracle, own, count, partial(_on_cpu, job, quantized, "model_encoded.onnx"))
-            steps |= ran.evidence["steps"]
+            scales |= cast(CpuRun, ran.evidence)["scales"]
             files |= self._replay_files(job, part, converted, _pack(compiled, own["inputs"], count), count)
             ran = _advance(compiled, own, count, partial(self.execute, job, part))
             files[f"{part or self.stage}.log"] = ran.log
         results = {"float": floats, "oracle": oracle, "compiled": compiled}
-        compared = self._compare(job, results, scores, io, steps, samples.evidence)
+        compared = self._compare(job, results, scores, io, scales, samples.evidence)
         diagnosis = Diagnosis(job, self.pipeline, self.graph, samples)
         loses = loses_accuracy(compared.evidence, self.pipeline.gates)
-        evidence = {
+        evidence: VerifyEvidence = {
             **compared.evidence,
             "samples": count,
             "seeded": sample_data(self.graph) is None,
-            # Also when it loses accuracy, so that a lowered bound finds this made.
+            # Also when it loses accuracy, so that lowering the bound runs nothing new.
             "screening": None if self.pipeline.split else diagnosis.screening(),
             "ranking": diagnosis.ranking() if loses else None,
             "parts": {part: self._compiled_io(job, part) for part in self.pipeline.parts},
+            "soc": None,
         }
         return Made(files | dict(compared.files), evidence)
 
-    def check(self, made: Made) -> Iterator[Check]:
+    def check(self, made: Made[VerifyEvidence]) -> Iterator[Check]:
         if self.pipeline.split:
             yield cuts_match(made.evidence["parts"])
         yield from numeric_checks(made.evidence, self.pipeline, self.runner)
@@ -91,20 +102,21 @@ class Verification(Stage):
         inputs = self.graph.verify_inputs
         return data_causes(job, self.pipeline, inputs, "verify.inputs") if inputs else {}
 
-    def figure(self, made: Made) -> str:
+    def figure(self, made: Made[VerifyEvidence]) -> str:
         outputs = made.evidence["outputs"].values()
         lsb = [output["max_lsb"] for output in outputs if output["max_lsb"] is not None]
         return f"{min(output['sqnr_db'] for output in outputs):.1f} dB" + (f", {max(lsb)} LSB" if lsb else "")
 
     def _compiled_io(self, job: Job, part: str) -> Io:
         """As the part's context says."""
-        built = job.made(Context(self.pipeline, target=self.target or self.pipeline.targets[0], part=part))
-        graphs: dict[str, Io] = {graph["name"]: graph for graph in built.evidence["context"]["graphs"]}
-        return graphs[graph_name(self.graph)]
+        context = Context(self.pipeline, target=self.target or self.pipeline.targets[0], part=part).info(job)
+        return next(graph for graph in context["graphs"] if graph["name"] == graph_name(self.graph))
 
-    def _replay_files(self, job: Job, part: str, converted: Made, inputs: Files, count: int) -> Files:
+    def _replay_files(
+        self, job: Job, part: str, converted: Made[Converted], inputs: Files, count: int
+    ) -> Files:
         """What qnn-net-run needs to run a part on the same inputs."""
-        listed = input_list(converted.evidence["io"]["inputs"], self._compiled_io(job, part)["inputs"], count)
+        listed = input_list(converted.evidence["io"], self._compiled_io(job, part), count)
         files = {
             **under("inputs", inputs),
             "input_list.txt": job.put(listed),
@@ -118,29 +130,30 @@ class Verification(Stage):
         results: Mapping[str, Tensors],
         scores: Files,
         io: Io,
-        steps: Mapping[str, float],
-        samples: Mapping[str, Any],
-    ) -> Record:
+        scales: Mapping[str, float],
+        samples: Samples,
+    ) -> Made[Compared]:
         count = samples["count"]
         outputs = {
             f"{source}/{name}": file
             for source, tensors in results.items()
             for name, file in _pack(tensors, io["outputs"], count).items()
         }
-        return job.run(
+        record = job.run(
             Action(
                 "htpflow.accuracy.comparison:compare",
                 inputs={**outputs, **scores},
                 params={
                     "entries": io["outputs"],
                     "float_outputs": job.made(Model(self.pipeline, graph=self.graph)).evidence["outputs"],
-                    "grids": samples["grids"],
-                    "steps": steps,
+                    "quantized_io": samples["quantized_io"],
+                    "scales": scales,
                     "labels": samples["labels"] if self.graph.verify_inputs else [None] * count,
                 },
                 tools=versions("numpy"),
             )
         )
+        return Made(record.files, record.evidence)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +173,11 @@ class Verify(Verification):
         context = runnable_context(job, self.pipeline, self.target, self.graph, part)
         return toolchain_for(self.pipeline).emulate(job, context, inputs, io)
 
+    def dry_run(self, job: DryJob) -> Made[None]:
+        for part in self.pipeline.parts:
+            self.execute(job, part, ONE_SAMPLE, job.io)
+        return Made()
+
 
 def verify_stages(pipeline: Pipeline) -> list[Verify]:
     return [
@@ -169,10 +187,7 @@ def verify_stages(pipeline: Pipeline) -> list[Verify]:
 
 def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io, *, with_scores: bool = False) -> Record:
     model = named(name, files)
-    names = {
-        "inputs": [each["name"] for each in io["inputs"]],
-        "outputs": [each["name"] for each in io["outputs"]],
-    }
+    names = {"inputs": names_of(io["inputs"]), "outputs": names_of(io["outputs"])}
     return job.run(
         Action(
             "htpflow.accuracy.cpu_run:run_raw",
@@ -191,7 +206,7 @@ def _advance(tensors: Tensors, io: Io, count: int, run: Callable[[Files, Io], Re
     return record
 
 
-def _pack(tensors: Tensors, entries: Sequence[Mapping[str, Any]], count: int) -> dict[str, File]:
+def _pack(tensors: Tensors, entries: Sequence[Tensor], count: int) -> dict[str, File]:
     return {
         f"{n}/{index}.raw": tensors[each["name"]][n]
         for n in range(count)
@@ -199,7 +214,7 @@ def _pack(tensors: Tensors, entries: Sequence[Mapping[str, Any]], count: int) ->
     }
 
 
-def _unpack(files: Files, entries: Sequence[Mapping[str, Any]], count: int) -> Tensors:
+def _unpack(files: Files, entries: Sequence[Tensor], count: int) -> Tensors:
     return {
         each["name"]: [files[f"{n}/{index}.raw"] for n in range(count)] for index, each in enumerate(entries)
     }

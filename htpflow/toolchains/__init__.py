@@ -1,44 +1,55 @@
 """The only code that knows a vendor's tool. Every run imports this module, so it stays light."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Protocol
+from os import PathLike
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from htpflow.engine.action import File, Files, Record
 from htpflow.engine.task import Job, Made
-from htpflow.spec.pipeline import Pipeline, Target
-from htpflow.toolchains.evidence import Io
+from htpflow.quantization.evidence import Converted
+from htpflow.spec.pipeline import Graph, Pipeline, Target
+from htpflow.toolchains.evidence import Bundled, Compiled, ConverterReport, Dlc, Io
+
+if TYPE_CHECKING:
+    from htpflow.toolchains.sdk.device import DeviceRuntime
+    from htpflow.toolchains.sdk.standalone import Profiler
+
+# The modules of the Actions that follow an override, in their order, for workers to import early.
+PRELOAD = (f"{__name__}.embedded.quantize", f"{__name__}.embedded.hextimate")
 
 
 class Toolchain(Protocol):
-    """Each method runs Actions through `job`. The evidence's shapes are in `evidence`.
+    """Each method runs Actions through `job`.
 
     A model that a tool refuses is no error: the evidence lists the refusals, and the artifact is absent.
     Each tool's log is among the files, as "<stage>.log". What one method returns in `kept` comes back to the
-    later ones, inside `graph` or `graphs`. A graph's name is from `names.graph_name`.
+    later ones. A graph's name is from `names.graph_name`.
     """
 
     # The passes that avoid the faults of its tools.
     workarounds: ClassVar[tuple[str, ...]]
 
-    def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str) -> Made:
-        """The model with its encodings. Evidence: the lists `float_fallback` and `ignored_encodings`."""
+    def compiled_name(self, tensor: str) -> str:
+        """What its contexts call a graph input or output."""
 
-    def quantize(self, job: Job, converted: Made, graph: str) -> Made:
-        """model.dlc, from all that the convert stage made. Evidence: Quantized."""
+    def convert(
+        self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str
+    ) -> Made[ConverterReport]:
+        """The model with its encodings."""
 
-    def compile(self, job: Job, graphs: Sequence[Made], target: Target) -> Made:
-        """context.bin, op_mapping.json and each <graph>_schematic.bin. Evidence: Compiled.
+    def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Dlc:
+        """model.dlc, from all that the convert stage made."""
 
-        `graphs` are results of `quantize`. Several share their weights in the one context.
-        """
+    def compile(self, job: Job, graphs: Sequence[Dlc], target: Target) -> Made[Compiled]:
+        """context.bin, op_mapping.json and each <graph>_schematic.bin. The graphs share their weights."""
 
     def bundle(
-        self, job: Job, graphs: Sequence[Made], targets: Sequence[Target], weight_sharing: bool
-    ) -> Made:
-        """bundle.dlc, with one context of all `graphs` for each target. Evidence: Bundled."""
+        self, job: Job, graphs: Sequence[Dlc], targets: Sequence[Target], weight_sharing: bool
+    ) -> Made[Bundled]:
+        """bundle.dlc, with one context of all `graphs` for each target."""
 
-    def estimate(self, job: Job, graph: Made, target: Target) -> Made:
-        """Hextimate's profile.json, profile.md and chrometrace.json. Evidence: Compiled."""
+    def estimate(self, job: Job, graph: Dlc, target: Target) -> Made[Compiled]:
+        """Hextimate's profile.json, profile.md and chrometrace.json."""
 
     def emulate(self, job: Job, context: File, inputs: Files, io: Io) -> Record:
         """Run a context of one graph on the x86 emulator.
@@ -46,6 +57,9 @@ class Toolchain(Protocol):
         Inputs and outputs are native raw files, "<sample number>/<index in io's list>.raw". They are bound
         by the names in `io`, since a converter may reorder them.
         """
+
+    def load_wrapper(self, job: Job, wrapper: str, files: Files) -> str | None:
+        """Load an EPContext model in ONNX Runtime on x86, or else return why that cannot be tried here."""
 
 
 def toolchain_for(pipeline: Pipeline) -> Toolchain:
@@ -57,3 +71,17 @@ def toolchain_for(pipeline: Pipeline) -> Toolchain:
     from htpflow.toolchains.embedded import EmbeddedToolchain
 
     return EmbeddedToolchain()
+
+
+def device_runtime(job: Job, pipeline: Pipeline, graph: Graph, stage: str, part: str) -> "DeviceRuntime":
+    """What runs a graph on a device, whichever toolchain built it."""
+    from htpflow.toolchains.sdk.device import DeviceRuntime
+
+    return DeviceRuntime(job, pipeline, graph, stage, part)
+
+
+def profiler(root: str | PathLike[str] | None) -> "Profiler":
+    """What profiles a binary outside any pipeline. `root` is the SDK's folder."""
+    from htpflow.toolchains.sdk.standalone import Profiler
+
+    return Profiler(root)

@@ -1,11 +1,12 @@
 """The facts that a toolchain reports. Both report these shapes, so one set of gates judges both.
 
 Every node is named as in the user's model. Kernels that serve no node, such as the copies at the graph's
-edges, are filed under NO_NODE.
+inputs and outputs, are filed under NO_NODE.
 """
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
+from htpflow.engine.task import Made
 from htpflow.quantization.evidence import Io as Io
 from htpflow.quantization.evidence import Tensor as Tensor
 
@@ -13,10 +14,14 @@ NO_NODE = ""
 
 
 class Refusal(TypedDict):
-    """Why a tool would not take the model. `node` is None when the tool blames none."""
+    """Why a tool would not take the model. `node` is None when the tool blames none.
+
+    `missing_op` is the node's op type, if HTP has that op at no precision.
+    """
 
     node: str | None
     reason: str
+    missing_op: NotRequired[str]
 
 
 class GraphInfo(Io):
@@ -27,6 +32,13 @@ class GraphInfo(Io):
     optimization: int | None
     hvx_threads: int | None
     dlbc: bool
+
+
+class DlcGraph(Io):
+    """One graph of a DLC, with the count of each QNN op."""
+
+    name: str
+    ops: dict[str, int]
 
 
 class ContextInfo(TypedDict):
@@ -65,6 +77,14 @@ class Lowering(TypedDict):
     spill_bytes: dict[str, int]
 
 
+class ConverterReport(TypedDict):
+    """The nodes that a converter left in float, the encodings that it ignored, and why it refused a model."""
+
+    float_fallback: list[str]
+    ignored_encodings: list[str]
+    refusal: NotRequired[str]
+
+
 class Quantized(TypedDict):
     """`graph` is the graph's name in the DLC. `io` is read back from it: None if refused or unreadable."""
 
@@ -73,12 +93,21 @@ class Quantized(TypedDict):
     io: Io | None
 
 
+Dlc = Made[Quantized]
+
+
 class Compiled(TypedDict):
     """`lowerings` is by graph name. After a refusal it is empty. An estimate has no `context`."""
 
     refusals: list[Refusal]
     context: ContextInfo | None
     lowerings: dict[str, Lowering]
+
+
+class Appended(Compiled):
+    """One compile into an FCB. `contexts` are all that the FCB holds after it."""
+
+    contexts: list[ContextInfo]
 
 
 class Bundled(TypedDict):

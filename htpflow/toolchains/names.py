@@ -1,9 +1,13 @@
-"""QNN's names for tensors, graphs, data types and runtime libraries."""
+"""QNN's names for tensors, graphs, data types, releases and runtime libraries."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from htpflow.errors import ToolError
 from htpflow.spec.pipeline import Graph
+from htpflow.text import listing
+from htpflow.toolchains.evidence import Tensor
 
 
 def qnn_name(name: str) -> str:
@@ -32,6 +36,19 @@ def match_names(declared: Iterable[str], compiled: Iterable[str]) -> dict[str, s
     return matches
 
 
+def bound(declared: Sequence[str], compiled: Sequence[str]) -> dict[str, int]:
+    """For each compiled name, in their order, its index in `declared`, which may hold unread inputs too."""
+    matches = match_names(declared, compiled)
+    indexes = {matches[name]: index for index, name in enumerate(declared) if name in matches}
+    if unknown := [name for name in compiled if name not in indexes]:
+        raise ToolError(f"The context has {listing(unknown)}, but the model declares {listing(declared)}.")
+    return {name: indexes[name] for name in compiled}
+
+
+def names_of(tensors: Iterable[Tensor]) -> list[str]:
+    return [tensor["name"] for tensor in tensors]
+
+
 def graph_name(graph: Graph) -> str:
     """The graph's name in the DLC and in every context."""
     return qnn_name(graph.name or "model")
@@ -42,7 +59,7 @@ _NAMED_KINDS = {"INT": "int", "UINT": "uint", "FLOAT": "float", "SFIXED_POINT": 
 
 
 def dtype_of_code(code: int) -> str:
-    """The high byte is the kind. The low byte's hex digits, read as decimal, are the width."""
+    """The high byte is the kind. The low byte's hex digits, read as decimal, are the bitwidth."""
     kind = code >> 8
     if kind == 5:
         return "bool"
@@ -59,6 +76,16 @@ def item_bytes(dtype: str) -> int:
     """Also for the compiler's own names, such as QUInt16."""
     bits = re.search(r"\d+", dtype)
     return max(int(bits[0]) // 8, 1) if bits else 1
+
+
+def size_bytes(tensor: Tensor) -> int:
+    return math.prod(tensor["shape"]) * item_bytes(tensor["dtype"])
+
+
+def release(version: str) -> tuple[int, ...]:
+    """(2, 51) of "v2.51.0.260929181845". Empty when the text holds no version."""
+    match = re.search(r"(\d+)\.(\d+)", version)
+    return tuple(map(int, match.groups())) if match else ()
 
 
 SHARED_LIBRARIES = ("libQnnHtp.so", "libQnnSystem.so")

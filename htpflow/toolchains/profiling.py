@@ -27,15 +27,13 @@ def traffic_profile(soc: str, rows: Iterable[Mapping[str, Any]]) -> Profile:
     return Profile("static", soc, False, Total(**traffic, spill_bytes=spill, fill_bytes=fill), ops)
 
 
-def static_profile(graph: str) -> dict[str, Any]:
+def static_profile(graph: str) -> None:
     """Action: the static route, from op_mapping.json."""
     mapping = json.loads(Path(OP_MAPPING).read_bytes())
     write_profile(traffic_profile(mapping["soc"], mapping["graphs"][graph]["ops"]))
-    return {}
 
 
-def sum_profiles(parts: Sequence[str]) -> dict[str, Any]:
+def sum_profiles(parts: Sequence[str]) -> None:
     """Action: the profile of a split model, from each <part>.json."""
     profiles = {part: Profile.from_json(json.loads(Path(f"{part}.json").read_bytes())) for part in parts}
     write_profile(combined(profiles))
-    return {}

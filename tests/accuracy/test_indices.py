@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from htpflow.accuracy.indices import Pick, find_picks, index_powers, strangers
+from htpflow.accuracy.indices import Pick, find_picks, index_powers, unchosen_count
 from tests.support.accuracy import normal
 from tests.support.onnx_text import model_of
 
@@ -40,8 +40,8 @@ def test_a_guess_gains_nothing_from_masked_candidates(mask):
 
 
 def test_strangers_are_counted_whatever_the_order():
-    found = [strangers(SCORES, RANKED[:, :3], RANKED[:, each]) for each in ([2, 0, 1], [0, 1, 3])]
-    assert [*found, strangers(SCORES, RANKED[:, :3], RANKED[:, :3] + 100)] == [0, 20, 60]
+    found = [unchosen_count(SCORES, RANKED[:, :3], RANKED[:, each]) for each in ([2, 0, 1], [0, 1, 3])]
+    assert [*found, unchosen_count(SCORES, RANKED[:, :3], RANKED[:, :3] + 100)] == [0, 20, 60]
 
 
 def test_an_unsorted_top_k_may_come_in_any_order():

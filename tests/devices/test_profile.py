@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
+from htpflow.runs.dry_run import dry_run
 from htpflow.spec.load import load_specs
-from htpflow.stages.dry_run import dry_run
 from tests.support.adb import FOLDER
 
 OP = "ggml-hex: HTP0 profile-op MUL_MAT|w x x -> y|8:8 x 8:1 -> 8:1|f16 x f32 -> f32|1:1|----|usec 7 cycles 9"

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
+from htpflow.package.wrappers import wrapper
 from htpflow.spec.load import load_specs
 from htpflow.stages.plan import final_stages
-from htpflow.toolchains.artifacts.epcontext import wrapper
 from tests.support.project import ROOT, Project
 
 PIPELINES = ROOT / "pipelines"

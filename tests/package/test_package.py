@@ -16,11 +16,10 @@ from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
 from htpflow.package.graphs import Artifact, ShippedGraph, choose
-from htpflow.package.libraries import libraries
-from htpflow.package.loading import try_wrappers
+from htpflow.package.package import libraries
+from htpflow.package.wrappers import try_wrappers, wrapper
 from htpflow.quantization.graph_io import from_native
 from htpflow.spec.load import load_specs
-from htpflow.toolchains.artifacts.epcontext import wrapper
 from tests.standins.sdk import StandInSdk
 from tests.support.packages import tree, valid
 from tests.support.project import ROOT

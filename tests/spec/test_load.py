@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from htpflow.errors import InputError, SpecError
 from htpflow.spec.document import read_document
 from htpflow.spec.load import load_specs, schema_path
-from htpflow.spec.pipeline import Bundle, Data, HubFile
+from htpflow.spec.pipeline import BundleOptions, Data, HubFile
 from tests.support.project import ROOT
 
 SCHEMA = json.loads(schema_path("spec").read_bytes())
@@ -76,7 +76,7 @@ def test_defaults(load):
     assert [(entry.route, entry.target) for entry in pipeline.profiles] == [
         ("static", t) for t in pipeline.targets
     ]
-    assert (pipeline.bundle, pipeline.gates.min_sqnr_db) == (Bundle(weight_sharing=True), 10)
+    assert (pipeline.bundle, pipeline.gates.min_sqnr_db) == (BundleOptions(weight_sharing=True), 10)
     assert load(TARGET)[0].bundle is None
 
 

@@ -15,7 +15,7 @@ SOCS = ("SM8550", "SM8650")
 
 
 def bundle(*socs, sharing=True, **fields):
-    return Bundle(pipeline(*socs or SOCS, bundle=spec.Bundle(sharing), **fields))
+    return Bundle(pipeline(*socs or SOCS, bundle=spec.BundleOptions(sharing), **fields))
 
 
 def heavy():

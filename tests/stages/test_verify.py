@@ -154,7 +154,10 @@ def test_inputs_and_outputs_of_any_name_and_type_are_bound_by_name(verify, tmp_p
 
 def test_a_name_that_would_break_the_input_list_makes_it_positional():
     declared = [{"name": "a b"}, {"name": "unused"}, {"name": "c"}]
-    assert input_list(declared, [{"name": "c"}, {"name": "a b"}], 1) == b"inputs/0/2.raw inputs/0/0.raw\n"
+    assert (
+        input_list({"inputs": declared}, {"inputs": [{"name": "c"}, {"name": "a b"}]}, 1)
+        == b"inputs/0/2.raw inputs/0/0.raw\n"
+    )
 
 
 def qdq_model(integer_edges):
@@ -233,7 +236,7 @@ def test_a_split_model_is_streamed_and_ranked_like_the_whole(verify, net, tmp_pa
         streamed.append(fields["extras"]["streamed"])
         return Action(function, **fields)
 
-    monkeypatch.setattr("htpflow.stages.diagnose.Action", watched)
+    monkeypatch.setattr("htpflow.stages.checks.diagnosis.Action", watched)
     whole = verify(net.spec(gates={"min_sqnr_db": 25})).checks["tensor-error"]
     assert not any(streamed)
     # In one store, the two would share a ranking.

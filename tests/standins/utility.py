@@ -9,7 +9,7 @@ FLAGS = {"--context_binary": {"required": True}, "--json_file": {"required": Tru
 
 def run(args):
     from htpflow.errors import HtpflowError
-    from htpflow.toolchains.embedded.listing import context_info
+    from htpflow.toolchains.embedded.system import context_info
 
     try:
         context = context_info(Path(args.context_binary))

@@ -10,10 +10,10 @@ import numpy as np
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.package.graphs import choose, shipped_graphs
+from htpflow.package.wrappers import wrapper
 from htpflow.spec.load import load_specs
 from htpflow.stages.context import runnable_context
 from htpflow.stages.plan import final_stages
-from htpflow.toolchains.artifacts.epcontext import wrapper
 from tests.support.decoder import HEAD_SIZE, KINDS, KV_HEADS, VOCABULARY, decoder_dims, save_decoder
 from tests.support.project import ROOT, Project
 

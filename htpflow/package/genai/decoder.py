@@ -70,10 +70,10 @@ def find_decoder(graphs: Sequence[ShippedGraph], section: Mapping[str, Json], ow
     """`section` is the spec's, and `own` the model's own config."""
     tensors: dict[str, dict[str, Tensor]] = {}
     for graph in graphs:
-        edges = (*graph.io["inputs"], *graph.io["outputs"])
-        tensors.setdefault(graph.name, {}).update({tensor["name"]: tensor for tensor in edges})
+        io = (*graph.io["inputs"], *graph.io["outputs"])
+        tensors.setdefault(graph.name, {}).update({tensor["name"]: tensor for tensor in io})
     names = _names(own, tensors[graphs[0].name])
-    views = {name: Decoder(name, name, names, edges) for name, edges in tensors.items()}
+    views = {name: Decoder(name, name, names, io) for name, io in tensors.items()}
     prefill = _pick("prefill", section, {name: v.window for name, v in views.items() if v.window > 1})
     decode = _pick("decode", section, {name: v.window for name, v in views.items() if v.window == 1})
     for name in (prefill, decode):

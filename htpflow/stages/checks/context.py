@@ -9,7 +9,7 @@ from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import soc_by_id
 from htpflow.text import byte_size, listing
 from htpflow.toolchains.evidence import NO_NODE, ContextInfo, Io, Refusal, Tensor
-from htpflow.toolchains.names import match_names
+from htpflow.toolchains.names import match_names, names_of
 
 
 def compiles(refusals: Sequence[Refusal], target: Target) -> Check:
@@ -42,12 +42,9 @@ def target_read_back(context: ContextInfo, target: Target) -> Check:
         if wanted not in (None, found)
     }
     if wrong:
-        message = (
-            f"The context says {'; '.join(wrong.values())}. Check that this compiler supports {soc.name}."
-        )
-        return failed(
-            "target-read-back", f"{message[:-1]} with these options.", [soc.name], build=context["build"]
-        )
+        message = f"The context says {'; '.join(wrong.values())}."
+        advice = f"Check that this compiler supports {soc.name} with these options."
+        return failed("target-read-back", f"{message} {advice}", [soc.name], build=context["build"])
     message = (
         f"The context is for {soc.name}: v{soc.arch}, {target.vtcm_mb} MB of VTCM, by {context['build']}."
     )
@@ -104,7 +101,7 @@ def largest(bytes_by_node: Counter[str], limit: int = 5) -> dict[str, str]:
 def _compare(declared: Sequence[Tensor], found: Sequence[Tensor], faults: dict[str, str]) -> list[str]:
     """Adds to `faults`, and returns the declared names that were not found."""
     unclaimed = {tensor["name"]: tensor for tensor in found}
-    matches = match_names((tensor["name"] for tensor in declared), unclaimed)
+    matches = match_names(names_of(declared), unclaimed)
     for tensor in declared:
         if tensor["name"] in matches and not _is_same(
             tensor, actual := unclaimed.pop(matches[tensor["name"]])

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.errors import did_you_mean
+from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Gates, Target
 from htpflow.stages.checks.context import largest
 from htpflow.text import byte_size, counted, listing
@@ -18,10 +18,10 @@ _TOLD = 3
 
 @dataclass(frozen=True)
 class Lowered:
-    """One compiled graph. `source` is the convert stage's evidence."""
+    """One compiled graph, and what went into it."""
 
     lowering: Lowering
-    source: Mapping[str, Any]
+    source: Converted
 
     def unasked(self, by_node: Mapping[str, Mapping[str, int]], gates: Gates) -> dict[str, Mapping[str, int]]:
         """Without the nodes that may run in floating point."""
@@ -39,6 +39,17 @@ def kernel_checks(graphs: Sequence[Lowered], target: Target, gates: Gates) -> It
     if any(graph.source["four_bit"] for graph in graphs):
         yield _packed_w4(graphs, target)
     yield _spill(graphs, target, gates)
+
+
+def known_nodes(unknown: Mapping[str, str] | None) -> Iterator[Check]:
+    """The nodes that the gates name must exist, or a misspelling would switch a gate off."""
+    if unknown:
+        sentences = (
+            f"The gates name {name!r}, which is no node of the model.{hint}" for name, hint in unknown.items()
+        )
+        yield failed("known-nodes", " ".join(sentences), unknown)
+    elif unknown is not None:
+        yield passed("known-nodes", "Every node that the gates name is in the model.")
 
 
 def _expected_kernels(graphs: Sequence[Lowered], gates: Gates) -> Check:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from htpflow.accuracy.evidence import Accuracy, Compared, LocalErrors, OutputFigures, Ranking, TopK
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.spec.pipeline import Gates, Pipeline
 from htpflow.stages.checks.tensor_error import ranked, screened
 from htpflow.text import counted, listing
 
-Evidence = Mapping[str, Any]
-Outputs = Mapping[str, Mapping[str, Any]]
+Outputs = Mapping[str, OutputFigures]
 
 # The oracle this far ahead of the compiled model means that the encodings do not explain the loss.
 _COMPILER_LOSS_DB = 10
@@ -21,7 +21,16 @@ _MOST_INDICES = 0.5
 _USUAL_TOP1_LOSS = 0.05
 
 
-def numeric_checks(evidence: Evidence, pipeline: Pipeline, runner: str) -> Iterator[Check]:
+class Measured(Compared):
+    """A split model has no `screening`. There is a `ranking` only when accuracy is lost."""
+
+    samples: int
+    seeded: bool
+    screening: LocalErrors | None
+    ranking: Ranking | None
+
+
+def numeric_checks(evidence: Measured, pipeline: Pipeline, runner: str) -> Iterator[Check]:
     outputs = evidence["outputs"]
     samples = "a seeded sample" if evidence["seeded"] else counted(evidence["samples"], "sample")
     yield _oracle_lsb(outputs, pipeline.gates.max_lsb, runner)
@@ -38,7 +47,7 @@ def numeric_checks(evidence: Evidence, pipeline: Pipeline, runner: str) -> Itera
         yield screened(evidence["screening"])
 
 
-def loses_accuracy(evidence: Evidence, gates: Gates) -> bool:
+def loses_accuracy(evidence: Compared, gates: Gates) -> bool:
     """Whether a check fails that encodings could explain. The oracle shares them, so max_lsb is not one."""
     return any(
         each["sqnr_db"] < gates.min_sqnr_db or each["collapsed"] for each in evidence["outputs"].values()
@@ -52,7 +61,7 @@ def _oracle_lsb(outputs: Outputs, limit: int | None, runner: str) -> Check:
             "oracle-lsb", "No output is quantized, so gates.max_lsb has no effect. Use min_sqnr_db."
         )
     if not gaps:
-        return skipped("oracle-lsb", "No output is quantized, so there are no integer steps to count.")
+        return skipped("oracle-lsb", "No output is quantized, so there are no LSB to count.")
     largest = max(gaps.values())
     if limit is not None and (over := [name for name, gap in gaps.items() if gap > limit]):
         message = (
@@ -98,7 +107,7 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
     return failed("sqnr", message, [name for name, figure in figures.items() if figure < least], **data)
 
 
-def _lags_oracle(output: Mapping[str, Any]) -> bool:
+def _lags_oracle(output: OutputFigures) -> bool:
     """Integers are left out: a few near ties that fall the other way may be all their noise."""
     bound = min(_SUSPECT_DB, output["oracle_sqnr_db"] - _COMPILER_LOSS_DB)
     return not output["unequal"] and output["sqnr_db"] < bound
@@ -110,7 +119,7 @@ def _agrees(shares: Mapping[str, float]) -> str:
     )
 
 
-def _cause(output: Mapping[str, Any]) -> str:
+def _cause(output: OutputFigures) -> str:
     oracle = output["oracle_sqnr_db"]
     if "float" in output["not_finite"]:
         return "The float model itself gives NaN there. Give verify.inputs that the model is meant for."
@@ -141,14 +150,15 @@ def _varies(outputs: Outputs, runner: str) -> Check:
     return passed("constant-output", "No output has collapsed to one value.")
 
 
-def _accuracy(accuracy: Evidence, runner: str) -> Check:
-    def scores(run: str) -> str:
-        return f"top-1 {accuracy[run]['top1']:.1%}, top-5 {accuracy[run]['top5']:.1%}"
+def _accuracy(accuracy: Accuracy, runner: str) -> Check:
+    def scores(run: TopK) -> str:
+        return f"top-1 {run['top1']:.1%}, top-5 {run['top5']:.1%}"
 
     images = counted(accuracy["samples"], "labelled image")
     if accuracy["output"] is None:
         return skipped("accuracy", f"No output holds one score for each class, to judge {images} by.")
-    message = f"On {images}, the float model has {scores('float')}, and {runner} has {scores('emulator')}."
+    exact, compiled = scores(accuracy["float"]), scores(accuracy["emulator"])
+    message = f"On {images}, the float model has {exact}, and {runner} has {compiled}."
     top1 = accuracy["float"]["top1"]
     if top1 <= 1 / accuracy["classes"]:
         advice = "The labels or the preprocessing do not fit this model: check labels, mean and std."

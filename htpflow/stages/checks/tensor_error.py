@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
+from htpflow.accuracy.evidence import LocalErrors, Override, RankedTensor, Ranking, TensorSqnr, Trial
 from htpflow.checks import Check, failed, passed, skipped
 from htpflow.text import counted, listing
 
-Evidence = Mapping[str, Any]
 Overrides = Mapping[str, Mapping[str, Any]]
 
 _NOTHING_TO_RANK = "The model's own encodings are used as they are, and it has no float form to compare with."
@@ -16,7 +16,20 @@ _FAULTS = {"clipping": ", clipped", "wide range": ", range too wide", "rounding"
 _LEAST_GAIN_DB = 1
 
 
-def screened(screening: Evidence | None) -> Check:
+class Findings(TypedDict):
+    """A ranking, read against the gate's bound: the first activation below it, and the overrides to try."""
+
+    basis: str
+    sqnr_db: float
+    samples: list[int]
+    count: int
+    tensors: list[RankedTensor]
+    first_divergent: TensorSqnr | None
+    overrides: dict[str, Override]
+    overrides_sqnr_db: float
+
+
+def screened(screening: LocalErrors | None) -> Check:
     if screening is None:
         return skipped(
             "tensor-error", "A split model's tensors are measured on a failure, or by `htpflow debug`."
@@ -31,7 +44,7 @@ def screened(screening: Evidence | None) -> Check:
     return passed("tensor-error", message, basis="tensor", tensors=screening["tensors"])
 
 
-def ranked(ranking: Evidence, least_db: float, *, to_blame: bool) -> Check:
+def ranked(ranking: Ranking, least_db: float, *, to_blame: bool) -> Check:
     """It fails if the encodings are `to_blame` for a failure."""
     if not ranking["count"]:
         return skipped("tensor-error", _NOTHING_TO_RANK)
@@ -53,14 +66,13 @@ def ranked(ranking: Evidence, least_db: float, *, to_blame: bool) -> Check:
     elif worst[0]["bits"] is None:
         message += " fp16 has 11 bits and ends at 65,504: rescale those tensors in the model, or use w8a16."
     else:
-        message += " No wider integer helps: try better calibration data, or float: true for those tensors."
+        message += " No higher bitwidth helps: try better calibration data, or float: true for those tensors."
     return failed("tensor-error", message, (each["name"] for each in worst), **data)
 
 
-def findings(ranking: Evidence, least_db: float) -> dict[str, Any]:
-    """The ranking, read against the gate's bound."""
+def findings(ranking: Ranking, least_db: float) -> Findings:
     trial = _best_trial(ranking, least_db)
-    rules = {each["name"]: each["override"] for each in ranking["tensors"]}
+    rules = {each["name"]: each["override"] or {} for each in ranking["tensors"]}
     return {
         "basis": "output",
         "sqnr_db": ranking["sqnr_db"],
@@ -73,7 +85,7 @@ def findings(ranking: Evidence, least_db: float) -> dict[str, Any]:
     }
 
 
-def divergence(found: Evidence, least_db: float) -> str:
+def divergence(found: Findings, least_db: float) -> str:
     if first := found["first_divergent"]:
         return (
             f"In graph order, {first['name']} is the first to fall below {least_db:g} dB, "
@@ -93,9 +105,9 @@ def overrides_yaml(overrides: Overrides) -> str:
     return "\n".join(("encodings:", "  overrides:", *entries))
 
 
-def _best_trial(ranking: Evidence, least_db: float) -> Evidence:
+def _best_trial(ranking: Ranking, least_db: float) -> Trial:
     """The first that helps and reaches the bound, or else the last that helps."""
-    best: Evidence = {"tensors": [], "sqnr_db": ranking["sqnr_db"]}
+    best: Trial = {"tensors": [], "sqnr_db": ranking["sqnr_db"]}
     for trial in ranking["trials"]:
         reaches = best["sqnr_db"] < least_db <= trial["sqnr_db"]
         if reaches or trial["sqnr_db"] >= best["sqnr_db"] + _LEAST_GAIN_DB:

@@ -1,6 +1,5 @@
 """The device stages' Actions that need no SDK."""
 
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,17 +11,14 @@ from htpflow.devices.shell import ShellCommand
 from htpflow.errors import InputError, ToolError
 from htpflow.profiles.read import read_profile
 from htpflow.spec.socs import find_soc
+from htpflow.stages.device.verify import Identified
 from htpflow.text import listing
-from htpflow.toolchains.evidence import Tensor
 from htpflow.toolchains.profiling import write_profile
-from htpflow.toolchains.sdk.raw_files import size_bytes
 
 _TAIL_BYTES = 400
 
 
-def match_target(
-    device: str, targets: Sequence[str], occasion: str, servers: Sequence[str]
-) -> dict[str, Any]:
+def match_target(device: str, targets: Sequence[str], occasion: str, servers: Sequence[str]) -> Identified:
     """`occasion` is only for the key: another device may have the name by the next time that it is needed."""
     soc = find_device(device, known_servers(servers)).soc().name
     if soc not in targets:
@@ -33,19 +29,9 @@ def match_target(
     return {"soc": soc}
 
 
-def write_inputs(tensors: Sequence[Tensor]) -> dict[str, Any]:
-    """One sample: seeded steps for a quantized input, and zeros, which are valid indices, for any other."""
-    seeded = random.Random(0)
-    Path("0").mkdir()
-    for index, tensor in enumerate(tensors):
-        fill = bytes if tensor["scale"] is None else seeded.randbytes
-        Path(f"0/{index}.raw").write_bytes(fill(size_bytes(tensor)))
-    return {}
-
-
 def profile_command(
     command: Mapping[str, Any], soc: str, device: str | None, servers: Sequence[str], log: str
-) -> dict[str, Any]:
+) -> None:
     """Run llama.cpp, and read its log. That can be gigabytes, so it goes through a file on the device."""
     shell, local = ShellCommand(**command, log=log), Path("llama.log")
     folder, _, name = log.rpartition("/")
@@ -67,7 +53,6 @@ def profile_command(
             f"It ended with: {_tail(local)}"
         ) from error
     write_profile(replace(profile, soc=soc))
-    return {"device": str(found)}
 
 
 def _tail(path: Path) -> str:

@@ -1,22 +1,25 @@
 """The verify stage on a device: the bytes that ship, judged by the same numeric gates as on the emulator."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import TypedDict, cast
 
 from htpflow.devices.address import as_word
-from htpflow.engine.action import Action, File, Files, Record, under
+from htpflow.engine.action import Action, File, Files, Record
 from htpflow.engine.digests import digest_json
 from htpflow.engine.task import Job, Made, Task
 from htpflow.spec.pipeline import Pipeline, Target
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.context import Context
-from htpflow.stages.device.runtime import device_run, graph_in, runtime_for
-from htpflow.stages.verify import Verification
+from htpflow.stages.stage import ARTIFACTS
+from htpflow.stages.verify import Verification, VerifyEvidence
+from htpflow.toolchains import device_runtime
+from htpflow.toolchains.dry_run import ONE_SAMPLE, DryJob
 from htpflow.toolchains.evidence import ContextInfo, Io
-from htpflow.toolchains.names import graph_name
-from htpflow.toolchains.sdk import commands
-from htpflow.toolchains.sdk.actions import DeviceChoice
-from htpflow.toolchains.sdk.raw_files import bound, count_samples, expected_outputs
+
+
+class Identified(TypedDict):
+    soc: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,44 +42,46 @@ class DeviceVerify(Verification):
 
     @property
     def artifact(self) -> str:
-        return commands.BUNDLE if self.pipeline.bundle else commands.CONTEXT
+        return ARTIFACTS["bundle" if self.pipeline.bundle else "context"]
 
     def needs(self) -> list[Task]:
         pipeline = self.pipeline
         makers = (self._maker(target, part) for part in pipeline.parts for target in pipeline.targets)
         return list({maker.name: maker for maker in makers}.values())
 
-    def make(self, job: Job) -> Made:
+    def make(self, job: Job) -> Made[VerifyEvidence]:
         # Before the device is touched: without an SDK that can load the artifact, there is nothing to ask it.
-        _, context = self._built(job, self.pipeline.targets[0], self.pipeline.parts[0])
-        runtime_for(job, self.pipeline, self.artifact, context["build"])
-        made = super().make(job)
-        return replace(made, evidence={**made.evidence, "soc": self._target(job).soc.name})
-
-    def execute(self, job: Job, part: str, inputs: Files, io: Io) -> Record:
-        target, samples = self._target(job), count_samples(inputs)
-        artifact, context = self._built(job, target, part)
-        graph, place = graph_in(context, graph_name(self.graph))
-        call = commands.run(self.artifact, bound(io["inputs"], graph["inputs"]), samples, place)
-        return runtime_for(job, self.pipeline, self.artifact, context["build"]).run_on_device(
-            "infer",
-            {self.artifact: artifact, **under("in", inputs)},
-            {"outputs": expected_outputs(io["outputs"], graph["outputs"]), "samples": samples},
-            device_run(self, part, target.soc, call),
-            DeviceChoice(self.device, self.pipeline.devices.servers),
+        _, context = self._built(job, self.pipeline.targets[0], part := self.pipeline.parts[0])
+        device_runtime(job, self.pipeline, self.graph, self.stage, part).require_able_to_load(
+            self.artifact, context["build"]
         )
+        made = super().make(job)
+        return Made(made.files, {**made.evidence, "soc": self._target(job).soc.name})
 
-    def figure(self, made: Made) -> str:
+    def execute(self, job: Job, part: str, inputs: Files, io: Io, target: Target | None = None) -> Record:
+        target = target or self._target(job)
+        artifact, context = self._built(job, target, part)
+        runtime = device_runtime(job, self.pipeline, self.graph, self.stage, part)
+        return runtime.run(self.device, target.soc, {self.artifact: artifact}, context, inputs, io)
+
+    def dry_run(self, job: DryJob) -> Made[None]:
+        for target in self.pipeline.targets:
+            job.show([f"# If the device is a {target.soc.name}:"])
+            for part in self.pipeline.parts:
+                self.execute(job, part, ONE_SAMPLE, job.io, target)
+        return Made()
+
+    def figure(self, made: Made[VerifyEvidence]) -> str:
         return f"{super().figure(made)}, {self.artifact} on a {made.evidence['soc']}"
 
-    def _maker(self, target: Target, part: str) -> Task:
+    def _maker(self, target: Target, part: str) -> Bundle | Context:
         pipeline = self.pipeline
         return Bundle(pipeline, part=part) if pipeline.bundle else Context(pipeline, target=target, part=part)
 
     def _built(self, job: Job, target: Target, part: str) -> tuple[File, ContextInfo]:
-        made = job.made(self._maker(target, part))
-        contexts = made.evidence["contexts"] if self.pipeline.bundle else [made.evidence["context"]]
-        return made.files[self.artifact], next(each for each in contexts if each["soc_id"] == target.soc.id)
+        maker = self._maker(target, part)
+        contexts = job.made(maker).evidence["contexts"] if isinstance(maker, Bundle) else [maker.info(job)]
+        return job.made(maker).files[self.artifact], next(c for c in contexts if c["soc_id"] == target.soc.id)
 
     def _target(self, job: Job) -> Target:
         targets = {target.soc.name: target for target in self.pipeline.targets}
@@ -91,7 +96,7 @@ class DeviceVerify(Verification):
             extras={"servers": self.pipeline.devices.servers},
             needs=(f"device:{self.device}",),
         )
-        return targets[job.run(action).evidence["soc"]]
+        return targets[cast(Identified, job.run(action).evidence)["soc"]]
 
 
 def device_verify_stages(pipeline: Pipeline) -> list[DeviceVerify]:

@@ -67,7 +67,7 @@ def context_records(path: Path) -> dict[str, ContextInfo]:
             for name in indexes
             for entry in json.loads(read_member(path, every[name])).get("cacheList", ())
         }
-        return {name: _context(entries[name], every[name].size) for name in every if name in entries}
+        return {name: context_info(entries[name], every[name].size) for name in every if name in entries}
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{path} has a damaged or unknown list of contexts. Build it again.") from error
 
@@ -102,7 +102,8 @@ def _patching(path: Path) -> Iterator[mmap.mmap]:
         yield data
 
 
-def _context(entry: Mapping[str, Any], size_bytes: int) -> ContextInfo:
+def context_info(entry: Mapping[str, Any], size_bytes: int) -> ContextInfo:
+    """From the JSON with which an FCB's index, and the SDK's utility, describe a context."""
     return {
         "soc_id": entry["socModel"],
         "arch": entry["contextMetadata"]["dspArch"],

@@ -143,7 +143,7 @@ def _conversions(ops: Ops, users: Mapping[int, list[int]], computing: set[int]) 
 
 
 def _past_movement(start: int, ops: Ops, neighbours: Callable[[int], Iterable[int]]) -> list[int]:
-    """The first ops on one side that do more than move floats. At the graph's edge there are none."""
+    """The first ops on one side that do more than move floats. At a graph input or output there are none."""
     ends, seen, pending = [], {start}, [start]
     while pending:
         for op_id in neighbours(pending.pop()):

@@ -6,9 +6,11 @@ from typing import ClassVar
 from htpflow.engine.action import Action, File, Files, Json, Record, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Job, Made
+from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Target
 from htpflow.toolchains.embedded.wheel import compiler_problem, compiler_version
-from htpflow.toolchains.evidence import Bundled, Io
+from htpflow.toolchains.evidence import Appended, Bundled, Compiled, ConverterReport, Dlc, Io
+from htpflow.toolchains.names import names_of
 
 __all__ = ["EmbeddedToolchain", "compiler_problem"]
 
@@ -27,11 +29,16 @@ class EmbeddedToolchain:
         "edge_pad_as_gather",
     )
 
-    def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str) -> Made:
+    def compiled_name(self, tensor: str) -> str:
+        return tensor
+
+    def convert(
+        self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str
+    ) -> Made[ConverterReport]:
         """This library has no float DLC with encodings. The QDQ model stands in its place."""
         return Made(qdq, {"float_fallback": [], "ignored_encodings": []})
 
-    def quantize(self, job: Job, converted: Made, graph: str) -> Made:
+    def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Dlc:
         facts = converted.evidence
         params = {
             "graph": graph,
@@ -45,40 +52,35 @@ class EmbeddedToolchain:
         files = {**named("model.dlc", record.files), "quantize.log": record.log}
         return Made(files, record.evidence, kept=named("names.json", record.files))
 
-    def compile(self, job: Job, graphs: Sequence[Made], target: Target) -> Made:
-        params = {"graphs": _graph_names(graphs), "target": _options(target)}
-        record = job.run(_action("compiler:write_context", _dlcs(graphs), params))
+    def compile(self, job: Job, graphs: Sequence[Dlc], target: Target) -> Made[Compiled]:
+        record = job.run(_action("compiler:write_context", _dlcs(graphs), _compile_params(graphs, target)))
         return Made({**record.files, "context.log": record.log}, record.evidence)
 
     def bundle(
-        self, job: Job, graphs: Sequence[Made], targets: Sequence[Target], weight_sharing: bool
-    ) -> Made:
+        self, job: Job, graphs: Sequence[Dlc], targets: Sequence[Target], weight_sharing: bool
+    ) -> Made[Bundled]:
         """A chain of appends, each cached, so a new last target costs one compile."""
         evidence: Bundled = {"refusals": {}, "contexts": [], "lowerings": {}, "load_errors": {}}
         logs: dict[str, File] = {}
         base: dict[str, File] = {}
         for target in targets:
             soc = target.soc.name
-            params = {
-                "graphs": _graph_names(graphs),
-                "target": _options(target),
-                "weight_sharing": weight_sharing,
-            }
+            params = {**_compile_params(graphs, target), "weight_sharing": weight_sharing}
             record = job.run(_action("fcb:append_context", _dlcs(graphs) | base, params))
             logs[f"bundle.{soc}.log"] = record.log
-            if refusals := record.evidence["refusals"]:
+            appended: Appended = record.evidence
+            if refusals := appended["refusals"]:
                 evidence["refusals"][soc] = refusals
                 return Made(logs, evidence)
-            evidence["contexts"] = record.evidence["contexts"]
-            evidence["lowerings"][soc] = record.evidence["lowerings"]
+            evidence["contexts"] = appended["contexts"]
+            evidence["lowerings"][soc] = appended["lowerings"]
             base = {"base.dlc": record.files["bundle.dlc"]}
         bundle = {"bundle.dlc": base["base.dlc"]}
         if not weight_sharing and len(graphs) == 1:
-            loaded = job.run(_action("emulator:load_contexts", bundle, {}))
-            evidence["load_errors"] = loaded.evidence["load_errors"]
+            evidence.update(job.run(_action("emulator:load_contexts", bundle, {})).evidence)
         return Made(bundle | logs, evidence)
 
-    def estimate(self, job: Job, graph: Made, target: Target) -> Made:
+    def estimate(self, job: Job, graph: Dlc, target: Target) -> Made[Compiled]:
         params = {"graph": graph.evidence["graph"], "target": _options(target)}
         record = job.run(_action("hextimate:estimate", _dlcs([graph]), params))
         return Made({**record.files, "profile.log": record.log}, record.evidence)
@@ -88,6 +90,12 @@ class EmbeddedToolchain:
         return job.run(
             _action("emulator:run_context", {"context.bin": context, **under("inputs", inputs)}, params)
         )
+
+    def load_wrapper(self, job: Job, wrapper: str, files: Files) -> str | None:
+        if compiler_problem():
+            return "this machine has no HTP emulator"
+        job.run(_action("provider:load_wrapper", files, {"wrapper": wrapper}, versions("onnxruntime")))
+        return None
 
 
 def _action(
@@ -104,17 +112,14 @@ def _action(
 
 
 def _io_names(io: Io) -> dict[str, list[str]]:
-    return {
-        "inputs": [tensor["name"] for tensor in io["inputs"]],
-        "outputs": [tensor["name"] for tensor in io["outputs"]],
-    }
+    return {"inputs": names_of(io["inputs"]), "outputs": names_of(io["outputs"])}
 
 
-def _graph_names(graphs: Sequence[Made]) -> list[str]:
-    return [graph.evidence["graph"] for graph in graphs]
+def _compile_params(graphs: Sequence[Dlc], target: Target) -> dict[str, Json]:
+    return {"graphs": [graph.evidence["graph"] for graph in graphs], "target": _options(target)}
 
 
-def _dlcs(graphs: Sequence[Made]) -> dict[str, File]:
+def _dlcs(graphs: Sequence[Dlc]) -> dict[str, File]:
     inputs: dict[str, File] = {}
     for graph in graphs:
         inputs |= under(graph.evidence["graph"], {"model.dlc": graph.files["model.dlc"], **graph.kept})

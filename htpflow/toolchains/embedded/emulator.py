@@ -4,16 +4,15 @@ import ctypes
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from htpflow.errors import InputError, ToolError
+from htpflow.errors import InputError
 from htpflow.spec.socs import soc_by_id
 from htpflow.toolchains.artifacts.container import context_records, members
 from htpflow.toolchains.embedded import abi
 from htpflow.toolchains.embedded.htp import Htp, mapped
 from htpflow.toolchains.embedded.library import QnnError
 from htpflow.toolchains.embedded.system import System
-from htpflow.toolchains.names import dtype_of_code, item_bytes, match_names
+from htpflow.toolchains.names import bound, dtype_of_code, item_bytes
 
 
 class _Buffer:
@@ -23,11 +22,8 @@ class _Buffer:
         size = math.prod(tensor.dims[: tensor.rank]) * item_bytes(dtype_of_code(tensor.dtype))
         self.index, self.data = index, ctypes.create_string_buffer(size)
         self.tensor = abi.Tensor.from_buffer_copy(tensor)
-        self.tensor.memory_kind, self.tensor.data, self.tensor.data_bytes = (
-            0,
-            ctypes.addressof(self.data),
-            size,
-        )
+        self.tensor.memory_kind = 0
+        self.tensor.data, self.tensor.data_bytes = ctypes.addressof(self.data), size
 
     def read(self, path: Path) -> None:
         if (size := path.stat().st_size) != len(self.data):
@@ -37,7 +33,7 @@ class _Buffer:
             stream.readinto(self.data)
 
 
-def run_context(samples: Sequence[str], inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Any]:
+def run_context(samples: Sequence[str], inputs: Sequence[str], outputs: Sequence[str]) -> None:
     """Action: from inputs/<sample>/<index>.raw to <sample>/<index>.raw."""
     binary, htp = mapped(Path("context.bin")), Htp()
     info = System().binary_info(binary)
@@ -56,10 +52,9 @@ def run_context(samples: Sequence[str], inputs: Sequence[str], outputs: Sequence
         Path(sample).mkdir()
         for buffer in outs:
             Path(sample, f"{buffer.index}.raw").write_bytes(buffer.data)
-    return {}
 
 
-def load_contexts() -> dict[str, Any]:
+def load_contexts() -> dict[str, dict[str, str | None]]:
     """Action: load each context of bundle.dlc. From a whole FCB the emulator would pick only v68."""
     bundle, htp = Path("bundle.dlc"), Htp()
     places = members(bundle)
@@ -76,11 +71,5 @@ def load_contexts() -> dict[str, Any]:
 
 def _bind(declared: Sequence[str], tensors: Sequence[abi.Tensor]) -> list[_Buffer]:
     """A declared input that the graph never reads is not in the context, and is left out."""
-    names = [tensor.name.decode() for tensor in tensors]
-    matches = match_names(declared, names)
-    indexes = {matches[name]: index for index, name in enumerate(declared) if name in matches}
-    if unknown := [name for name in names if name not in indexes]:
-        raise ToolError(
-            f"The context has {', '.join(unknown)}, but the model declares {', '.join(declared)}."
-        )
-    return [_Buffer(tensor, indexes[name]) for tensor, name in zip(tensors, names, strict=True)]
+    indexes = bound(declared, [tensor.name.decode() for tensor in tensors])
+    return [_Buffer(tensor, index) for tensor, index in zip(tensors, indexes.values(), strict=True)]

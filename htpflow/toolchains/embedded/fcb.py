@@ -13,21 +13,22 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from htpflow.engine.execution.processes import malloc_tuned
 from htpflow.errors import ToolError, explain
 from htpflow.toolchains.artifacts.container import context_records, fix_timestamps
 from htpflow.toolchains.embedded.compiler import Compilation, RefusedError
+from htpflow.toolchains.evidence import Appended
 
 _BASE, _BUNDLE = Path("base.dlc"), Path("bundle.dlc")
 _SCRATCH = Path("scratch")
-_RESULT = _SCRATCH / "result.json"
+_RESULT, _ERROR = _SCRATCH / "result.json", _SCRATCH / "error.txt"
 # New memory is filled with the complement of this option's value.
 _M_PERTURB, _ZEROED = -6, 0xFF
 
 
-def append_context(**arguments: Any) -> dict[str, Any]:
+def append_context(**arguments: Any) -> Appended:
     """Action: bundle.dlc, which is base.dlc, if there is one, and one more context."""
     if not _BASE.exists():
         return _append(**arguments)
@@ -37,13 +38,12 @@ def append_context(**arguments: Any) -> dict[str, Any]:
         raise ToolError(
             f"the tool crashed ({signal.strsignal(-status) if status < 0 else f'exit {status}'})."
         )
-    result: dict[str, Any] = json.loads(_RESULT.read_bytes())
-    if "error" in result:
-        raise ToolError(result["error"])
-    return result
+    if _ERROR.exists():
+        raise ToolError(_ERROR.read_text())
+    return cast(Appended, json.loads(_RESULT.read_bytes()))
 
 
-def _append(graphs: Sequence[str], target: Mapping[str, Any], weight_sharing: bool) -> dict[str, Any]:
+def _append(graphs: Sequence[str], target: Mapping[str, Any], weight_sharing: bool) -> Appended:
     """The library takes no finished context into an FCB, so this compiles again."""
     try:
         compiled = Compilation(graphs, target, share_socs=weight_sharing)
@@ -60,10 +60,9 @@ def _append(graphs: Sequence[str], target: Mapping[str, Any], weight_sharing: bo
 
 def _main() -> None:
     try:
-        result = _append(**json.loads(sys.argv[1]))
+        _RESULT.write_text(json.dumps(_append(**json.loads(sys.argv[1]))))
     except Exception as exception:
-        result = {"error": str(explain(exception))}
-    _RESULT.write_text(json.dumps(result))
+        _ERROR.write_text(str(explain(exception)))
     os._exit(0)  # The libraries' destructors only cost time.
 
 

@@ -41,17 +41,16 @@ class Provenance:
         }
 
     def refusals(self, verbose_log: str) -> list[Refusal]:
-        reasons: dict[str, str] = {}
+        found: dict[str, Refusal] = {}
         fields = _FAILED_GROUP.split(verbose_log)
         for earlier, lines, reason in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
             group = _GROUP_NODE.findall(lines)
             op_type, name = next((node for node in group if node[0] not in _QDQ), group[0])
             node = self.source([name, *(member for _, member in group)]) or name
             tried = [operands for op, operands in _OP_CONFIG.findall(earlier) if op.startswith(name)]
-            reasons.setdefault(node, _explained(reason, op_type, tried[-1] if tried else ""))
+            found.setdefault(node, _refusal(node, op_type, reason, tried[-1] if tried else ""))
         # The provider's own layout Transposes fail along with the node that they serve.
-        own = {node: reason for node, reason in reasons.items() if node in self.nodes}
-        return [{"node": node, "reason": reason} for node, reason in (own or reasons).items()]
+        return [refusal for node, refusal in found.items() if node in self.nodes] or list(found.values())
 
     def _known(self, name: str) -> str:
         while name not in self.nodes and name not in self.added:
@@ -61,14 +60,14 @@ class Provenance:
         return name
 
 
-def _explained(reason: str, op_type: str, operands: str) -> str:
+def _refusal(node: str, op_type: str, reason: str, operands: str) -> Refusal:
     if "are not supported by QNN EP" in reason:
-        return f"HTP has no {op_type} op"
+        return {"node": node, "reason": f"HTP has no {op_type} op", "missing_op": op_type}
     if "standalone DQ" in reason:
-        return "its weights are quantized per channel, but its activations are not all quantized"
-    if reason.startswith("Failed to add node"):
+        reason = "its weights are quantized per channel, but its activations are not all quantized"
+    elif reason.startswith("Failed to add node"):
         shapes = (
             f"{dtype_of_name(dtype)} [{','.join(dims.split())}]" for dtype, dims in _OPERAND.findall(operands)
         )
-        return f"HTP has no {op_type} kernel for {', '.join(shapes) or 'these types and shapes'}"
-    return reason.strip().rstrip(".")
+        reason = f"HTP has no {op_type} kernel for {', '.join(shapes) or 'these types and shapes'}"
+    return {"node": node, "reason": reason.strip().rstrip(".")}

@@ -1,6 +1,7 @@
-"""ONNX Runtime's QNN provider, which turns a QDQ model into a DLC."""
+"""ONNX Runtime's QNN provider, which turns a QDQ model into a DLC, and loads compiled artifacts."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -79,6 +80,19 @@ def verbose_log(source: Source, folder: Path, *, blockwise: bool) -> str:
     with _stderr_to(path):
         dump_dlc(source, folder, blockwise=blockwise, verbose=True)
     return path.read_text(encoding="utf-8", errors="replace")
+
+
+def load_wrapper(wrapper: str) -> None:
+    """Action: open an EPContext model, whose artifact lies beside it."""
+    # Inputs are links into the store, and ONNX Runtime wants the artifact in the wrapper's real folder.
+    for path in filter(Path.is_file, Path().iterdir()):
+        shutil.copyfile(path, "scratch" / path)
+    options = ort.SessionOptions()
+    use_provider(options, {})
+    try:
+        ort.InferenceSession(Path("scratch", wrapper), options, enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's exceptions share no base class.
+        raise ToolError(f"ONNX Runtime does not load {wrapper}, so nothing was packaged: {error}") from None
 
 
 @contextmanager

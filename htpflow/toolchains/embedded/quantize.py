@@ -10,9 +10,9 @@ from pathlib import Path
 from htpflow.errors import ToolError
 from htpflow.toolchains.artifacts.container import fix_timestamps, rename_graph
 from htpflow.toolchains.embedded.htp import Htp
-from htpflow.toolchains.embedded.listing import dlc_graphs
 from htpflow.toolchains.embedded.provenance import Provenance
 from htpflow.toolchains.embedded.provider import Source, dump_dlc, verbose_log
+from htpflow.toolchains.embedded.system import dlc_graphs
 from htpflow.toolchains.evidence import Io, Quantized, Refusal, Tensor
 from htpflow.toolchains.names import match_names, qnn_name
 

@@ -1,14 +1,15 @@
-"""libQnnSystem: DLC containers, and what a context says of itself."""
+"""libQnnSystem: DLC containers, and what a DLC or a context says of itself."""
 
 import os
+from collections import Counter
 from ctypes import POINTER, byref, c_char_p, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
 from htpflow.errors import ToolError
-from htpflow.toolchains import evidence
-from htpflow.toolchains.embedded import abi
+from htpflow.toolchains.embedded import abi, htp
 from htpflow.toolchains.embedded.library import Call, Handle, Library
+from htpflow.toolchains.evidence import ContextInfo, DlcGraph, GraphInfo, Io, Tensor
 from htpflow.toolchains.names import dtype_of_code
 
 _P = c_void_p
@@ -57,7 +58,7 @@ class System(Library):
             raise ToolError(f"The context's description has version {info.contents.version}, not 3.")
         return info.contents
 
-    def describe(self, binary: Any) -> evidence.ContextInfo:
+    def describe(self, binary: Any) -> ContextInfo:
         info = self.binary_info(binary)
         return {
             "soc_id": info.soc_id,
@@ -68,14 +69,14 @@ class System(Library):
         }
 
 
-def describe_io(graph: abi.GraphInfo) -> evidence.Io:
+def describe_io(graph: abi.GraphInfo) -> Io:
     return {
         "inputs": [describe_tensor(tensor) for tensor in graph.inputs[: graph.input_count]],
         "outputs": [describe_tensor(tensor) for tensor in graph.outputs[: graph.output_count]],
     }
 
 
-def describe_tensor(tensor: abi.Tensor) -> evidence.Tensor:
+def describe_tensor(tensor: abi.Tensor) -> Tensor:
     quantized = tensor.dtype >> 8 in _FIXED_POINT and tensor.encoding_kind == 0
     return {
         "name": tensor.name.decode(errors="replace"),
@@ -86,7 +87,7 @@ def describe_tensor(tensor: abi.Tensor) -> evidence.Tensor:
     }
 
 
-def _describe_graph(graph: abi.GraphInfo) -> evidence.GraphInfo:
+def _describe_graph(graph: abi.GraphInfo) -> GraphInfo:
     options = graph.options.contents
     return {
         "name": graph.name.decode(errors="replace"),
@@ -96,3 +97,35 @@ def _describe_graph(graph: abi.GraphInfo) -> evidence.GraphInfo:
         "hvx_threads": options.hvx_threads or None,
         "dlbc": bool(options.dlbc),
     }
+
+
+def dlc_graphs(path: Path) -> list[DlcGraph]:
+    """Compose the DLC into a backend that only takes notes."""
+    op_types: dict[bytes, Counter[str]] = {}
+    names: list[bytes] = []
+
+    def create_graph(_context: int, name: bytes, _options: int, handle: Any) -> int:
+        names.append(name)
+        op_types[name] = Counter()
+        handle[0] = len(names)
+        return 0
+
+    def add_node(graph: int, op: Any) -> int:
+        op_types[names[graph - 1]][op.type.decode()] += 1
+        return 0
+
+    def accept(*_: object) -> int:
+        return 0
+
+    system, backend = System(), htp.Htp()
+    notes: dict[Any, Any] = {htp.GRAPH_CREATE: create_graph, htp.ADD_NODE: add_node}
+    provider = backend.provider_with(notes | {htp.TENSOR_CREATE: accept, htp.VALIDATE_OP: accept})
+    graphs = system.compose(system.open_dlc(path), backend.backend, Handle(1), provider)
+    return [
+        {"name": graph.name.decode(), **describe_io(graph), "ops": dict(op_types[graph.name].most_common())}
+        for graph in graphs
+    ]
+
+
+def context_info(path: Path) -> ContextInfo:
+    return System().describe(htp.mapped(path))

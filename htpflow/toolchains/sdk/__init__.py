@@ -1,17 +1,18 @@
 """The toolchain in Qualcomm's QAIRT SDK. This module plans its Actions, and runs none of its programs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from htpflow.engine.action import File, Files, Json, Record, named, under
 from htpflow.engine.task import Job, Made
+from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Pipeline, Target
-from htpflow.toolchains.evidence import Io
+from htpflow.toolchains.evidence import Bundled, Compiled, ContextInfo, ConverterReport, Dlc, Io
+from htpflow.toolchains.names import qnn_name
 from htpflow.toolchains.sdk import commands
-from htpflow.toolchains.sdk.actions import SdkJob
-from htpflow.toolchains.sdk.installation import Feature, sdk_for
-from htpflow.toolchains.sdk.raw_files import bound, count_samples, expected_outputs
+from htpflow.toolchains.sdk.job import SdkJob
+from htpflow.toolchains.sdk.raw_files import count_samples, expected_outputs, input_numbers
 
 
 @dataclass(frozen=True)
@@ -19,73 +20,71 @@ class SdkToolchain:
     workarounds: ClassVar[tuple[str, ...]] = ()
     pipeline: Pipeline
 
-    def convert(self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str) -> Made:
+    def compiled_name(self, tensor: str) -> str:
+        return qnn_name(tensor)
+
+    def convert(
+        self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str
+    ) -> Made[ConverterReport]:
         """The quantizer cannot rename a graph, so it gets its name here."""
-        call = commands.convert(graph, [*map(_edge, io["inputs"])], [*map(_edge, io["outputs"])])
+        sdk = SdkJob(job, self.pipeline, "Encodings format 1.0.0")
         inputs = {**named(commands.MODEL, model), commands.OVERRIDES: overrides}
-        record = self._with(job, "Encodings format 1.0.0").run(
-            "converting:convert", inputs, {"graph": graph}, call
-        )
+        record = sdk.run("convert", inputs, {"graph": graph}, commands.convert(graph, io))
         return Made({**record.files, "convert.log": record.log}, record.evidence)
 
-    def quantize(self, job: Job, converted: Made, graph: str) -> Made:
+    def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Dlc:
         facts = converted.evidence
-        if facts["refusals"]:
-            return Made(evidence={"refusals": facts["refusals"], "graph": graph, "io": None})
+        if reason := facts.get("refusal"):
+            return Made(evidence={"refusals": [{"node": None, "reason": reason}], "graph": graph, "io": None})
         params = {"graph": graph, "nodes": sorted(facts["nodes"])}
         inputs = {commands.ENCODED: converted.files[commands.ENCODED]}
-        record = self._with(job).run("converting:quantize", inputs, params, commands.quantize(self.pipeline))
+        record = SdkJob(job, self.pipeline).run("quantize", inputs, params, commands.quantize(self.pipeline))
         files = {**named(commands.DLC, record.files), "quantize.log": record.log}
         return Made(files, record.evidence, kept=named("names.json", record.files))
 
-    def compile(self, job: Job, graphs: Sequence[Made], target: Target) -> Made:
+    def compile(self, job: Job, graphs: Sequence[Dlc], target: Target) -> Made[Compiled]:
         call, also = commands.compile_context(_names(graphs), target), [commands.describe_context()]
-        record = self._with(job).run(
-            "compiling:write_context", _dlcs(graphs), _params(graphs, target), call, also
+        record = SdkJob(job, self.pipeline).run(
+            "write_context", _dlcs(graphs), _params(graphs, target), call, also
         )
         return Made({**record.files, "context.log": record.log}, record.evidence)
 
     def bundle(
-        self, job: Job, graphs: Sequence[Made], targets: Sequence[Target], weight_sharing: bool
-    ) -> Made:
+        self, job: Job, graphs: Sequence[Dlc], targets: Sequence[Target], weight_sharing: bool
+    ) -> Made[Bundled]:
         """No program of the SDK extends an FCB, so any change of the targets compiles for all again."""
         call = commands.bundle(_names(graphs), targets, weight_sharing)
-        record = self._with(job, "An FCB").run("compiling:write_bundle", _dlcs(graphs), {}, call)
+        record = SdkJob(job, self.pipeline, "An FCB").run("write_bundle", _dlcs(graphs), {}, call)
         return Made({**record.files, "bundle.log": record.log}, record.evidence)
 
-    def estimate(self, job: Job, graph: Made, target: Target) -> Made:
+    def estimate(self, job: Job, graph: Dlc, target: Target) -> Made[Compiled]:
         call, params = commands.estimate(_names([graph]), target), _params([graph], target)
-        sdk = self._with(job, "Hextimate")
-        record = sdk.run("compiling:estimate", _dlcs([graph]), params, call, [commands.view_trace()])
+        sdk = SdkJob(job, self.pipeline, "Hextimate")
+        record = sdk.run("estimate", _dlcs([graph]), params, call, [commands.view_trace()])
         return Made({**record.files, "profile.log": record.log}, record.evidence)
 
     def emulate(self, job: Job, context: File, inputs: Files, io: Io) -> Record:
-        sdk, samples = self._with(job), count_samples(inputs)
-        (compiled,) = sdk.describe(context)["graphs"]
-        call = commands.run(commands.CONTEXT, bound(io["inputs"], compiled["inputs"]), samples)
-        params = {"outputs": expected_outputs(io["outputs"], compiled["outputs"]), "samples": samples}
-        return sdk.run("running:emulate", {commands.CONTEXT: context, **under("in", inputs)}, params, call)
+        sdk, samples = SdkJob(job, self.pipeline), count_samples(inputs)
+        described = sdk.run("describe", {commands.CONTEXT: context}, {}, also=[commands.describe_context()])
+        info: ContextInfo = described.evidence
+        (compiled,) = info["graphs"]
+        call = commands.run(commands.CONTEXT, input_numbers(io, compiled), samples)
+        params = {"outputs": expected_outputs(io, compiled), "samples": samples}
+        return sdk.run("emulate", {commands.CONTEXT: context, **under("in", inputs)}, params, call)
 
-    def _with(self, job: Job, feature: Feature | None = None) -> SdkJob:
-        sdk = sdk_for(self.pipeline)
-        if feature:
-            sdk.require(feature)
-        return SdkJob(job, sdk)
-
-
-def _edge(tensor: Mapping[str, Any]) -> commands.Edge:
-    return commands.Edge(tensor["name"], tensor["scale"] is not None, tensor.get("layout") == "channel_last")
+    def load_wrapper(self, job: Job, wrapper: str, files: Files) -> str | None:
+        return "the SDK's contexts need the SDK's own runtime"
 
 
-def _names(graphs: Sequence[Made]) -> list[str]:
+def _names(graphs: Sequence[Dlc]) -> list[str]:
     return [graph.evidence["graph"] for graph in graphs]
 
 
-def _params(graphs: Sequence[Made], target: Target) -> dict[str, Json]:
+def _params(graphs: Sequence[Dlc], target: Target) -> dict[str, Json]:
     return {"graphs": _names(graphs), "soc": target.soc.name, "vtcm_mb": target.vtcm_mb}
 
 
-def _dlcs(graphs: Sequence[Made]) -> dict[str, File]:
+def _dlcs(graphs: Sequence[Dlc]) -> dict[str, File]:
     inputs: dict[str, File] = {}
     for graph, dlc in zip(graphs, commands.dlc_names(_names(graphs)), strict=True):
         inputs |= {dlc: graph.files[commands.DLC], **under(graph.evidence["graph"], graph.kept)}

@@ -1,14 +1,19 @@
-"""Every command line that htpflow gives to the SDK. Real runs and `run --dry-run` both start here."""
+"""Every command line and config file that htpflow gives to the SDK.
 
+`--config_file` takes a wrapper, which names the files that hold the settings. The tools ignore a misspelt key
+or graph name, so the context's gate reads the settings back.
+"""
+
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import Pipeline, Target
-from htpflow.toolchains.sdk import configs
-from htpflow.toolchains.sdk.invocation import Invocation, json_text
+from htpflow.toolchains.evidence import Io
+from htpflow.toolchains.sdk.invocation import PREPARE_LIBRARY, Invocation
 
 MODEL = "model.onnx"
 OVERRIDES = "quantization_overrides.json"
@@ -21,45 +26,38 @@ OUT = "out"
 PROFILING_LOG = "qnn-profiling-data_0.log"
 SCHEMATIC = "schematic.bin"
 TRACE = "chrometrace.json"
-PREPARE_LIBRARY = "libQnnHtpPrepare.so"
 
+_WRAPPER = "htp_config.json"
+_EXTENSIONS = "libQnnHtpNetRunExtensions.so"
 _BACKEND = ("--backend", "libQnnHtp.so")
 _DLC_READER = "libQnnModelDlc.so"
 _FROM_DLC = ("--model", _DLC_READER, "--dlc_path")
-_CONFIG = ("--config_file", configs.WRAPPER)
+_CONFIG = ("--config_file", _WRAPPER)
 _TRACING = ("--profiling_level", "detailed", "--profiling_option", "optrace")
 _PRESERVE_TYPES = "--preserve_io_datatype"
 _SYSTEM = "libQnnSystem.so"
 
-
-class Edge(NamedTuple):
-    """A graph's input or output, as far as the converter must be told of it."""
-
-    name: str
-    quantized: bool = True
-    channel_last: bool = False
+Settings = dict[str, Any]
 
 
-def convert(graph: str, inputs: Sequence[Edge], outputs: Sequence[Edge]) -> Invocation:
+def convert(graph: str, io: Io) -> Invocation:
     """The graph takes its name from the output file. NONTRIVIAL keeps a tensor's axes as they are."""
     args = ["--input_network", MODEL, "--output_path", f"{graph}.dlc", "--target_backend", "HTP"]
     args += ["--quantization_overrides", OVERRIDES, "--float_bitwidth", "16"]
-    for side, edges in (("input", inputs), ("output", outputs)):
-        for edge in edges:
-            if edge.name.startswith("-"):
-                raise InputError(
-                    f"qairt-converter would take the {side} {edge.name!r} for a flag. Rename it."
-                )
-            source, desired = ("NCHW", "NHWC") if edge.channel_last else ("NONTRIVIAL", "NONTRIVIAL")
-            args += [f"--source_model_{side}_layout", edge.name, source]
-            args += [f"--desired_{side}_layout", edge.name, desired]
-    if plain := [edge.name for edge in (*inputs, *outputs) if not edge.quantized]:
+    for side, tensors in (("input", io["inputs"]), ("output", io["outputs"])):
+        for tensor in tensors:
+            if (name := tensor["name"]).startswith("-"):
+                raise InputError(f"qairt-converter would take the {side} {name!r} for a flag. Rename it.")
+            is_nhwc = tensor.get("layout") == "channel_last"
+            source, desired = ("NCHW", "NHWC") if is_nhwc else ("NONTRIVIAL", "NONTRIVIAL")
+            args += [f"--source_model_{side}_layout", name, source, f"--desired_{side}_layout", name, desired]
+    if plain := [tensor["name"] for tensor in (*io["inputs"], *io["outputs"]) if tensor["scale"] is None]:
         return Invocation("qairt-converter", [*args, _PRESERVE_TYPES, *plain], probed=[_PRESERVE_TYPES])
     return Invocation("qairt-converter", args)
 
 
 def quantize(pipeline: Pipeline) -> Invocation:
-    """The widths here apply only to tensors without an encoding, and the coverage gate allows none."""
+    """The bitwidths here apply only to tensors without an encoding, and the coverage gate allows none."""
     precision = pipeline.encodings.precision or "w8a8"
     activation_bits = "16" if precision.endswith("16") else "8"
     args = ["--input_dlc", ENCODED, "--output_dlc", DLC, "--target_backend", "HTP", "--enable_float_fallback"]
@@ -78,16 +76,19 @@ def dlc_names(graphs: Sequence[str]) -> list[str]:
 
 def compile_context(graphs: Sequence[str], target: Target) -> Invocation:
     """The op mapping is rendered from the schematic, which only a traced compile writes."""
-    return _traced_compile(graphs, configs.compile_settings(graphs, target))
+    return _traced_compile(graphs, _compile_settings(graphs, target))
 
 
 def estimate(graphs: Sequence[str], target: Target) -> Invocation:
-    return _traced_compile(graphs, configs.hextimate_settings(graphs, target))
+    """Hextimate has no switch: tracing a compile for a SoC that it has a model of is the request."""
+    return _traced_compile(
+        graphs, _at_full_speed(_compile_settings(graphs, target), profiling_level="linting")
+    )
 
 
 def bundle(graphs: Sequence[str], targets: Sequence[Target], weight_sharing: bool) -> Invocation:
-    settings = {each.soc.name: configs.bundle_settings(graphs, each, weight_sharing) for each in targets}
-    return _generator(graphs, configs.for_several_socs(settings), ["--output_dlc", BUNDLE], "--output_dlc")
+    settings = {each.soc.name: _bundle_settings(graphs, each, weight_sharing) for each in targets}
+    return _generator(graphs, _for_several_socs(settings), ["--output_dlc", BUNDLE], "--output_dlc")
 
 
 def describe_context() -> Invocation:
@@ -119,11 +120,12 @@ def run(
     lists = ",".join("input_list.txt" if index == place[0] else "__" for index in range(place[1]))
     # The list's syntax cannot hold every name. Without names, files go by their order.
     by_name = all(re.fullmatch(r"[\w/][\w/.:-]*", name) for name in inputs)
+    prefixes = {name: f"{name}:=" if by_name else "" for name in inputs}
     rows = (
-        " ".join(f"{name}:=" * by_name + f"in/{sample}/{number}.raw" for name, number in inputs.items())
+        " ".join(f"{prefixes[name]}in/{sample}/{number}.raw" for name, number in inputs.items())
         for sample in range(samples)
     )
-    native = ["--use_native_input_files"] * native_inputs + ["--use_native_output_files"]
+    native = [*(["--use_native_input_files"] if native_inputs else []), "--use_native_output_files"]
     return Invocation(
         "qnn-net-run",
         [*_BACKEND, *source, "--input_list", lists, "--output_dir", OUT, *native],
@@ -135,12 +137,12 @@ def run(
 
 def traced(plain: Invocation, graphs: Sequence[str], target: Target, inferences: int) -> Invocation:
     """`plain`, a `run`, with optrace on. The graphs' options matter only if the device prepares them."""
-    settings = configs.compile_settings(graphs if DLC in plain.args else (), target)
+    settings = _compile_settings(graphs if DLC in plain.args else (), target)
     return replace(
         plain,
         args=[*plain.args, *_CONFIG, *_TRACING, "--num_inferences", str(inferences)],
-        files={**plain.files, **configs.for_one_soc(configs.at_full_speed(settings))},
-        libraries=[*plain.libraries, configs.EXTENSIONS],
+        files={**plain.files, **_for_one_soc(_at_full_speed(settings))},
+        libraries=[*plain.libraries, _EXTENSIONS],
     )
 
 
@@ -148,7 +150,7 @@ def view_trace() -> Invocation:
     args = ["--reader", "libQnnHtpOptraceProfilingReader.so", "--input_log", PROFILING_LOG]
     args += ["--schematic", SCHEMATIC, "--config", "viewer.json", "--output", TRACE]
     features = {"features": {"qhas_json": True, "htp_json": True}}
-    return Invocation("qnn-profile-viewer", args, {"viewer.json": json_text(features)})
+    return Invocation("qnn-profile-viewer", args, {"viewer.json": json.dumps(features) + "\n"})
 
 
 def view_timings() -> Invocation:
@@ -158,13 +160,50 @@ def view_timings() -> Invocation:
     )
 
 
-def _traced_compile(graphs: Sequence[str], settings: configs.Settings) -> Invocation:
+def _traced_compile(graphs: Sequence[str], settings: Settings) -> Invocation:
     mapping = "--save_backend_op_mapping"
-    return _generator(graphs, configs.for_one_soc(settings), [*_TRACING, mapping], mapping)
+    return _generator(graphs, _for_one_soc(settings), [*_TRACING, mapping], mapping)
 
 
 def _generator(graphs: Sequence[str], files: dict[str, str], more: Sequence[str], probed: str) -> Invocation:
     source = [*_BACKEND, *_FROM_DLC, ",".join(dlc_names(graphs))]
     args = [*source, "--binary_file", CONTEXT.removesuffix(".bin"), "--output_dir", OUT, *_CONFIG, *more]
-    libraries = [_SYSTEM, configs.EXTENSIONS]
+    libraries = [_SYSTEM, _EXTENSIONS]
     return Invocation("qnn-context-binary-generator", args, files, libraries, probed=[probed])
+
+
+def _compile_settings(graphs: Sequence[str], target: Target) -> Settings:
+    settings: Settings = {"devices": [{"soc_id": target.soc.id, "dsp_arch": f"v{target.soc.arch}"}]}
+    options = {"O": target.optimization, "hvx_threads": target.hvx_threads, "dlbc": int(target.dlbc) or None}
+    chosen = {key: value for key, value in options.items() if value is not None}
+    if graphs:
+        settings["graphs"] = [{"graph_names": list(graphs), "vtcm_mb": target.vtcm_mb, **chosen}]
+    if len(graphs) > 1:
+        settings["context"] = {"weight_sharing_enabled": True}
+    return settings
+
+
+def _bundle_settings(graphs: Sequence[str], target: Target, weight_sharing: bool) -> Settings:
+    settings = _compile_settings(graphs, target)
+    context = {**settings.get("context", {}), "reference_weight_sharing_enabled": weight_sharing}
+    return {**settings, "context": context}
+
+
+def _at_full_speed(settings: Settings, **device_settings: str) -> Settings:
+    cores = [{"core_id": 0, "perf_profile": "burst", "rpc_control_latency": 100}]
+    return {**settings, "devices": [{**settings["devices"][0], **device_settings, "cores": cores}]}
+
+
+def _for_one_soc(settings: Settings) -> dict[str, str]:
+    name = "htp_backend_ext.json"
+    return _wrapped({name: settings}, config_file_path=name)
+
+
+def _for_several_socs(settings_by_soc: Mapping[str, Settings]) -> dict[str, str]:
+    files = {f"htp_backend_ext_{soc}.json": settings for soc, settings in settings_by_soc.items()}
+    return _wrapped(files, per_soc_config_file_path=list(files))
+
+
+def _wrapped(files: Mapping[str, Settings], **pointer: Any) -> dict[str, str]:
+    wrapper = {"backend_extensions": {"shared_library_path": _EXTENSIONS, **pointer}}
+    return {name: json.dumps(content) + "\n" for name, content in {**files, _WRAPPER: wrapper}.items()}

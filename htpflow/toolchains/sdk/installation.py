@@ -3,14 +3,16 @@
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import Pipeline
+from htpflow.toolchains.names import arch_libraries, release
 
-HOST = "x86_64-linux-clang"
+HOST, ANDROID = "x86_64-linux-clang", "aarch64-android"
 ROOT_VARIABLES = ("QAIRT_SDK_ROOT", "QNN_SDK_ROOT")
 PYTHON_VARIABLE = "HTPFLOW_SDK_PYTHON"
 
@@ -21,12 +23,6 @@ _FIRST_RELEASE: dict[Feature, str] = {
     "Hextimate": "2.41",
     "An FCB": "2.48",
 }
-
-
-def release(version: str) -> tuple[int, ...]:
-    """(2, 51) of "v2.51.0.260929181845". Empty when the text holds no version."""
-    match = re.search(r"(\d+)\.(\d+)", version)
-    return tuple(map(int, match.groups())) if match else ()
 
 
 @dataclass(frozen=True)
@@ -73,6 +69,11 @@ class Installation:
         }
 
     @property
+    def tools(self) -> dict[str, str]:
+        """Its version, for an Action's `tools`."""
+        return {"qairt": f"{self.version} {self.build_id}".strip()}
+
+    @property
     def location(self) -> dict[str, str | None]:
         """For an Action's `extras`: the arguments of `find_sdk`."""
         return {"root": str(self.root), "python": self.python}
@@ -107,6 +108,19 @@ def sdk_for(pipeline: Pipeline) -> Installation:
         return find_sdk(pipeline.resolve(root) if root else None, python)
     except InputError as error:
         raise InputError.at(pipeline.where("sdk"), str(error)) from error
+
+
+def is_named(root: str | None = None) -> bool:
+    return bool(root or any(map(os.environ.get, ROOT_VARIABLES)))
+
+
+def device_libraries(shared: Iterable[str], arches: Iterable[int]) -> list[str]:
+    """Where the SDK keeps the Android builds of `shared`, and each arch's Stub and Skel."""
+    names = [f"lib/{ANDROID}/{name}" for name in shared]
+    for arch in arches:
+        stub, skel = arch_libraries(arch)
+        names += [f"lib/{ANDROID}/{stub}", f"lib/hexagon-v{arch}/unsigned/{skel}"]
+    return names
 
 
 def _interpreter(python: str | None) -> str | None:

@@ -1,14 +1,17 @@
-"""One call of an SDK program, as data that holds no path of this machine and so can be in a key."""
+"""One call of an SDK program, here or on a device. It is data with no local path, so it can be in a key."""
 
-import json
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from htpflow.toolchains.sdk.installation import HOST, Installation
+from htpflow.devices.shell import ShellCommand
+from htpflow.spec.socs import Soc
+from htpflow.toolchains.sdk.installation import ANDROID, HOST, Installation, device_libraries
 
+PREPARE_LIBRARY = "libQnnHtpPrepare.so"
+
+_VENDOR_DSP_FOLDERS = ("/vendor/dsp/cdsp", "/vendor/lib/rfsa/adsp", "/system/lib/rfsa/adsp", "/dsp")
 _PYTHON_TOOLS = ("qairt-converter", "qairt-quantizer")
 _LIBRARY_FLAGS = ("--backend", "--model", "--reader")
 
@@ -69,5 +72,47 @@ class Invocation:
         return list(zip(("", *self.args), self.args, strict=False))
 
 
-def json_text(value: Any) -> str:
-    return json.dumps(value) + "\n"
+@dataclass(frozen=True)
+class DeviceRun:
+    """Under `folder`, all jobs share runtime/, and each has jobs/<job>/ for its artifact and inputs.
+
+    The compiler is in prepare/, which only a run that asks for it can see. So an FCB that lacks the
+    device's context fails, rather than being compiled there unnoticed.
+    """
+
+    invocation: Invocation
+    soc: Soc
+    folder: str
+    job: str
+
+    @property
+    def work(self) -> str:
+        return f"{self.folder}/jobs/{self.job}"
+
+    @property
+    def sdk_files(self) -> dict[str, str]:
+        """By their place under `folder`, the SDK's files that the device needs."""
+        libraries = device_libraries(self.invocation.all_libraries, [self.soc.arch])
+        files = (f"bin/{ANDROID}/{self.invocation.tool}", *libraries)
+        return {
+            f"{'prepare' if file.endswith(PREPARE_LIBRARY) else 'runtime'}/{Path(file).name}": file
+            for file in files
+        }
+
+    def command(self, *args: str) -> ShellCommand:
+        runtime = f"{self.folder}/runtime"
+        visible = dict.fromkeys(f"{self.folder}/{Path(place).parent}" for place in self.sdk_files)
+        env = {
+            "LD_LIBRARY_PATH": ":".join(visible),
+            "ADSP_LIBRARY_PATH": ";".join((runtime, *_VENDOR_DSP_FOLDERS)),
+        }
+        return ShellCommand((f"{runtime}/{self.invocation.tool}", *args), self.work, env)
+
+    def lines(self, sdk: Installation) -> list[str]:
+        pushes = (
+            shlex.join(("adb", "push", str(sdk.root / file), f"{self.folder}/{place}"))
+            for place, file in self.sdk_files.items()
+        )
+        command = shlex.join(("adb", "shell", str(self.command(*self.invocation.args))))
+        job = f"# The files above, the artifact and its inputs are pushed to {self.work!r}."
+        return [*self.invocation.file_lines(), job, *pushes, command]

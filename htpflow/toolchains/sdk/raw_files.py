@@ -1,41 +1,29 @@
 """Which raw file of a qnn-net-run holds which tensor."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from htpflow.errors import ToolError
-from htpflow.text import listing
-from htpflow.toolchains.evidence import Tensor
-from htpflow.toolchains.names import item_bytes, match_names
+from htpflow.toolchains.evidence import Io, Tensor
+from htpflow.toolchains.names import bound, names_of, size_bytes
 
 _RESULT = re.compile(r"(?:.*?/)?Result_(\d+)/(.+)\.raw")
-
-
-def size_bytes(tensor: Tensor) -> int:
-    return math.prod(tensor["shape"]) * item_bytes(tensor["dtype"])
 
 
 def count_samples(raw_files: Iterable[str]) -> int:
     return len({name.partition("/")[0] for name in raw_files})
 
 
-def bound(declared: Sequence[Tensor], compiled: Sequence[Tensor]) -> dict[str, int]:
-    """For each compiled tensor, in their order, its index in `declared`, which may hold unread inputs too."""
-    names = [tensor["name"] for tensor in declared]
-    indexes = {
-        found: names.index(name) for name, found in match_names(names, (t["name"] for t in compiled)).items()
-    }
-    for tensor in compiled:
-        if tensor["name"] not in indexes:
-            raise ToolError(f"The context has {tensor['name']}, but the model declares {listing(names)}.")
-    return {tensor["name"]: indexes[tensor["name"]] for tensor in compiled}
+def input_numbers(declared: Io, compiled: Io) -> dict[str, int]:
+    """The number of each compiled input's file."""
+    return bound(names_of(declared["inputs"]), names_of(compiled["inputs"]))
 
 
-def expected_outputs(declared: Sequence[Tensor], compiled: Sequence[Tensor]) -> list[Tensor]:
-    """`declared`, under the names that the compiled graph has for them."""
-    names = {index: name for name, index in bound(declared, compiled).items()}
-    return [{**tensor, "name": names.get(index, tensor["name"])} for index, tensor in enumerate(declared)]
+def expected_outputs(declared: Io, compiled: Io) -> list[Tensor]:
+    """The declared outputs, under the names that the compiled graph has for them."""
+    outputs = declared["outputs"]
+    names = {index: name for name, index in bound(names_of(outputs), names_of(compiled["outputs"])).items()}
+    return [{**tensor, "name": names.get(index, tensor["name"])} for index, tensor in enumerate(outputs)]
 
 
 def locate_outputs(

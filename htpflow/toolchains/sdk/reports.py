@@ -12,7 +12,7 @@ from htpflow.profiles.profile import Profile
 from htpflow.profiles.read import read_profile
 from htpflow.toolchains.sdk import commands
 from htpflow.toolchains.sdk.commands import PROFILING_LOG, SCHEMATIC, TRACE
-from htpflow.toolchains.sdk.host import Host
+from htpflow.toolchains.sdk.runners import Host
 
 QHAS_HTML = "chrometrace_qnn_htp_analysis_summary.html"
 QHAS_JSON = "chrometrace_qnn_htp_analysis_summary.json"
@@ -35,23 +35,12 @@ def write_timings(host: Host, log: Path, scratch: Path, folder: Path) -> None:
     (folder / TIMINGS).write_text(outcome.log, encoding="utf-8")
 
 
-def publish(source: Path, folder: Path) -> dict[str, Path]:
-    """Move the reports into `folder`, where none from an earlier run may stay."""
-    folder.mkdir(parents=True, exist_ok=True)
-    names = (TRACE, QHAS_HTML, QHAS_JSON, GRAPH, GRAPH_BEFORE)
-    for name in names:
-        (folder / name).unlink(missing_ok=True)
-    return {
-        name: Path(shutil.move(source / name, folder / name)) for name in names if (source / name).exists()
-    }
-
-
 def estimated_profile(folder: Path, soc: str) -> Profile:
     return replace(_read(folder / TRACE), route="hextimate", soc=soc, measured=False)
 
 
 def measured_profile(folder: Path, soc: str) -> Profile:
-    """Rows are the trace's, so of the cold inference. Whether it was a device at all is the timings' word."""
+    """Rows are the trace's, so of the cold inference. The timings say whether a device ran it."""
     trace, timings = _read(folder / TRACE), _read(folder / TIMINGS)
     total = _read(folder / QHAS_JSON).total if (folder / QHAS_JSON).exists() else trace.total
     total = replace(total, usec=total.usec or timings.total.usec)

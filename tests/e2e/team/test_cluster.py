@@ -15,7 +15,7 @@ from htpflow.engine.cluster.service import Request
 from htpflow.engine.digests import digest_bytes
 from htpflow.engine.identity import versions
 from htpflow.errors import InputError, ToolError
-from htpflow.runs.capabilities import Equipment
+from htpflow.toolchains.capabilities import Capabilities
 from htpflow.toolchains.sdk.installation import Installation
 from tests.support.cluster import running_cluster
 from tests.support.project import ROOT
@@ -174,9 +174,9 @@ def test_an_action_keeps_its_key_on_the_way():
 def test_a_worker_uses_its_own_sdk_if_that_has_the_same_files(tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/tool").write_bytes(b"same")
-    equipment = Equipment(False, Installation(tmp_path, "2.50", "1"), DigestCache(None))
+    capabilities = Capabilities(False, Installation(tmp_path, "2.50", "1"), DigestCache(None))
     action = Action("m:f", tools={"bin/tool": digest_bytes(b"same")}, extras={"sdk": {"root": "/elsewhere"}})
-    assert equipment.localise(action).extras["sdk"]["root"] == str(tmp_path)
+    assert capabilities.localise(action).extras["sdk"]["root"] == str(tmp_path)
     (tmp_path / "bin/tool").write_bytes(b"patched")
     with pytest.raises(ToolError, match="bin/tool is not the one"):
-        equipment.localise(action)
+        capabilities.localise(action)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from htpflow.errors import InputError
+from htpflow.package.wrappers import wrapper
 from htpflow.stages.context import Context
-from htpflow.toolchains.artifacts.epcontext import wrapper
 from htpflow.toolchains.embedded import EmbeddedToolchain
 from tests.support.bench import bench_fixture, pipeline
 from tests.support.project import ROOT

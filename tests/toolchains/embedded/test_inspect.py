@@ -4,7 +4,7 @@ import zipfile
 import pytest
 
 from htpflow.stages.context import Context
-from htpflow.toolchains.artifacts import contents as module
+from htpflow.toolchains import contents as module
 from htpflow.toolchains.embedded import EmbeddedToolchain
 from tests.support.bench import bench_fixture, pipeline
 from tests.support.qdq_graphs import one_conv

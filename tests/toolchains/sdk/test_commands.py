@@ -4,12 +4,11 @@ import subprocess
 import pytest
 
 from htpflow.errors import InputError, ToolError
+from htpflow.runs.dry_run import dry_run
 from htpflow.spec.load import load_specs
 from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import find_soc
-from htpflow.stages.dry_run import dry_run
 from htpflow.toolchains.sdk import commands
-from htpflow.toolchains.sdk.commands import Edge
 from htpflow.toolchains.sdk.installation import ROOT_VARIABLES
 from htpflow.toolchains.sdk.raw_files import locate_outputs
 from tests.support.project import ROOT
@@ -37,12 +36,13 @@ def test_an_fcb_has_one_settings_file_for_each_soc_behind_its_wrapper():
     assert "prefill.dlc,decode.dlc" in call.args
 
 
-def test_the_converter_is_told_each_edges_layout_and_type():
-    line = " ".join(commands.convert("g", [Edge("x", channel_last=True)], [Edge("y", quantized=False)]).args)
+def test_the_converter_is_told_each_tensors_layout_and_type():
+    x, y = {"name": "x", "scale": 1, "layout": "channel_last"}, {"name": "y", "scale": None}
+    line = " ".join(commands.convert("g", {"inputs": [x], "outputs": [y]}).args)
     assert "--source_model_input_layout x NCHW --desired_input_layout x NHWC" in line
     assert line.endswith("--desired_output_layout y NONTRIVIAL --preserve_io_datatype y")
     with pytest.raises(InputError, match="for a flag"):
-        commands.convert("g", [Edge("-o")], [])
+        commands.convert("g", {"inputs": [{"name": "-o"}], "outputs": []})
 
 
 def test_inputs_go_by_name_unless_the_list_cannot_hold_one():

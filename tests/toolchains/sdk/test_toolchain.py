@@ -5,8 +5,8 @@ import shlex
 import shutil
 import sys
 
+from htpflow.runs.dry_run import dry_run
 from htpflow.spec.load import load_specs
-from htpflow.stages.dry_run import dry_run
 from tests.support.accuracy import normal, save
 from tests.support.onnx_text import model_of
 from tests.support.sdk_project import TARGETS

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar, TypedDict, cast
 
+from htpflow.accuracy.evidence import LocalErrors, Ranking, Samples, Search
 from htpflow.checks import Check
 from htpflow.engine.action import Action, Files, Json, Record, named, under, within
 from htpflow.engine.identity import versions
@@ -15,12 +16,10 @@ from htpflow.stages.inputs.verify_samples import raw_samples, whole_io
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
 
-Evidence = Any
-
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Of one graph, whose convert stage is made, on the record of `raw_samples`.
+    """Finds the encodings that cost one graph its accuracy. The graph's convert stage must be made.
 
     A split model is studied uncut, so that its cuts change no figure, and its weights are streamed.
     """
@@ -28,22 +27,22 @@ class Diagnosis:
     job: Job
     pipeline: Pipeline
     graph: Graph
-    samples: Record
+    samples: Made[Samples]
 
-    def screening(self) -> Evidence:
+    def screening(self) -> LocalErrors:
         """Each tensor's own SQNR, from one pass over the first sample."""
         first = under("0", within("float/0", self.samples.files))
-        return self._run("local_error:screen", under("samples", first)).evidence
+        return cast(LocalErrors, self._run("local_error:screen", under("samples", first)).evidence)
 
-    def ranking(self) -> Evidence:
-        """The error that each of the worst tensors adds to the output, and what would mend it."""
-        return self._ranked.evidence
+    def ranking(self) -> Ranking:
+        """The error that each of the worst tensors adds to the output, and the override that would help."""
+        return cast(Ranking, self._ranked.evidence)
 
-    def search(self, goal_db: float) -> Evidence:
-        """A small set of wider tensors that reaches the goal on the ranking's samples."""
+    def search(self, goal_db: float) -> Search:
+        """A few tensors whose higher bitwidth reaches the goal on the ranking's samples."""
         files = {**self._all_samples, **self._ranked.files}
         params = {**self._limits, "samples": self.ranking()["samples"], "goal_db": round(goal_db, 2)}
-        return self._run("mixed_precision:search", files, **params).evidence
+        return cast(Search, self._run("mixed_precision:search", files, **params).evidence)
 
     @cached_property
     def _ranked(self) -> Record:
@@ -80,9 +79,17 @@ class Diagnosis:
         )
 
 
+class Diagnosed(TypedDict):
+    """`samples` counts all of verify's. The ranking may use fewer."""
+
+    ranking: Ranking
+    search: Search | None
+    samples: int
+
+
 @dataclass(frozen=True, eq=False)
-class Diagnose(Stage):
-    """A diagnosis on demand, and with a goal the search too. It has no folder and no gate."""
+class Diagnose(Stage[Diagnosed]):
+    """For `debug` and `tune`: a ranking, and with a goal a search. It has no folder and no gate."""
 
     stage: ClassVar[str] = "diagnose"
 
@@ -91,7 +98,7 @@ class Diagnose(Stage):
     def needs(self) -> list[Convert]:
         return [Convert(self.pipeline, graph=self.graph, part=part) for part in self.pipeline.parts]
 
-    def make(self, job: Job) -> Made:
+    def make(self, job: Job) -> Made[Diagnosed]:
         samples = raw_samples(job, self.pipeline, self.graph)
         diagnosis = Diagnosis(job, self.pipeline, self.graph, samples)
         search = None if self.goal_db is None else diagnosis.search(self.goal_db)
@@ -99,7 +106,7 @@ class Diagnose(Stage):
             evidence={"ranking": diagnosis.ranking(), "search": search, "samples": samples.evidence["count"]}
         )
 
-    def check(self, made: Made) -> tuple[Check, ...]:
+    def check(self, made: Made[Diagnosed]) -> tuple[Check, ...]:
         return ()
 
 

@@ -5,21 +5,35 @@ import os
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Literal, NotRequired, TypedDict, TypeVar
 
 from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import soc_by_id
 from htpflow.toolchains.artifacts.container import context_records, is_container, members
 from htpflow.toolchains.embedded import compiler_problem
 from htpflow.toolchains.embedded.library import QnnError
-from htpflow.toolchains.embedded.listing import context_info, dlc_graphs
-from htpflow.toolchains.evidence import ContextInfo
+from htpflow.toolchains.embedded.system import context_info, dlc_graphs
+from htpflow.toolchains.evidence import ContextInfo, DlcGraph
 
 Result = TypeVar("Result")
 
 
-def contents(path: Path) -> dict[str, Any]:
-    """`kind` is "dlc", "context" or "fcb". A DLC's `graphs` are None with no compiler to read them."""
+class SocContext(ContextInfo):
+    soc: str | None
+
+
+class Contents(TypedDict):
+    """A DLC has `graphs`, which are None with no compiler to read them. The other kinds have `contexts`."""
+
+    kind: Literal["dlc", "context", "fcb"]
+    size_bytes: int
+    members: NotRequired[dict[str, int]]
+    shared_bytes: NotRequired[int]
+    contexts: NotRequired[list[SocContext]]
+    graphs: NotRequired[list[DlcGraph] | None]
+
+
+def contents(path: Path) -> Contents:
     if not path.is_file():
         raise InputError(f"{path} is not a file. Name a DLC, a context binary or an FCB.")
     if not (size := path.stat().st_size):
@@ -27,16 +41,9 @@ def contents(path: Path) -> dict[str, Any]:
     if not is_container(path):
         return {"kind": "context", "size_bytes": size, "contexts": [_with_soc(_read_context(path))]}
     sizes = {name: member.size for name, member in members(path).items()}
-    if records := context_records(path):
+    if contexts := [_with_soc(context) for context in context_records(path).values()]:
         shared = sum(size for name, size in sizes.items() if name.startswith("htp.shared.weights"))
-        contexts = [_with_soc(context) for context in records.values()]
-        return {
-            "kind": "fcb",
-            "size_bytes": size,
-            "members": sizes,
-            "shared_bytes": shared,
-            "contexts": contexts,
-        }
+        return Contents(kind="fcb", size_bytes=size, members=sizes, shared_bytes=shared, contexts=contexts)
     graphs = None if compiler_problem() else _read(dlc_graphs, path, "is a DLC whose graph cannot be read")
     return {"kind": "dlc", "size_bytes": size, "members": sizes, "graphs": graphs}
 
@@ -68,6 +75,6 @@ def _quietly(reader: Callable[[Path], Result], path: Path) -> Result | None:
         return None
 
 
-def _with_soc(context: ContextInfo) -> dict[str, Any]:
+def _with_soc(context: ContextInfo) -> SocContext:
     soc = soc_by_id(context["soc_id"])
     return {"soc": soc.name if soc else None, **context}

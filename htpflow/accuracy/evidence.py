@@ -1,0 +1,114 @@
+"""What the Actions of this package report. Every run imports this module, so it is light."""
+
+from typing import Any, Literal, TypedDict
+
+Fault = Literal["clipping", "wide range", "rounding"]
+# An entry of `encodings.overrides`, as in a spec.
+Override = dict[str, Any]
+
+
+class Samples(TypedDict):
+    """`quantized_io` has the scale and zero point of a QDQ model's integer inputs and outputs."""
+
+    count: int
+    labels: list[int | None]
+    quantized_io: dict[str, list[float]]
+
+
+class CpuRun(TypedDict):
+    """The scale of each float output that is a dequantized tensor: the size of its LSB."""
+
+    scales: dict[str, float]
+
+
+class OutputFigures(TypedDict):
+    """One compiled output against the float model. `max_lsb` alone is against the oracle.
+
+    Attributes:
+        unequal: For integers, how many differ, and how many there are.
+        agreement: For indices, the share that equals the "float" model's and the "oracle"'s.
+        unchosen: The share of indices that the float model chose at no rank.
+        collapsed: Every element has one value, unlike in the float model.
+        not_finite: The runs, "float" or "compiled", in which NaN or infinity first appears.
+        transposed: The order of axes in which the values would be right.
+    """
+
+    sqnr_db: float
+    oracle_sqnr_db: float
+    max_lsb: int | None
+    unequal: list[int] | None
+    agreement: dict[str, float] | None
+    unchosen: float
+    collapsed: bool
+    not_finite: list[str]
+    transposed: list[int] | None
+
+
+class TopK(TypedDict):
+    top1: float
+    top5: float
+
+
+class Accuracy(TypedDict, total=False):
+    """With no `output` that holds one score for each class, there is only `samples` besides."""
+
+    samples: int
+    output: str | None
+    classes: int
+    float: TopK
+    emulator: TopK
+
+
+class Compared(TypedDict):
+    outputs: dict[str, OutputFigures]
+    accuracy: Accuracy | None
+
+
+class TensorSqnr(TypedDict):
+    name: str
+    sqnr_db: float
+
+
+class TensorError(TensorSqnr):
+    """No `bits` means fp16."""
+
+    kind: Literal["weight", "activation"]
+    bits: int | None
+
+
+class LocalErrors(TypedDict):
+    """Of `count` encodings, those that distort their own tensor most."""
+
+    count: int
+    tensors: list[TensorError]
+
+
+class RankedTensor(TensorError):
+    """`sqnr_db` is the output's, with this tensor alone quantized."""
+
+    own_sqnr_db: float
+    fault: Fault
+    override: Override | None
+
+
+class Trial(TypedDict):
+    """The output's SQNR with the overrides of these tensors."""
+
+    tensors: list[str]
+    sqnr_db: float
+
+
+class Ranking(TypedDict):
+    """Of `count` encodings, the worst, on the numbered `samples`. `lows` is from `local_error.new_lows`."""
+
+    count: int
+    samples: list[int]
+    sqnr_db: float
+    tensors: list[RankedTensor]
+    lows: list[TensorSqnr]
+    trials: list[Trial]
+
+
+class Search(TypedDict):
+    overrides: dict[str, Override]
+    sqnr_db: float

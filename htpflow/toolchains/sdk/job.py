@@ -1,0 +1,76 @@
+"""From Invocations to the Actions that run them, or in a dry run to the lines of shell that would."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from htpflow.engine.action import Action, Files, Json, Record, total_size
+from htpflow.engine.task import Job
+from htpflow.errors import InputError
+from htpflow.spec.pipeline import Pipeline
+from htpflow.toolchains.dry_run import DryJob
+from htpflow.toolchains.sdk.installation import Feature, Installation, sdk_for
+from htpflow.toolchains.sdk.invocation import DeviceRun, Invocation
+
+_ACTIONS = "htpflow.toolchains.sdk.actions"
+# Peak memory is a tool's own, and several copies of the weights.
+_TOOL_BYTES = 300_000_000
+_COPIES = 6
+
+
+class SdkJob:
+    """Raises InputError unless there is an SDK that has `feature`. A dry run needs none."""
+
+    def __init__(self, job: Job, pipeline: Pipeline, feature: Feature | None = None) -> None:
+        self.job, self.servers = job, pipeline.devices.servers
+        self.sdk = Installation(Path("QAIRT_SDK_ROOT"), "", "")
+        try:
+            self.sdk = sdk_for(pipeline)
+            if feature:
+                self.sdk.require(feature)
+        except InputError:
+            if not isinstance(job, DryJob):
+                raise
+
+    def run(
+        self,
+        function: str,
+        inputs: Files,
+        params: Mapping[str, Json],
+        call: Invocation | None = None,
+        also: Iterable[Invocation] = (),
+    ) -> Record:
+        """`function` is given `call`. It makes the calls in `also`, which never vary, by itself."""
+        calls = list(filter(None, (call, *also)))
+        if isinstance(self.job, DryJob):
+            return self.job.show(line for each in calls for line in each.lines(self.sdk))
+        action = Action(
+            f"{_ACTIONS}:{function}",
+            inputs,
+            params={**params, "call": asdict(call)} if call else params,
+            tools=self._identity(name for each in calls for name in each.host_files),
+            extras={"sdk": self.sdk.location},
+            memory_bytes=_TOOL_BYTES + _COPIES * total_size(inputs),
+            needs=("toolchain:sdk",),
+        )
+        return self.job.run(action)
+
+    def run_on_device(
+        self, function: str, inputs: Files, params: Mapping[str, Json], run: DeviceRun, device: str | None
+    ) -> Record:
+        """With no `device`, any of the right SoC. The adb server and the folder are not in the key."""
+        if isinstance(self.job, DryJob):
+            return self.job.show(run.lines(self.sdk))
+        action = Action(
+            f"{_ACTIONS}:{function}",
+            inputs,
+            params={**params, "call": asdict(run.invocation), "soc": run.soc.name, "device": device},
+            tools=self._identity(run.sdk_files.values()),
+            extras={"sdk": self.sdk.location, "servers": self.servers, "folder": run.folder, "job": run.job},
+            needs=(f"device:{device or run.soc.name}",),
+        )
+        return self.job.run(action)
+
+    def _identity(self, files: Iterable[str]) -> dict[str, str]:
+        """An Action's `tools`: the SDK's version and the digest of each file used, not their place."""
+        return self.sdk.tools | {name: self.job.source(self.sdk.file(name)).digest for name in files}
