@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from htpflow.model.masks import MASK_MAGNITUDE, MASK_RATIO
-from htpflow.model.proto import pb
+from htpflow.model.proto import attributes, pb
 from htpflow.model.sqnr import Powers
 from htpflow.model.tensors import Array
-from htpflow.model.topology import int_attribute
 
 # Which output of each op holds the indices, and its default axis.
 _PICKERS = {"ArgMax": (0, 0), "ArgMin": (0, 0), "TopK": (1, -1)}
@@ -37,16 +36,14 @@ def find_picks(nodes: Iterable[pb.NodeProto], outputs: Iterable[str]) -> dict[st
     for node in nodes:
         if node.op_type in _PICKERS:
             position, axis = _PICKERS[node.op_type]
-            picks[node.output[position]] = Pick(node.input[0], int_attribute(node, "axis", axis))
+            picks[node.output[position]] = Pick(node.input[0], attributes(node).get("axis", axis))
         elif _keeps_indices(node) and node.input[0] in picks:
             picks[node.output[0]] = picks[node.input[0]]
     return {name: picks[name] for name in outputs if name in picks}
 
 
 def _keeps_indices(node: pb.NodeProto) -> bool:
-    return node.op_type in _KEEP_ORDER or (
-        node.op_type == "Cast" and int_attribute(node, "to", 0) in _INTEGERS
-    )
+    return node.op_type in _KEEP_ORDER or (node.op_type == "Cast" and attributes(node)["to"] in _INTEGERS)
 
 
 def scores_file(output: str, sample: int) -> str:

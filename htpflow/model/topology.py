@@ -1,4 +1,4 @@
-"""Who reads and writes what in a graph. Like `proto`, this does without `import onnx`."""
+"""Who reads and writes what in a graph."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -26,10 +26,6 @@ def fed_inputs(graph: pb.GraphProto) -> list[pb.ValueInfoProto]:
     """Older exporters list the weights as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in weights]
-
-
-def int_attribute(node: pb.NodeProto, name: str, default: int = 0) -> int:
-    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
 
 
 def subgraphs(node: pb.NodeProto) -> list[pb.GraphProto]:

@@ -13,8 +13,8 @@ from htpflow.quantization.calibration.ranges import Range, read_ranges, union
 from htpflow.quantization.encoding import Encoding
 from htpflow.quantization.evidence import Encoded
 from htpflow.quantization.formats.aimet import EncodingsFile, read_encodings
-from htpflow.quantization.formats.overrides_file import write_encodings
 from htpflow.quantization.formats.qdq_import import load
+from htpflow.quantization.formats.stored import write_encodings
 from htpflow.quantization.graph import QuantGraph
 from htpflow.quantization.op_rules import plan_step
 from htpflow.quantization.overrides import Override, OverrideError, match_overrides

@@ -12,12 +12,12 @@ from onnx.helper import make_node
 
 from htpflow.model.proto import attributes, pb, read_model
 from htpflow.model.tensors import CODES, Array, to_array
+from htpflow.model.topology import Shape as Shape
 from htpflow.operators.op import Op, Role
 from htpflow.operators.table import OPS, PLAIN
 from htpflow.quantization.encoding import Encoding, Span
 
 Node = pb.NodeProto
-Shape = tuple[int, ...]
 Constant = pb.TensorProto | Array | Callable[[], Array]
 _FLOAT_TYPES = frozenset({pb.TensorProto.FLOAT, pb.TensorProto.FLOAT16, pb.TensorProto.DOUBLE})
 _INDEXES = ("nodes", "uses", "producers", "activations", "parameters")

@@ -12,9 +12,8 @@ from htpflow.model.tensors import DTYPES
 from htpflow.quantization.encoding import Encoding
 from htpflow.quantization.evidence import STORED, Io, Part, Tensor
 from htpflow.quantization.findings import weight_bytes
-from htpflow.quantization.formats.overrides_file import write_encodings
 from htpflow.quantization.formats.qdq_import import imported_names, load
-from htpflow.quantization.formats.stored import read_stored
+from htpflow.quantization.formats.stored import read_stored, write_encodings
 from htpflow.quantization.graph import QuantGraph
 from htpflow.text import listing
 

@@ -12,10 +12,9 @@ from htpflow.errors import SpecError
 from htpflow.passes import select, switched
 from htpflow.quantization.evidence import OVERRIDES, STORED, Encoded
 from htpflow.stages.calibrate import Calibrate, calibrates
-from htpflow.stages.checks.encodings import encoding_checks
+from htpflow.stages.checks.encodings import encoding_checks, support_checks
 from htpflow.stages.checks.passes import passes_applied
 from htpflow.stages.checks.split import fits_context
-from htpflow.stages.checks.support import support_checks
 from htpflow.stages.inputs.data import file_causes, find_file
 from htpflow.stages.inputs.model import weight_names
 from htpflow.stages.model import Model

@@ -9,7 +9,7 @@ from htpflow.engine.action import Action, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made
 from htpflow.model.evidence import Prepared, Ranks
-from htpflow.passes import PASSES, Selected, select
+from htpflow.passes import PASSES, Selected, select, switched
 from htpflow.stages.inputs.model import model_causes, model_source
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
@@ -50,12 +50,11 @@ class Model(Stage[Prepared]):
         yield from _ranks(evidence["ranks"], evidence["quantized"])
 
     def causes(self, job: Job) -> Causes:
-        on = {each["name"]: each["options"] or True for each in self.passes()["rewrites"]}
-        names = (each.name for each in PASSES if each.phase == "import")
+        switches = switched("import", self.pipeline.model.rewrites)
         return {
             **model_causes(job, self.pipeline),
             **{f"model.dims: {name}": Cause(size) for name, size in self.graph.dims.items()},
-            **{f"model.rewrites: {name}": Cause(on.get(name, False)) for name in names},
+            **{f"model.rewrites: {name}": Cause(on, default=True) for name, on in switches.items()},
         }
 
     def figure(self, made: Made[Prepared]) -> str:

@@ -16,7 +16,7 @@ from htpflow.model.sqnr import sqnr_db
 from htpflow.passes import select
 from htpflow.quantization.convert import convert
 from htpflow.quantization.encoding import covering, covering_weight
-from htpflow.quantization.formats.overrides_file import write_encodings
+from htpflow.quantization.formats.stored import write_encodings
 from htpflow.quantization.graph import read_graph
 from htpflow.stages.checks.tensor_error import findings
 from tests.support.accuracy import CULPRIT, SHAPE, normal, outlier_model

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from htpflow.errors import InputError
 from htpflow.quantization.encoding import FLOAT, affine
 from htpflow.quantization.formats.aimet import read_encodings
-from htpflow.quantization.formats.overrides_file import write_overrides
+from htpflow.quantization.formats.stored import write_overrides
 from htpflow.text import MAX_JSON_BYTES
 from tests.support.project import SAMPLES
 from tests.support.quantizing import entry

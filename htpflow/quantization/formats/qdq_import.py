@@ -24,8 +24,7 @@ _QUANTIZERS_SUFFIX = re.compile(r"(_quantized|_q)$")
 
 def load(path: Path) -> QuantGraph:
     """The float graph of any model. The encodings of its own Q and DQ nodes are its `source_encodings`."""
-    graph = read_graph(path)
-    return _Importer(graph).run() if any(node.op_type == _DEQUANTIZE for node in graph.nodes) else graph
+    return _Importer(read_graph(path)).run()
 
 
 def load_encoded() -> QuantGraph:
@@ -39,8 +38,6 @@ def load_encoded() -> QuantGraph:
 def imported_names(path: Path) -> dict[str, str]:
     """The name that `load` gives to each tensor that it renames, such as the output of a Q or DQ node."""
     importer = _Importer(read_graph(path))
-    if not any(node.op_type == _DEQUANTIZE for node in importer.source.nodes):
-        return {}
     importer.run()
     outputs = importer.output_names
     return outputs | {name: outputs.get(inner, inner) for name, inner in importer.stands_for.items()}
@@ -58,6 +55,8 @@ class _Importer:
         self.output_names: dict[str, str] = {}
 
     def run(self) -> QuantGraph:
+        if not any(node.op_type == _DEQUANTIZE for node in self.source.nodes):
+            return self.source
         for node in self.source.nodes:
             if node.op_type == _QUANTIZE:
                 self._quantize(node)

@@ -1,11 +1,11 @@
-"""The checks of the encodings stage that hold whatever the targets are."""
+"""The checks of the encodings stage: coverage, names, biases, and what each target supports."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from htpflow.checks import Check, failed, passed, warned
-from htpflow.quantization.evidence import Coverage, Encoded, FileNames, PinnedFit
-from htpflow.spec.pipeline import EncodingOptions
+from htpflow.quantization.evidence import Coverage, Encoded, FileNames, PinnedFit, Unsupported
+from htpflow.spec.pipeline import EncodingOptions, Pipeline
 from htpflow.text import counted, listing
 
 # Saving weights as float16 moves them by far less, and fine-tuning by more.
@@ -160,3 +160,18 @@ def _kv(evidence: Encoded) -> Check:
     return passed(
         "kv-encodings", f"Past and present agree in {counted(evidence['kv_pairs'], 'cache tensor')}."
     )
+
+
+def support_checks(limits: Sequence[Unsupported], pipeline: Pipeline) -> Iterator[Check]:
+    socs = dict.fromkeys(target.soc for target in pipeline.targets)
+    refusals = []
+    for limit in limits:
+        if unable := [soc for soc in socs if not (limit["needs"] and getattr(soc, limit["needs"]))]:
+            where = ", ".join(f"{soc.name} (v{soc.arch})" for soc in unable)
+            what = listing(f"{node} ({tensor})" for node, tensor in limit["nodes"].items())
+            message = f"{where} cannot run {what}: {limit['cause']}. {limit['remedy']}"
+            subjects = [*limit["nodes"], *(soc.name for soc in unable)]
+            refusals.append(failed("target-support", message, subjects, feature=limit["feature"]))
+    yield from refusals or [
+        passed("target-support", f"Every precision runs on {listing(s.name for s in socs)}.")
+    ]
