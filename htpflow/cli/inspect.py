@@ -8,6 +8,7 @@ from pathlib import Path
 from htpflow.text import byte_size, printable
 from htpflow.toolchains.contents import Contents, contents
 from htpflow.toolchains.evidence import DlcGraph, GraphInfo
+from htpflow.toolchains.names import described, soc_name
 
 _KINDS = {"dlc": "DLC", "context": "context binary", "fcb": "FCB"}
 _OPTIONS = ("vtcm_mb", "optimization", "hvx_threads", "dlbc")
@@ -31,7 +32,7 @@ def _lines(path: Path, facts: Contents) -> Iterator[str]:
     if shared := facts.get("shared_bytes"):
         yield f"Weights shared between SoCs: {byte_size(shared)}"
     for context in facts.get("contexts", ()):
-        soc = context["soc"] or f"SoC {context['soc_id']}"
+        soc = soc_name(context)
         yield f"{soc}: v{context['arch']}, {byte_size(context['size_bytes'])}, compiled by {context['build']}"
         for graph in context["graphs"]:
             yield from _graph(graph)
@@ -49,6 +50,4 @@ def _graph(graph: GraphInfo | DlcGraph) -> Iterator[str]:
     options = ", ".join(f"{name} {value}" for name in _OPTIONS if (value := graph.get(name)))
     yield f"  graph {graph['name']}" + (f" ({options})" if options else "")
     for side, tensors in (("input", graph["inputs"]), ("output", graph["outputs"])):
-        for tensor in tensors:
-            encoding = f", scale {tensor['scale']:.7g}, offset {tensor['offset']}" if tensor["scale"] else ""
-            yield f"    {side:7}{tensor['name']}: {tensor['dtype']} {tensor['shape']}{encoding}"
+        yield from (f"    {side:7}{tensor['name']}: {described(tensor)}" for tensor in tensors)

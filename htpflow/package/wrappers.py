@@ -1,15 +1,15 @@
 """The one-node ONNX models through which ONNX Runtime loads a context or an FCB."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from onnx import GraphProto, ValueInfoProto, helper
 
 from htpflow.engine.task import Job
-from htpflow.model.proto import pb
-from htpflow.model.tensors import CODES
 from htpflow.package.graphs import Choice, ShippedGraph
 from htpflow.toolchains import toolchain_for
-from htpflow.toolchains.evidence import Io, Tensor
+from htpflow.toolchains.evidence import Io
 from htpflow.toolchains.names import names_of
 
 _DOMAIN = "com.microsoft"
@@ -19,37 +19,27 @@ _EMULATED_SOC = "SM8350"
 
 def wrapper(io: Io, graph: str, file: str, *, multi_soc: bool = False) -> bytes:
     """`io` and `graph` are as the context reports them. `file` is relative to the wrapper's folder."""
-    node = pb.NodeProto(
-        name=graph,
-        op_type="EPContext",
-        domain=_DOMAIN,
-        input=names_of(io["inputs"]),
-        output=names_of(io["outputs"]),
+    attributes: dict[str, Any] = {"ep_cache_context": file, "partition_name": graph}
+    attributes |= {"source": "QNNExecutionProvider", "embed_mode": 0, "main_context": 1}
+    attributes |= {"is_multi_soc_ep_context": 1} if multi_soc else {}
+    node = helper.make_node(
+        "EPContext", names_of(io["inputs"]), names_of(io["outputs"]), graph, domain=_DOMAIN, **attributes
     )
-    texts = {"ep_cache_context": file, "partition_name": graph, "source": "QNNExecutionProvider"}
-    flags = {"embed_mode": 0, "main_context": 1} | ({"is_multi_soc_ep_context": 1} if multi_soc else {})
-    for name, text in texts.items():
-        node.attribute.add(name=name, type=pb.AttributeProto.STRING, s=text.encode())
-    for name, flag in flags.items():
-        node.attribute.add(name=name, type=pb.AttributeProto.INT, i=flag)
-    model = pb.ModelProto(
-        ir_version=10,
-        producer_name="htpflow",
-        opset_import=[pb.OperatorSetIdProto(version=21), pb.OperatorSetIdProto(domain=_DOMAIN, version=1)],
-        graph=pb.GraphProto(
-            name=graph, node=[node], input=map(_value, io["inputs"]), output=map(_value, io["outputs"])
-        ),
+    inputs, outputs = (
+        [value(each["name"], each["dtype"], each["shape"]) for each in side]
+        for side in (io["inputs"], io["outputs"])
     )
+    return serialized(helper.make_graph([node], graph, inputs, outputs), {_DOMAIN: 1})
+
+
+def value(name: str, dtype: str, shape: Sequence[int | str]) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+
+
+def serialized(graph: GraphProto, domains: Mapping[str, int] | None = None) -> bytes:
+    opsets = [helper.make_opsetid(*opset) for opset in {"": 21, **(domains or {})}.items()]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10, producer_name="htpflow")
     return model.SerializeToString(deterministic=True)
-
-
-def _value(tensor: Tensor) -> pb.ValueInfoProto:
-    value = pb.ValueInfoProto(name=tensor["name"])
-    value.type.tensor_type.elem_type = CODES[np.dtype(tensor["dtype"])]
-    value.type.tensor_type.shape.SetInParent()
-    for size in tensor["shape"]:
-        value.type.tensor_type.shape.dim.add(dim_value=size)
-    return value
 
 
 def try_wrappers(job: Job, choice: Choice, graphs: Sequence[ShippedGraph], wrappers: dict[str, bytes]) -> str:

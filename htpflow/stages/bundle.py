@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.spec.pipeline import Target
-from htpflow.spec.socs import soc_by_id
 from htpflow.stages.checks.context import compiles
 from htpflow.stages.context import (
     Context,
@@ -24,7 +23,7 @@ from htpflow.stages.verify import Verify, verify_stages
 from htpflow.text import byte_size, counted, listing
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Bundled, ContextInfo
-from htpflow.toolchains.names import SHARED_LIBRARIES, arch_libraries
+from htpflow.toolchains.names import SHARED_LIBRARIES, arch_libraries, soc_name
 
 # Below this, the container's own bytes outweigh what sharing can save.
 _MIN_SHARED_BYTES = 1_000_000
@@ -114,13 +113,8 @@ class Bundle(Stage[BundleEvidence]):
         return passed("bundled-contexts", f"Each context in the FCB passes the context checks.{caveat}")
 
 
-def _soc_name(context: ContextInfo) -> str:
-    soc = soc_by_id(context["soc_id"])
-    return soc.name if soc else f"SoC {context['soc_id']}"
-
-
 def _one_per_target(contexts: Sequence[ContextInfo], targets: Sequence[Target]) -> Check:
-    found, wanted = Counter(map(_soc_name, contexts)), Counter(target.soc.name for target in targets)
+    found, wanted = Counter(map(soc_name, contexts)), Counter(target.soc.name for target in targets)
     if found == wanted:
         return passed("one-per-target", f"The FCB holds one context for each of {', '.join(wanted)}.", wanted)
     wrong = [soc for soc in wanted | found if found[soc] != wanted[soc]]
@@ -135,12 +129,10 @@ def _same_io(contexts: Sequence[ContextInfo]) -> Check:
         {graph["name"]: (graph["inputs"], graph["outputs"]) for graph in context["graphs"]}
         for context in contexts
     ]
-    odd = [
-        _soc_name(context) for context, io in zip(contexts, interfaces, strict=True) if io != interfaces[0]
-    ]
+    odd = [soc_name(context) for context, io in zip(contexts, interfaces, strict=True) if io != interfaces[0]]
     if not odd:
         return passed("same-io", "Every context has the same graphs, inputs and outputs.")
-    message = f"The inputs or outputs for {listing(odd)} differ from those for {_soc_name(contexts[0])}"
+    message = f"The inputs or outputs for {listing(odd)} differ from those for {soc_name(contexts[0])}"
     return failed("same-io", f"{message}, so one app cannot serve both. Bundle them apart.", odd)
 
 

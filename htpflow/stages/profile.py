@@ -159,8 +159,13 @@ class ProfileStage(Stage[ProfileEvidence]):
         path = self.baseline_path
         if path is None or not path.is_file():
             return None
-        key = ["baseline", profile.digest, job.source(path).digest]
-        return dict(job.remember(key, partial(_compare_files, job, profile, path)))
+
+        def compare() -> Json:
+            from htpflow.profiles.read import read_profile
+
+            return compare_to_baseline(_read(job, profile), read_profile(path))
+
+        return job.remember(["baseline", profile.digest, job.source(path).digest], compare)
 
     def _regression(self, comparison: Json) -> Check:
         path, limit = self.baseline_path, self.pipeline.gates.max_regression_percent
@@ -202,12 +207,6 @@ def _summarise(job: Job, file: File) -> Summary:
         "basis": profile.basis,
         "costliest": list(costliest_nodes(profile).items()),
     }
-
-
-def _compare_files(job: Job, profile: File, baseline: Path) -> Json:
-    from htpflow.profiles.read import read_profile
-
-    return compare_to_baseline(_read(job, profile), read_profile(baseline))
 
 
 def _latency(summary: Summary, max_usec: float | None) -> Check:

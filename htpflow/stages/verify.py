@@ -139,20 +139,19 @@ class Verification(Stage[VerifyEvidence]):
             for source, tensors in results.items()
             for name, file in _pack(tensors, io["outputs"], count).items()
         }
-        record = job.run(
-            Action(
-                "htpflow.accuracy.comparison:compare",
-                inputs={**outputs, **scores},
-                params={
-                    "entries": io["outputs"],
-                    "float_outputs": job.made(Model(self.pipeline, graph=self.graph)).evidence["outputs"],
-                    "quantized_io": samples["quantized_io"],
-                    "scales": scales,
-                    "labels": samples["labels"] if self.graph.verify_inputs else [None] * count,
-                },
-                tools=versions("numpy"),
-            )
+        action = Action(
+            "htpflow.accuracy.comparison:compare",
+            inputs={**outputs, **scores},
+            params={
+                "entries": io["outputs"],
+                "float_outputs": job.made(Model(self.pipeline, graph=self.graph)).evidence["outputs"],
+                "quantized_io": samples["quantized_io"],
+                "scales": scales,
+                "labels": samples["labels"] if self.graph.verify_inputs else [None] * count,
+            },
+            tools=versions("numpy"),
         )
+        record = job.run(action)
         return Made(record.files, record.evidence)
 
 
@@ -188,15 +187,14 @@ def verify_stages(pipeline: Pipeline) -> list[Verify]:
 def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io, *, with_scores: bool = False) -> Record:
     model = named(name, files)
     names = {"inputs": names_of(io["inputs"]), "outputs": names_of(io["outputs"])}
-    return job.run(
-        Action(
-            "htpflow.accuracy.cpu_run:run_raw",
-            inputs={**model, **under("inputs", raw)},
-            params={"model": name, **names, "with_scores": with_scores},
-            tools=versions("numpy", "onnxruntime"),
-            memory_bytes=5 * total_size(model),
-        )
+    action = Action(
+        "htpflow.accuracy.cpu_run:run_raw",
+        inputs={**model, **under("inputs", raw)},
+        params={"model": name, **names, "with_scores": with_scores},
+        tools=versions("numpy", "onnxruntime"),
+        memory_bytes=5 * total_size(model),
     )
+    return job.run(action)
 
 
 def _advance(tensors: Tensors, io: Io, count: int, run: Callable[[Files, Io], Record]) -> Record:

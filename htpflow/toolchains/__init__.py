@@ -1,7 +1,6 @@
 """The only code that knows a vendor's tool. Every run imports this module, so it stays light."""
 
 from collections.abc import Sequence
-from os import PathLike
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from htpflow.engine.action import File, Files, Record
@@ -12,7 +11,6 @@ from htpflow.toolchains.evidence import Bundled, Compiled, ConverterReport, Dlc,
 
 if TYPE_CHECKING:
     from htpflow.toolchains.sdk.device import DeviceRuntime
-    from htpflow.toolchains.sdk.standalone import Profiler
 
 # The modules of the Actions that follow an override, in their order, for workers to import early.
 PRELOAD = (f"{__name__}.embedded.quantize", f"{__name__}.embedded.hextimate")
@@ -78,10 +76,3 @@ def device_runtime(job: Job, pipeline: Pipeline, graph: Graph, stage: str, part:
     from htpflow.toolchains.sdk.device import DeviceRuntime
 
     return DeviceRuntime(job, pipeline, graph, stage, part)
-
-
-def profiler(root: str | PathLike[str] | None) -> "Profiler":
-    """What profiles a binary outside any pipeline. `root` is the SDK's folder."""
-    from htpflow.toolchains.sdk.standalone import Profiler
-
-    return Profiler(root)

@@ -14,7 +14,6 @@ from htpflow.spec.pipeline import Pipeline
 from htpflow.toolchains.embedded.wheel import compiler_problem, compiler_version
 from htpflow.toolchains.names import SHARED_LIBRARIES
 from htpflow.toolchains.sdk.installation import (
-    Feature,
     Installation,
     device_libraries,
     find_sdk,
@@ -103,9 +102,9 @@ def self_test_routes(
         return
     base = {"toolchain": "sdk", "sdk": {key: value for key, value in sdk.location.items() if value}}
     yield Route(f"SDK {sdk.version}: compile and emulate", base)
-    yield Route("SDK: FCB", {**base, "targets": ["SM8650", "SM8550"]}, _too_old(sdk, "An FCB"))
+    yield Route("SDK: FCB", {**base, "targets": ["SM8650", "SM8550"]}, sdk.lacks("An FCB"))
     hextimate = {"profile": {"route": "hextimate", "soc": "SA8255"}}
-    yield Route("SDK: Hextimate", base | hextimate, _too_old(sdk, "Hextimate"))
+    yield Route("SDK: Hextimate", base | hextimate, sdk.lacks("Hextimate"))
     yield from _device_routes(sdk, base | {"devices": {"folder": folder}}, servers)
 
 
@@ -124,15 +123,7 @@ def _device_routes(sdk: Installation, base: dict[str, Any], servers: Sequence[st
             "bundle": {"weight_sharing": False},
         }
         yield Route(f"{label}: verify a context", on | verify)
-        yield Route(f"{label}: verify an FCB", on | verify | fcb, _too_old(sdk, "An FCB"))
+        yield Route(f"{label}: verify an FCB", on | verify | fcb, sdk.lacks("An FCB"))
         for prepare in ("offline", "online"):
             profile = {"route": "optrace", "prepare": prepare, "device": device, "runs": 3}
             yield Route(f"{label}: optrace, {prepare} prepare", on | {"profile": profile})
-
-
-def _too_old(sdk: Installation, feature: Feature) -> str | None:
-    try:
-        sdk.require(feature)
-    except InputError as error:
-        return str(error)
-    return None

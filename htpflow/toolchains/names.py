@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from htpflow.errors import ToolError
 from htpflow.spec.pipeline import Graph
+from htpflow.spec.socs import soc_by_id
 from htpflow.text import listing
-from htpflow.toolchains.evidence import Tensor
+from htpflow.toolchains.evidence import ContextInfo, Tensor
 
 
 def qnn_name(name: str) -> str:
@@ -47,6 +48,16 @@ def bound(declared: Sequence[str], compiled: Sequence[str]) -> dict[str, int]:
 
 def names_of(tensors: Iterable[Tensor]) -> list[str]:
     return [tensor["name"] for tensor in tensors]
+
+
+def described(tensor: Tensor) -> str:
+    encoding = "" if tensor["scale"] is None else f", scale {tensor['scale']:.7g}, offset {tensor['offset']}"
+    return f"{tensor['dtype']} {tensor['shape']}{encoding}"
+
+
+def soc_name(context: ContextInfo) -> str:
+    soc = soc_by_id(context["soc_id"])
+    return soc.name if soc else f"SoC {context['soc_id']}"
 
 
 def graph_name(graph: Graph) -> str:

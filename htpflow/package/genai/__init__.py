@@ -1,25 +1,39 @@
-"""The files with which ONNX Runtime GenAI runs a package's prefill and decode graphs."""
+"""The files with which ONNX Runtime GenAI runs a package: some made here, some that came with the model."""
 
+import json
+import posixpath
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from htpflow.engine.action import Json
 from htpflow.engine.task import Job
 from htpflow.errors import InputError
-from htpflow.package.genai.companions import CONFIG, TOKENIZER, companions, read_config
 from htpflow.package.genai.config import genai_config
 from htpflow.package.genai.decoder import find_decoder
 from htpflow.package.genai.host_steps import host_steps
 from htpflow.package.graphs import Choice, ShippedGraph
+from htpflow.package.wrappers import serialized
+from htpflow.spec.pipeline import HubFile, Pipeline
+from htpflow.stages.inputs.model import generated, hub_file
 from htpflow.text import json_bytes
+
+_CONFIG = "genai_config.json"
+_TOKENIZER = "tokenizer.json"
+_NAMES = (
+    _CONFIG, _TOKENIZER, "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json",
+    "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
+)  # fmt: skip
 
 
 def genai_files(
     job: Job, choice: Choice, graphs: Sequence[ShippedGraph]
 ) -> tuple[dict[str, bytes | Path], list[str]]:
     """The files by name, and notes on what is left to the user."""
-    found = companions(job, choice.pipeline)
+    found = _companions(job, choice.pipeline)
     try:
-        own = read_config(found.pop(CONFIG)) if CONFIG in found else {}
+        own = _read_config(found.pop(_CONFIG)) if _CONFIG in found else {}
         decoder = find_decoder(graphs, choice.pipeline.genai or {}, own)
         steps = host_steps(decoder)
         config = genai_config(choice, graphs, decoder, steps, own)
@@ -31,7 +45,46 @@ def genai_files(
         f"The prompt, padded to a multiple of {decoder.window}, and the answer share {decoder.slots} tokens. "
         "Use a new Generator for each prompt: a second append_tokens gives wrong logits.",
     ]
-    if TOKENIZER not in found:
-        notes.append(f"No {TOKENIZER} came with the model. Your app needs one to turn text into tokens.")
-    models = {step.file: step.model for step in steps}
-    return {**found, **models, CONFIG: json_bytes(config)}, notes
+    if _TOKENIZER not in found:
+        notes.append(f"No {_TOKENIZER} came with the model. Your app needs one to turn text into tokens.")
+    models = {f"{step.name}.onnx": serialized(step) for step in steps}
+    return {**found, **models, _CONFIG: json_bytes(config)}, notes
+
+
+def _companions(job: Job, pipeline: Pipeline) -> dict[str, Path]:
+    """The model's own config and tokenizer, from the folder that the spec names or the model is in."""
+    model = pipeline.model.path
+    if named := (pipeline.genai or {}).get("files"):
+        if not pipeline.resolve(named).is_dir():
+            raise InputError(
+                f"{pipeline.where('genai.files')}: {named} is no folder. Paths are from the spec."
+            )
+        return _in_folder(pipeline.resolve(named))
+    if isinstance(model, HubFile):
+        return _on_hub(job, model)
+    if model:
+        return _in_folder(pipeline.resolve(model).parent)
+    return {name: job.path(file) for name, file in generated(job, pipeline).items() if name in _NAMES}
+
+
+def _read_config(path: Path) -> dict[str, Json]:
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        config: dict[str, Json] = json.loads(path.read_bytes())
+        decoder = config["model"]["decoder"]
+        sections = (decoder.get("inputs", {}), decoder.get("outputs", {}), config.get("search", {}))
+        if all(isinstance(section, dict) for section in sections):
+            return config
+    raise InputError(f"the model's own {_CONFIG} is damaged or describes no decoder. Export the model again.")
+
+
+def _in_folder(folder: Path) -> dict[str, Path]:
+    return {name: folder / name for name in _NAMES if (folder / name).is_file()}
+
+
+def _on_hub(job: Job, model: HubFile) -> dict[str, Path]:
+    found = {}
+    for name in _NAMES:
+        beside = replace(model, file=posixpath.join(posixpath.dirname(model.file), name))
+        with suppress(InputError):  # The repository has no such file.
+            found[name] = job.path(hub_file(job, beside))
+    return found

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
+from onnx import GraphProto
+
 from htpflow.engine.action import Json
 from htpflow.errors import InputError
 from htpflow.package.genai.decoder import KINDS, Decoder
-from htpflow.package.genai.host_steps import CACHE, FLOAT_LOGITS, HostStep
+from htpflow.package.genai.host_steps import CACHE, FLOAT_LOGITS
 from htpflow.package.graphs import Choice, ShippedGraph
 
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def genai_config(
-    choice: Choice, graphs: Sequence[ShippedGraph], decoder: Decoder, steps: Sequence[HostStep], own: Json
+    choice: Choice, graphs: Sequence[ShippedGraph], decoder: Decoder, steps: Sequence[GraphProto], own: Json
 ) -> Json:
     """Sizes come from the compiled graphs. The model's `own` config gives its tokens and how to sample."""
     before, after = steps
@@ -20,9 +22,9 @@ def genai_config(
     # Sessions open in this order. The provider holds a context's other graphs by name until a session takes
     # them, and every part has the same names. So all of one part's graphs, used or not, precede the next's.
     pipeline = {
-        before.graph.name: _host_entry(before),
+        before.name: _host_entry(before),
         **{graph.stem: _graph_entry(graph, decoder, session) for graph in graphs},
-        after.graph.name: _host_entry(after),
+        after.name: _host_entry(after),
     }
     fixed = {"max_length": decoder.slots, "num_beams": 1, "past_present_share_buffer": True}
     return {
@@ -90,9 +92,9 @@ def _graph_entry(graph: ShippedGraph, decoder: Decoder, session: Json) -> Json:
     }
 
 
-def _host_entry(step: HostStep) -> Json:
+def _host_entry(step: GraphProto) -> Json:
     return {
-        "filename": step.file,
-        "inputs": [value.name for value in step.graph.input],
-        "outputs": [value.name for value in step.graph.output],
+        "filename": f"{step.name}.onnx",
+        "inputs": [value.name for value in step.input],
+        "outputs": [value.name for value in step.output],
     }

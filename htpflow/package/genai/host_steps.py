@@ -1,14 +1,11 @@
 """Two small CPU models that join GenAI's buffers to the compiled graphs, before and after their parts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import numpy as np
 from onnx import helper, numpy_helper
 
 from htpflow.model.proto import pb
-from htpflow.model.tensors import CODES
 from htpflow.package.genai.decoder import KINDS, Decoder
+from htpflow.package.wrappers import value
 from htpflow.toolchains.evidence import Tensor
 
 CACHE = "genai_cache.%d.{kind}"
@@ -16,23 +13,8 @@ FLOAT_LOGITS = "genai_logits"
 _SLOT_AXIS = 2
 
 
-@dataclass(frozen=True)
-class HostStep:
-    graph: pb.GraphProto
-
-    @property
-    def file(self) -> str:
-        return f"{self.graph.name}.onnx"
-
-    @property
-    def model(self) -> bytes:
-        opsets = [helper.make_opsetid("", 21)]
-        model = helper.make_model(self.graph, opset_imports=opsets, ir_version=10, producer_name="htpflow")
-        return model.SerializeToString(deterministic=True)
-
-
-def host_steps(decoder: Decoder) -> tuple[HostStep, HostStep]:
-    return HostStep(_slide(decoder)), HostStep(_float_logits(decoder.tensor("logits")))
+def host_steps(decoder: Decoder) -> tuple[pb.GraphProto, pb.GraphProto]:
+    return _slide(decoder), _float_logits(decoder.tensor("logits"))
 
 
 def _slide(decoder: Decoder) -> pb.GraphProto:
@@ -40,12 +22,12 @@ def _slide(decoder: Decoder) -> pb.GraphProto:
     tokens = decoder.tensor("input_ids")
     buffers = [CACHE.format(kind=kind) % layer for layer in decoder.layers for kind in KINDS]
     nodes = [helper.make_node("Shape", [tokens["name"]], ["new_tokens"], start=1)]
-    inputs, outputs = [_value(tokens["name"], tokens["dtype"], [1, "tokens"])], []
+    inputs, outputs = [value(tokens["name"], tokens["dtype"], [1, "tokens"])], []
     for buffer, past in zip(buffers, decoder.caches("past"), strict=True):
         batch, heads, _, size = past["shape"]
         nodes.append(helper.make_node("Slice", [buffer, "new_tokens", "slots", "slot_axis"], [past["name"]]))
-        inputs.append(_value(buffer, past["dtype"], [batch, heads, decoder.slots, size]))
-        outputs.append(_value(past["name"], past["dtype"], [batch, heads, "past", size]))
+        inputs.append(value(buffer, past["dtype"], [batch, heads, decoder.slots, size]))
+        outputs.append(value(past["name"], past["dtype"], [batch, heads, "past", size]))
     constants = [_constant("slots", [decoder.slots], "int64"), _constant("slot_axis", [_SLOT_AXIS], "int64")]
     return helper.make_graph(nodes, "genai_slide", inputs, outputs, constants)
 
@@ -61,12 +43,8 @@ def _float_logits(logits: Tensor) -> pb.GraphProto:
             _constant("scale", logits["scale"], "float32"),
             _constant("zero_point", -logits["offset"], logits["dtype"]),
         ]
-    inputs, outputs = [_value(name, logits["dtype"], shape)], [_value(FLOAT_LOGITS, "float32", shape)]
+    inputs, outputs = [value(name, logits["dtype"], shape)], [value(FLOAT_LOGITS, "float32", shape)]
     return helper.make_graph([node], FLOAT_LOGITS, inputs, outputs, constants)
-
-
-def _value(name: str, dtype: str, shape: Sequence[int | str]) -> pb.ValueInfoProto:
-    return helper.make_tensor_value_info(name, CODES[np.dtype(dtype)], shape)
 
 
 def _constant(name: str, value: object, dtype: str) -> pb.TensorProto:

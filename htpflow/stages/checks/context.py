@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.spec.pipeline import Target
-from htpflow.spec.socs import soc_by_id
 from htpflow.text import byte_size, listing
 from htpflow.toolchains.evidence import NO_NODE, ContextInfo, Io, Refusal, Tensor
-from htpflow.toolchains.names import match_names, names_of
+from htpflow.toolchains.names import described, match_names, names_of, soc_name
 
 
 def compiles(refusals: Sequence[Refusal], target: Target) -> Check:
@@ -24,9 +23,9 @@ def compiles(refusals: Sequence[Refusal], target: Target) -> Check:
 
 def target_read_back(context: ContextInfo, target: Target) -> Check:
     """The tools accept a misspelt option or an unknown SoC without a word, and compile for a default."""
-    soc, found_soc = target.soc, soc_by_id(context["soc_id"])
+    soc = target.soc
     comparisons: list[tuple[str, object, object]] = [
-        ("SoC", found_soc.name if found_soc else f"id {context['soc_id']}", soc.name),
+        ("SoC", soc_name(context), soc.name),
         ("arch", f"v{context['arch']}", f"v{soc.arch}"),
     ]
     for graph in context["graphs"]:
@@ -106,7 +105,7 @@ def _compare(declared: Sequence[Tensor], found: Sequence[Tensor], faults: dict[s
         if tensor["name"] in matches and not _is_same(
             tensor, actual := unclaimed.pop(matches[tensor["name"]])
         ):
-            faults[tensor["name"]] = f"is {_described(actual)}, not {_described(tensor)}"
+            faults[tensor["name"]] = f"is {described(actual)}, not {described(tensor)}"
     faults |= dict.fromkeys(unclaimed, "is not declared")
     return [tensor["name"] for tensor in declared if tensor["name"] not in matches]
 
@@ -120,10 +119,3 @@ def _is_same(declared: Tensor, found: Tensor) -> bool:
     return declared["offset"] == found["offset"] and math.isclose(
         declared["scale"], found["scale"], rel_tol=1e-6
     )
-
-
-def _described(tensor: Tensor) -> str:
-    encoding = (
-        "" if tensor["scale"] is None else f" with scale {tensor['scale']:.7g}, offset {tensor['offset']}"
-    )
-    return f"{tensor['dtype']} {tensor['shape']}{encoding}"

@@ -67,16 +67,15 @@ class Diagnosis:
         declared = {each["name"]: each for each in model.evidence["inputs"]}
         inputs = [declared[each["name"]] for each in whole_io(self.job, self.pipeline, self.graph)["inputs"]]
         encodings = self.job.made(Encodings(self.pipeline)).kept
-        return self.job.run(
-            Action(
-                f"htpflow.accuracy.{function}",
-                inputs={**named("model.onnx", model.files), **encodings, **files},
-                params={"inputs": inputs, "kv": model.evidence["kv"], **params},
-                tools=versions("numpy", "onnxruntime"),
-                extras={"streamed": bool(self.pipeline.split)},
-                memory_bytes=3 * model.evidence["weight_bytes"] // len(self.pipeline.parts),
-            )
+        action = Action(
+            f"htpflow.accuracy.{function}",
+            inputs={**named("model.onnx", model.files), **encodings, **files},
+            params={"inputs": inputs, "kv": model.evidence["kv"], **params},
+            tools=versions("numpy", "onnxruntime"),
+            extras={"streamed": bool(self.pipeline.split)},
+            memory_bytes=3 * model.evidence["weight_bytes"] // len(self.pipeline.parts),
         )
+        return self.job.run(action)
 
 
 class Diagnosed(TypedDict):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.errors import did_you_mean
@@ -16,8 +16,7 @@ _FIRST_ARCH_THAT_PACKS = 73
 _TOLD = 3
 
 
-@dataclass(frozen=True)
-class Lowered:
+class Lowered(NamedTuple):
     """One compiled graph, and what went into it."""
 
     lowering: Lowering

@@ -80,31 +80,31 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
     data: dict[str, Any] = {"sqnr_db": figures[lowest], "outputs": figures}
     if agreement := {name: each["agreement"] for name, each in outputs.items() if each["agreement"]}:
         data["agreement"] = agreement
-    if figures[lowest] >= least and (suspects := [name for name in outputs if _lags_oracle(outputs[name])]):
+    if figures[lowest] < least:
+        message = (
+            f"{lowest} has {figures[lowest]:.1f} dB against the float model for {where}, and "
+            f"gates.min_sqnr_db is {least:g}. {_cause(outputs[lowest])}"
+        )
+        return failed("sqnr", message, [name for name, figure in figures.items() if figure < least], **data)
+    if suspects := [name for name in outputs if _lags_oracle(outputs[name])]:
         name = min(suspects, key=figures.__getitem__)
         message = (
             f"{name} has only {figures[name]:.1f} dB against the float model for {where}, though that meets "
             f"gates.min_sqnr_db. {_cause(outputs[name])}"
         )
         return warned("sqnr", message, suspects, **data)
-    if figures[lowest] >= least and (odd := [n for n in outputs if outputs[n]["unchosen"] > _MOST_INDICES]):
+    if odd := [n for n in outputs if outputs[n]["unchosen"] > _MOST_INDICES]:
         message = (
             f"{odd[0]} meets gates.min_sqnr_db for {where}, but {outputs[odd[0]]['unchosen']:.1%} of its "
             "indices are not the float model's choice. Its best scores lie too close for their encoding, or "
             "the kernels are at fault. Verify on more inputs, or give the scores 16 bits."
         )
         return warned("sqnr", message, odd, **data)
-    if figures[lowest] >= least:
-        message = f"{figures[lowest]:.1f} dB against the float model, for {where}."
-        if agreement:
-            name = min(agreement, key=figures.__getitem__)
-            message += f" In {name}, {_agrees(agreement[name])}."
-        return passed("sqnr", message, **data)
-    message = (
-        f"{lowest} has {figures[lowest]:.1f} dB against the float model for {where}, and "
-        f"gates.min_sqnr_db is {least:g}. {_cause(outputs[lowest])}"
-    )
-    return failed("sqnr", message, [name for name, figure in figures.items() if figure < least], **data)
+    message = f"{figures[lowest]:.1f} dB against the float model, for {where}."
+    if agreement:
+        name = min(agreement, key=figures.__getitem__)
+        message += f" In {name}, {_agrees(agreement[name])}."
+    return passed("sqnr", message, **data)
 
 
 def _lags_oracle(output: OutputFigures) -> bool:

@@ -41,20 +41,19 @@ def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Made[Samples]:
     inputs = dict(data.files if data else job.made(Encodings(pipeline)).kept)
     if integer_io or not data:
         inputs |= named("model.onnx", model.files)
-    record = job.run(
-        Action(
-            "htpflow.accuracy.samples:write_samples",
-            inputs=inputs,
-            params={
-                "data": data.params if data else None,
-                "inputs": model.evidence["inputs"],
-                "entries": whole_io(job, pipeline, graph)["inputs"],
-                "integer_io": integer_io,
-            },
-            tools=versions("numpy", "pillow"),
-            extras={"names": data.names if data else {}},
-        )
+    action = Action(
+        "htpflow.accuracy.samples:write_samples",
+        inputs=inputs,
+        params={
+            "data": data.params if data else None,
+            "inputs": model.evidence["inputs"],
+            "entries": whole_io(job, pipeline, graph)["inputs"],
+            "integer_io": integer_io,
+        },
+        tools=versions("numpy", "pillow"),
+        extras={"names": data.names if data else {}},
     )
+    record = job.run(action)
     return Made(record.files, record.evidence)
 
 

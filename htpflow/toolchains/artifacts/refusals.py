@@ -16,7 +16,7 @@ _NO_KERNEL = re.compile(r"(?:could not create op|no properties registered for):?
 _ERROR = re.compile(r"(?:<E>|ERROR:)\s*(.+)")
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|Cannot allocate memory|No space left")
 # Every compile logs this.
-_HARMLESS = "unexpected GraphHtpSettings option"
+HARMLESS = "unexpected GraphHtpSettings option"
 
 
 def compiler_refusal(log: str, soc: Soc, vtcm_mb: int, node_of: Callable[[str], str]) -> Refusal:
@@ -50,6 +50,6 @@ def _reason(log: str, soc: Soc, vtcm_mb: int) -> str:
         return (
             f"{kernel[1]} has no kernel for these types and shapes. Try another precision, or replace the op"
         )
-    errors = [error.strip().rstrip(".") for error in _ERROR.findall(log) if _HARMLESS not in error]
+    errors = [error.strip().rstrip(".") for error in _ERROR.findall(log) if HARMLESS not in error]
     said = "; ".join(list(dict.fromkeys(errors))[:2]) or "the compiler gave no cause"
     return f"{said}. Try another precision or target; the log has the rest"

@@ -18,11 +18,6 @@ from htpflow.toolchains.embedded.system import System
 from htpflow.toolchains.evidence import NO_NODE, Compiled, Refusal
 
 
-class RefusedError(Exception):
-    def __init__(self, refusal: Refusal) -> None:
-        self.evidence: Compiled = {"refusals": [refusal], "context": None, "lowerings": {}}
-
-
 @dataclass(frozen=True)
 class CompiledGraph:
     profile: Handle
@@ -32,7 +27,7 @@ class CompiledGraph:
 
 
 class Compilation:
-    """Compiles <graph>/model.dlc for each of `graphs` into one context, or raises RefusedError."""
+    """Compiles <graph>/model.dlc for each of `graphs` into one context, unless there are `refusals`."""
 
     def __init__(self, graphs: Sequence[str], target: Mapping[str, Any], *, share_socs: bool = False) -> None:
         self.target = Target(**{**target, "soc": find_soc(target["soc"])})
@@ -40,13 +35,17 @@ class Compilation:
         self.context = self.htp.context(
             self.target.soc.id, share_graphs=len(graphs) > 1, share_socs=share_socs
         )
-        self.graphs = {name: self._compile(name) for name in graphs}
+        self.graphs: dict[str, CompiledGraph] = {}
+        self.refusals: list[Refusal] = []
+        for name in graphs:
+            if not self.refusals:
+                self._compile(name)
 
     def evidence(self) -> Compiled:
         lowerings = {name: summarise(graph.lowered) for name, graph in self.graphs.items()}
-        return {"refusals": [], "context": None, "lowerings": lowerings}
+        return {"refusals": self.refusals, "context": None, "lowerings": {} if self.refusals else lowerings}
 
-    def _compile(self, name: str) -> CompiledGraph:
+    def _compile(self, name: str) -> None:
         names = json.loads(Path(name, "names.json").read_bytes())
 
         def node_of(op: str) -> str:
@@ -59,20 +58,18 @@ class Compilation:
             )
             profile = self.htp.finalize(self.context, name, self.target)
         except QnnError as error:
-            raise RefusedError(
-                compiler_refusal(error.log, self.target.soc, self.target.vtcm_mb, node_of)
-            ) from error
+            self.refusals.append(compiler_refusal(error.log, self.target.soc, self.target.vtcm_mb, node_of))
+            return
         finally:
             schematic = _take(Path(f"{name}_schematic.bin"))
-        return CompiledGraph(profile, schematic, node_of, read_schematic(schematic, node_of))
+        self.graphs[name] = CompiledGraph(profile, schematic, node_of, read_schematic(schematic, node_of))
 
 
 def write_context(graphs: Sequence[str], target: Mapping[str, Any]) -> Compiled:
     """Action: context.bin, op_mapping.json and each graph's schematic."""
-    try:
-        compiled = Compilation(graphs, target)
-    except RefusedError as refused:
-        return refused.evidence
+    compiled = Compilation(graphs, target)
+    if compiled.refusals:
+        return compiled.evidence()
     binary = compiled.htp.binary(compiled.context)
     Path("context.bin").write_bytes(binary)
     write_op_mapping(target["soc"], {name: graph.lowered for name, graph in compiled.graphs.items()})

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from htpflow.errors import InputError
-from htpflow.spec.socs import soc_by_id
 from htpflow.toolchains.artifacts.container import context_records, members
 from htpflow.toolchains.embedded import abi
 from htpflow.toolchains.embedded.htp import Htp, mapped
 from htpflow.toolchains.embedded.library import QnnError
 from htpflow.toolchains.embedded.system import System
-from htpflow.toolchains.names import bound, dtype_of_code, item_bytes
+from htpflow.toolchains.names import bound, dtype_of_code, item_bytes, soc_name
 
 
 class _Buffer:
@@ -60,12 +59,11 @@ def load_contexts() -> dict[str, dict[str, str | None]]:
     places = members(bundle)
     errors: dict[str, str | None] = {}
     for name, context in context_records(bundle).items():
-        soc = soc_by_id(context["soc_id"])
         try:
             htp.free(htp.load(mapped(bundle, *places[name]), context["soc_id"]))
-            errors[soc.name if soc else name] = None
+            errors[soc_name(context)] = None
         except QnnError as error:
-            errors[soc.name if soc else name] = str(error)
+            errors[soc_name(context)] = str(error)
     return {"load_errors": errors}
 
 

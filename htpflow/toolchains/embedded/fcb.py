@@ -18,7 +18,7 @@ from typing import Any, cast
 from htpflow.engine.execution.processes import malloc_tuned
 from htpflow.errors import ToolError, explain
 from htpflow.toolchains.artifacts.container import context_records, fix_timestamps
-from htpflow.toolchains.embedded.compiler import Compilation, RefusedError
+from htpflow.toolchains.embedded.compiler import Compilation
 from htpflow.toolchains.evidence import Appended
 
 _BASE, _BUNDLE = Path("base.dlc"), Path("bundle.dlc")
@@ -45,10 +45,9 @@ def append_context(**arguments: Any) -> Appended:
 
 def _append(graphs: Sequence[str], target: Mapping[str, Any], weight_sharing: bool) -> Appended:
     """The library takes no finished context into an FCB, so this compiles again."""
-    try:
-        compiled = Compilation(graphs, target, share_socs=weight_sharing)
-    except RefusedError as refused:
-        return {**refused.evidence, "contexts": []}
+    compiled = Compilation(graphs, target, share_socs=weight_sharing)
+    if compiled.refusals:
+        return {**compiled.evidence(), "contexts": []}
     ctypes.CDLL(None).mallopt(_M_PERTURB, _ZEROED)
     fcb = compiled.system.open_fcb(_BASE if _BASE.exists() else None, _SCRATCH)
     compiled.htp.add_to_dlc(compiled.context, fcb)

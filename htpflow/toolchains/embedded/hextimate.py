@@ -14,7 +14,7 @@ from htpflow.profiles.trace import kernel_of
 from htpflow.toolchains.artifacts.lowering import LoweredGraph
 from htpflow.toolchains.artifacts.op_mapping import kernel_rows
 from htpflow.toolchains.artifacts.schematic import op_owners
-from htpflow.toolchains.embedded.compiler import Compilation, RefusedError
+from htpflow.toolchains.embedded.compiler import Compilation
 from htpflow.toolchains.evidence import NO_NODE, Compiled
 from htpflow.toolchains.profiling import traffic_profile, write_profile
 
@@ -23,10 +23,9 @@ _TRACE, _CYCLES, _CYCLES_LOW, _CYCLES_HIGH, _OPS_WITHOUT_COST = 600, 2006, 2007,
 
 def estimate(graph: str, target: Mapping[str, Any]) -> Compiled:
     """Action: profile.json, profile.md and chrometrace.json. It writes no context."""
-    try:
-        compilation = Compilation([graph], target)
-    except RefusedError as refused:
-        return refused.evidence
+    compilation = Compilation([graph], target)
+    if compilation.refusals:
+        return compilation.evidence()
     compiled = compilation.graphs[graph]
     events: dict[int, Any] = dict(compilation.htp.events(compiled.profile))
     if _CYCLES not in events or _TRACE not in events:

@@ -109,11 +109,8 @@ class Htp(Library):
         ins, outs = (abi.Tensor * len(inputs))(*inputs), (abi.Tensor * len(outputs))(*outputs)
         self.call(_GRAPH_EXECUTE, graph, ins, len(ins), outs, len(outs), None, None)
 
-    def events(self, profile: Handle) -> Iterator[tuple[int, int | bytes]]:
-        """The type and value of each event, parents first."""
-        return self._events(_EVENTS, profile)
-
-    def _events(self, listing: Call, parent: Handle | int) -> Iterator[tuple[int, int | bytes]]:
+    def events(self, parent: Handle | int, listing: Call = _EVENTS) -> Iterator[tuple[int, int | bytes]]:
+        """The type and value of each event of a profile, parents first."""
         ids, count = POINTER(c_uint64)(), c_uint32()
         self.call(listing, parent, byref(ids), byref(count))
         for event_id in ids[: count.value]:
@@ -125,7 +122,7 @@ class Htp(Library):
                 self.call(_EXTENDED_EVENT, event_id, byref(extended))
                 if extended.unit == _UNIT_OBJECT:
                     yield extended.type, ctypes.string_at(extended.data, extended.data_bytes)
-            yield from self._events(_SUB_EVENTS, event_id)
+            yield from self.events(event_id, _SUB_EVENTS)
 
 
 def mapped(path: Path, offset: int = 0, size: int | None = None) -> Any:

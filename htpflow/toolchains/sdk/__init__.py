@@ -11,6 +11,7 @@ from htpflow.spec.pipeline import Pipeline, Target
 from htpflow.toolchains.evidence import Bundled, Compiled, ContextInfo, ConverterReport, Dlc, Io
 from htpflow.toolchains.names import qnn_name
 from htpflow.toolchains.sdk import commands
+from htpflow.toolchains.sdk.commands import describe_context
 from htpflow.toolchains.sdk.job import SdkJob
 from htpflow.toolchains.sdk.raw_files import count_samples, expected_outputs, input_numbers
 
@@ -43,10 +44,8 @@ class SdkToolchain:
         return Made(files, record.evidence, kept=named("names.json", record.files))
 
     def compile(self, job: Job, graphs: Sequence[Dlc], target: Target) -> Made[Compiled]:
-        call, also = commands.compile_context(_names(graphs), target), [commands.describe_context()]
-        record = SdkJob(job, self.pipeline).run(
-            "write_context", _dlcs(graphs), _params(graphs, target), call, also
-        )
+        sdk, call = SdkJob(job, self.pipeline), commands.compile_context(_names(graphs), target)
+        record = sdk.run("write_context", _dlcs(graphs), _params(graphs, target), call, [describe_context()])
         return Made({**record.files, "context.log": record.log}, record.evidence)
 
     def bundle(
@@ -65,7 +64,7 @@ class SdkToolchain:
 
     def emulate(self, job: Job, context: File, inputs: Files, io: Io) -> Record:
         sdk, samples = SdkJob(job, self.pipeline), count_samples(inputs)
-        described = sdk.run("describe", {commands.CONTEXT: context}, {}, also=[commands.describe_context()])
+        described = sdk.run("describe", {commands.CONTEXT: context}, {}, also=[describe_context()])
         info: ContextInfo = described.evidence
         (compiled,) = info["graphs"]
         call = commands.run(commands.CONTEXT, input_numbers(io, compiled), samples)

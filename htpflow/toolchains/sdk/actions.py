@@ -27,7 +27,6 @@ from htpflow.toolchains.evidence import (
     ConverterReport,
     Lowering,
     Quantized,
-    Refusal,
     Tensor,
 )
 from htpflow.toolchains.names import size_bytes
@@ -42,6 +41,7 @@ from htpflow.toolchains.sdk.commands import (
     OVERRIDES,
     PROFILING_LOG,
     SCHEMATIC,
+    TRACE,
 )
 from htpflow.toolchains.sdk.installation import find_sdk
 from htpflow.toolchains.sdk.invocation import DeviceRun, Invocation
@@ -57,10 +57,6 @@ InvocationFields = Mapping[str, Any]
 Location = Mapping[str, Any]
 
 
-def _host_at(sdk: Location) -> Host:
-    return Host(find_sdk(**sdk))
-
-
 def _given_files() -> dict[str, Path]:
     """The Action's inputs. InvocationFields it before writing any output."""
     paths = (path for path in Path().rglob("*") if path.is_file() and _SCRATCH not in path.parents)
@@ -68,7 +64,7 @@ def _given_files() -> dict[str, Path]:
 
 
 def _run_here(call: InvocationFields, sdk: Location) -> Outcome:
-    return _host_at(sdk).run(Invocation(**call), _SCRATCH / "tool", _given_files())
+    return Host(find_sdk(**sdk)).run(Invocation(**call), _SCRATCH / "tool", _given_files())
 
 
 def _node_finder_of(*graphs: str) -> Callable[[str], str]:
@@ -118,8 +114,8 @@ def write_context(
     call: InvocationFields, sdk: Location, graphs: Sequence[str], soc: str, vtcm_mb: int
 ) -> Compiled:
     outcome = _run_here(call, sdk)
-    if refusals := _refusals(outcome, graphs, soc, vtcm_mb):
-        return {"refusals": refusals, "context": None, "lowerings": {}}
+    if refused := _refused(outcome, graphs, soc, vtcm_mb):
+        return refused
     outcome.output(f"{OUT}/{CONTEXT}").rename(CONTEXT)
     lowered = {graph: _lowered(outcome, graph) for graph in graphs}
     write_op_mapping(soc, lowered)
@@ -145,23 +141,24 @@ def estimate(
 ) -> Compiled:
     """The generator's own profiling log holds Hextimate's trace, so nothing is run."""
     outcome = _run_here(call, sdk)
-    if refusals := _refusals(outcome, graphs, soc, vtcm_mb):
-        return {"refusals": refusals, "context": None, "lowerings": {}}
+    if refused := _refused(outcome, graphs, soc, vtcm_mb):
+        return refused
     (graph,) = graphs
     lowered, here = _lowered(outcome, graph), Path()
     log, schematic = outcome.output(f"{OUT}/{PROFILING_LOG}"), outcome.output(f"{graph}_schematic.bin")
-    reports.write_reports(_host_at(sdk), log, schematic, _SCRATCH / "viewer", here)
-    profile = reports.with_nodes(reports.estimated_profile(here, soc), _node_finder_of(graph))
+    reports.write_reports(Host(find_sdk(**sdk)), log, schematic, _SCRATCH / "viewer", here)
+    profile = reports.with_nodes(reports.read(here / TRACE), _node_finder_of(graph))
     traffic = traffic_profile(soc, kernel_rows(lowered)).total
     total = replace(traffic, cycles=profile.total.cycles, work_cycles=profile.total.work_cycles)
-    write_profile(replace(profile, total=total))
+    write_profile(replace(profile, route="hextimate", soc=soc, measured=False, total=total))
     return {"refusals": [], "context": None, "lowerings": _summaries({graph: lowered}, outcome)}
 
 
-def _refusals(outcome: Outcome, graphs: Sequence[str], soc: str, vtcm_mb: int) -> list[Refusal]:
+def _refused(outcome: Outcome, graphs: Sequence[str], soc: str, vtcm_mb: int) -> Compiled | None:
     if outcome.status < 0 or not logs.compiler_refused(outcome.log):
-        return []
-    return [compiler_refusal(outcome.log, find_soc(soc), vtcm_mb, _node_finder_of(*graphs))]
+        return None
+    refusal = compiler_refusal(outcome.log, find_soc(soc), vtcm_mb, _node_finder_of(*graphs))
+    return {"refusals": [refusal], "context": None, "lowerings": {}}
 
 
 def _lowered(outcome: Outcome, graph: str) -> LoweredGraph:
@@ -181,7 +178,7 @@ def _summaries(lowered: dict[str, LoweredGraph], outcome: Outcome) -> dict[str, 
 
 def describe(sdk: Location) -> ContextInfo:
     """The context's inputs and outputs, under its own names for them."""
-    return _host_at(sdk).describe(Path(CONTEXT), _SCRATCH / "utility")
+    return Host(find_sdk(**sdk)).describe(Path(CONTEXT), _SCRATCH / "utility")
 
 
 def emulate(call: InvocationFields, sdk: Location, outputs: Sequence[Tensor], samples: int) -> None:
@@ -198,7 +195,7 @@ def emulate(call: InvocationFields, sdk: Location, outputs: Sequence[Tensor], sa
 
 def view(sdk: Location, graph: str, soc: str) -> None:
     """A device's profiling log becomes the viewer's reports, profile.json and profile.md."""
-    host, log, here = _host_at(sdk), Path(PROFILING_LOG), Path()
+    host, log, here = Host(find_sdk(**sdk)), Path(PROFILING_LOG), Path()
     reports.write_reports(host, log, Path(SCHEMATIC), _SCRATCH / "trace", here)
     reports.write_timings(host, log, _SCRATCH / "timings", here)
     write_profile(reports.with_nodes(reports.measured_profile(here, soc), _node_finder_of(graph)))
@@ -237,4 +234,4 @@ def _runner(
 ) -> Iterator[DeviceRunner]:
     run = DeviceRun(Invocation(**call), find_soc(soc), folder, job)
     with reserved(run.soc, device, known_servers(servers)) as found:
-        yield DeviceRunner(_host_at(sdk), found, run, _SCRATCH)
+        yield DeviceRunner(Host(find_sdk(**sdk)), found, run, _SCRATCH)

@@ -40,12 +40,16 @@ class Installation:
             raise InputError(f"the SDK {self.version} at {self.root} has no {name}. Install one that has.")
         return path
 
+    def lacks(self, feature: Feature) -> str | None:
+        """Why it does not have `feature`."""
+        if release(self.version) >= release(first := _FIRST_RELEASE[feature]):
+            return None
+        advice = "Set sdk.root or QAIRT_SDK_ROOT to a newer one."
+        return f"{feature} needs SDK {first} or newer, but {self.root} is {self.version}. {advice}"
+
     def require(self, feature: Feature) -> None:
-        if release(self.version) < release(_FIRST_RELEASE[feature]):
-            raise InputError(
-                f"{feature} needs SDK {_FIRST_RELEASE[feature]} or newer, but {self.root} is {self.version}. "
-                "Set sdk.root or QAIRT_SDK_ROOT to a newer one."
-            )
+        if reason := self.lacks(feature):
+            raise InputError(reason)
 
     def require_able_to_load(self, artifact: str, compiler: str) -> None:
         """A runtime older than the compiler fails on the device, saying no more than "error 5000"."""

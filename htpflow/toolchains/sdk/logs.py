@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from htpflow.toolchains.artifacts.refusals import HARMLESS
+
 _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 _NEXT_MESSAGE = r"(?=\[ [A-Z]+ \]|\d{4}-\d\d-\d\d \d\d:|\n|\Z)"
 # With a full stop in place of the colon, the same words mean that nothing fell back.
@@ -14,8 +16,6 @@ _MACHINE_FAULTS = re.compile(
 _COMPILER_REFUSALS = re.compile(
     r"Graph Finalize failure|Failed to finalize graph|validateOpConfig failed|no properties registered"
 )
-# Every compile logs this as an error.
-_HARMLESS = "unexpected GraphHtpSettings option"
 
 
 class Conversion(NamedTuple):
@@ -73,6 +73,6 @@ def executed(log: str) -> bool:
 
 def ending(log: str) -> str:
     """For a message: the first errors, which hold the cause, and the last line."""
-    every = [line.strip() for line in log.splitlines() if line.strip() and _HARMLESS not in line]
+    every = [line.strip() for line in log.splitlines() if line.strip() and HARMLESS not in line]
     errors = [line for line in every if re.search(r"\[ *ERROR *\]|<E>|failure|Error:", line)]
     return " | ".join(line[:200] for line in dict.fromkeys(errors[:2] + every[-1:])) or "nothing"

@@ -35,14 +35,10 @@ def write_timings(host: Host, log: Path, scratch: Path, folder: Path) -> None:
     (folder / TIMINGS).write_text(outcome.log, encoding="utf-8")
 
 
-def estimated_profile(folder: Path, soc: str) -> Profile:
-    return replace(_read(folder / TRACE), route="hextimate", soc=soc, measured=False)
-
-
 def measured_profile(folder: Path, soc: str) -> Profile:
     """Rows are the trace's, so of the cold inference. The timings say whether a device ran it."""
-    trace, timings = _read(folder / TRACE), _read(folder / TIMINGS)
-    total = _read(folder / QHAS_JSON).total if (folder / QHAS_JSON).exists() else trace.total
+    trace, timings = read(folder / TRACE), read(folder / TIMINGS)
+    total = read(folder / QHAS_JSON).total if (folder / QHAS_JSON).exists() else trace.total
     total = replace(total, usec=total.usec or timings.total.usec)
     return replace(
         trace, soc=soc, measured=timings.measured, total=total, runs=timings.runs, notes=timings.notes
@@ -56,7 +52,7 @@ def with_nodes(profile: Profile, node_of: Callable[[str], str]) -> Profile:
     )
 
 
-def _read(path: Path) -> Profile:
+def read(path: Path) -> Profile:
     try:
         return read_profile(io.BytesIO(path.read_bytes()), name=path.name)
     except InputError as error:
