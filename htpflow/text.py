@@ -16,6 +16,8 @@ _CODECS = ("ascii", "cp1252", *(f"utf-{form}" for form in ("8", "8-sig", "16", "
 _ONE_LINE = json.JSONEncoder(ensure_ascii=False).encode
 # Controls, line and paragraph separators, bidirectional overrides, and what UTF-8 or XML cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# Where a backslash disarms a command: GitHub reads "::" after any indent, and "##[" anywhere, as Azure does.
+_CI_COMMAND = re.compile(r"^\s*(?=::)|##(?=\[|vso\[)")
 # An underscore between two letters or digits is no emphasis, so MUL_MAT stays as it is.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;"})  # not ">", so that "f32 -> f16" stays readable
@@ -42,13 +44,18 @@ def byte_size(size: float) -> str:
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal: a control character is shown as its escape."""
+    """One line that can steer neither a terminal nor a CI system, which reads commands from the log."""
+    return _CI_COMMAND.sub(r"\g<0>\\", one_line(text))
+
+
+def one_line(text: str) -> str:
+    """A line break or any other control character is shown as its escape."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def markdown_text(text: str) -> str:
     """Text for a table cell or the middle of a line."""
-    return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
+    return _MARKUP.sub(r"\\\g<0>", one_line(text)).translate(_ENTITIES)
 
 
 def _cell(text: str) -> str:

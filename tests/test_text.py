@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from htpflow.errors import InputError
-from htpflow.text import Table, codec_of, decode, printable, read_json
+from htpflow.text import Table, codec_of, decode, one_line, read_json
 from tests.support.builds import HOSTILE
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -17,7 +17,7 @@ def test_any_name_renders_as_itself_in_a_markdown_table(name):
     tokens = MARKDOWN.parse(Table(("Node", "Cycles"), [(name, "1")]).markdown())
     *_, cell, last = (token.children for token in tokens if token.type == "inline")
     assert {child.type for child in cell} <= {"text"}
-    assert ("".join(child.content for child in cell), last[0].content) == (printable(name).strip(), "1")
+    assert ("".join(child.content for child in cell), last[0].content) == (one_line(name).strip(), "1")
 
 
 def test_everyday_names_need_no_escapes():

@@ -16,15 +16,20 @@ jobs:
     env:
       SPECS: pipelines/conv1x1.yaml pipelines/resnet50.yaml # your specs
     steps:
+      # The history, without its files, lets a pull request find its base and the baselines there.
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+          filter: blob:none
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
           cache: pip
       - run: pip install ".[examples]" # your requirements, with htpflow among them
 
-      # A pull request restores its base branch's store, so it builds only what it changed,
-      # and its summary shows what moved since that build.
+      # A pull request restores its base branch's store, so it builds only what it changed.
+      # Its summary shows what moved against its base commit, whose figures are in that store or in a
+      # shared cache. Without either, it compares with the committed baselines.
       - uses: actions/cache/restore@v4
         with:
           path: .htpflow

@@ -13,6 +13,7 @@ from htpflow.runs.summary import failure_status
 from htpflow.runs.workspace import Workspace
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.profile import ProfileStage
+from htpflow.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         for name, path in baselines.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(job.path(job.made(build.tasks[name]).files["profile.json"]), path)
-            print(f"Wrote {path}. Commit it.")
+            print(printable(f"Wrote {path}. Commit it."))
         build = Run(workspace, pipelines)  # So that the gate reports compare with the new baselines
         results = build.execute(with_needs(build.tasks[name] for name in baselines))
     return max(result.exit_code for result in results)

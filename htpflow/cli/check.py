@@ -1,6 +1,8 @@
 """Verify a build folder or a package against its manifest. Needs no compiler."""
 
 import argparse
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,14 +38,15 @@ def _folders(folder: Path) -> list[Path]:
 def _listed(path: Path) -> dict[str, str]:
     with document(path, "Build or package again, with no gate failing.") as manifest:
         listed = {each["path"]: each["sha256"] for each in manifest["deliverables"]}
-        if not listed or any(Path(name).is_absolute() or ".." in Path(name).parts for name in listed):
-            raise ValueError(listed)
+        outside = any(Path(name).is_absolute() or ".." in Path(name).parts for name in listed)
+        if not listed or outside or not all(re.fullmatch("[0-9a-f]{64}", it) for it in listed.values()):
+            raise ValueError
         return listed
 
 
 def _faults(folder: Path, listed: dict[str, str]) -> Iterator[str]:
     for name, sha256 in listed.items():
-        if not (folder / name).is_file():
+        if not os.path.isfile(folder / name):  # noqa: PTH113 (a name that is too long must not raise)
             yield f"{folder / name} is missing."
         elif sha256_of(folder / name) != sha256:
             yield f"{folder / name} differs from the manifest."

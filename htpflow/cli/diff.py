@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from htpflow.cli.profile import profile_file
+from htpflow.engine.digests import digest_file
 from htpflow.errors import InputError
 from htpflow.profiles.read import read_profile
 from htpflow.report.diff import Diff, diff_profiles, diff_snapshots
@@ -35,7 +36,7 @@ def _diff(before: Path, after: Path) -> Diff:
 
 
 def _snapshot(folder: Path) -> Snapshot:
-    snapshot = Snapshot.read(folder)
+    snapshot = Snapshot.read(folder, digest_file)
     if not snapshot.gates:
         raise InputError(
             f"{folder} holds no gate.json. Name a pipeline's build folder, such as build/resnet50."

@@ -11,6 +11,7 @@ from htpflow.cli import self_test
 from htpflow.engine.execution.admission import usable_cores, usable_memory_bytes
 from htpflow.engine.identity import installed
 from htpflow.engine.store import default_root
+from htpflow.text import printable
 from htpflow.toolchains.capabilities import describe_compiler, describe_sdk
 
 _LIBRARIES = ("doit", "numpy", "onnx", "onnxruntime", "onnxscript")
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     for label, finding in _findings():
-        print(f"{label:12}{finding}", flush=True)
+        print(printable(f"{label:12}{finding}"), flush=True)
     return self_test.self_test(args) if args.self_test else 0
 
 

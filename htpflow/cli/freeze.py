@@ -19,7 +19,7 @@ from htpflow.runs.workspace import Options, Workspace, default_jobs
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.calibrate import Calibrate
 from htpflow.stages.plan import final_stages
-from htpflow.text import counted
+from htpflow.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +50,11 @@ def run(args: argparse.Namespace) -> int:
         )
         made = filter(None, (results[stage.name].made for stage in stages))
         count = _write(target, [workspace.store.path(each.files["ranges.json"]) for each in made])
-    print(f"Pinned {counted(count, 'range')} in {target}.")
+    print(printable(f"Pinned {counted(count, 'range')} in {target}."))
     if not pipeline.encodings.ranges or pipeline.resolve(pipeline.encodings.ranges) != target:
         name = Path(os.path.relpath(target, pipeline.spec.parent)).as_posix()
-        print(f"Commit it, and add this under `encodings` in {pipeline.spec}:\n  ranges: {name}")
+        print(printable(f"Commit it, and add this under `encodings` in {pipeline.spec}:"))
+        print(printable(f"  ranges: {name}"))
     return 0
 
 

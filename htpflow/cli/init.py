@@ -10,6 +10,7 @@ from pathlib import Path
 from htpflow.errors import InputError
 from htpflow.spec.load import DOIT_COMMANDS
 from htpflow.spec.socs import find_soc
+from htpflow.text import printable
 
 _DEFAULT_TARGET = "SM8650"
 
@@ -62,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     ]
     spec.parent.mkdir(parents=True, exist_ok=True)
     spec.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    print(f"Wrote {spec}.{' Set the sizes under model.dims.' if signature.free_dims else ''}")
-    print(f"Build it with: htpflow run {shlex.quote(str(spec))}")
+    print(printable(f"Wrote {spec}.{' Set the sizes under model.dims.' if signature.free_dims else ''}"))
+    print(printable(f"Build it with: htpflow run {shlex.quote(str(spec))}"))
     return 0
 
 

@@ -10,6 +10,7 @@ from htpflow.runs.lock import write_locks
 from htpflow.runs.run import Run
 from htpflow.runs.summary import failure_status
 from htpflow.runs.workspace import Workspace
+from htpflow.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,5 +24,5 @@ def run(args: argparse.Namespace) -> int:
         if status := failure_status(build, results, "Nothing was locked"):
             return status
         for path in write_locks(build, results):
-            print(f"Wrote {path}. Commit it, and build with `htpflow run --locked`.")
+            print(printable(f"Wrote {path}. Commit it, and build with `htpflow run --locked`."))
     return 0

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
             package = write_package(build, results, choice, folder)
             print(printable(f"Wrote {folder} for {', '.join(each.soc.name for each in choice.targets)}:"))
             for name, size in package.sizes.items():
-                print(f"{byte_size(size):>10}  {name}")
+                print(printable(f"{byte_size(size):>10}  {name}"))
             print(*map(printable, package.notes), sep="\n")
     return 0
 

@@ -62,7 +62,7 @@ def _compare_builds(spec: Path, names: list[str], root: Path) -> int:
         _Surroundings("second/and deeper", "second", 0o077, "Pacific/Kiritimati", "POSIX", 2, 1),
     )
     for surroundings in both:
-        print(f"Building in {root / surroundings.folder}", flush=True)
+        print(printable(f"Building in {root / surroundings.folder}"), flush=True)
         if status := _build(spec, root.absolute() / surroundings.folder, surroundings):
             return status
     count = 0

@@ -35,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--junit", type=Path, metavar="FILE", help="write JUnit XML, with a case for each check")
     add("--summary", type=Path, metavar="FILE", help="write a Markdown summary, with what moved")
     add(
+        "--base", metavar="REV", help="the git revision that --summary compares with (default: a GitHub PR's)"
+    )
+    add(
         "--annotations",
         action=argparse.BooleanOptionalAction,
         default=os.environ.get("GITHUB_ACTIONS") == "true",
@@ -45,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.dry_run and args.json:
         raise InputError("--dry-run prints a shell script. For JSON, use `htpflow status --json`.")
+    if args.base and not args.summary:
+        raise InputError("--base names what the summary compares with. Add --summary FILE.")
     stream = sys.stderr if args.json else sys.stdout
     try:
         return _run(args, stream)
@@ -71,6 +76,10 @@ def _run(args: argparse.Namespace, stream: TextIO) -> int:
         if args.dry_run:
             return _print_commands(pipelines, tasks)
         results, drift = [], []
+        if args.base:
+            from htpflow.runs.base import check_base
+
+            check_base(build, args.base)
         if args.locked:
             from htpflow.runs.lock import drift_after, drift_before
 
@@ -79,10 +88,14 @@ def _run(args: argparse.Namespace, stream: TextIO) -> int:
             results = build.execute(tasks)
             print_summary(build, results, stream)
             drift = drift_after(build, results, whole=args.stage is None) if args.locked else []
+        if args.summary or (build.built and build.session.store.shared):
+            from htpflow.runs.base import record_builds
+
+            record_builds(build, {result.task.group for result in results})
         if _wants_ci_output(args):
             from htpflow.runs.ci import CiOutput
 
-            _write_ci_output(CiOutput.of_run(build, results, drift), args, stream)
+            _write_ci_output(CiOutput.of_run(build, results, drift, args.base), args, stream)
     for line in drift:
         print_error(line)
     status = max([int(bool(drift)), *(result.exit_code for result in results)])
@@ -98,7 +111,9 @@ def _print_commands(pipelines: list[Pipeline], selected: Collection[str]) -> int
 
     scripts = [each for pipeline in pipelines for each in dry_run(pipeline) if each[0] in selected]
     for task, lines in scripts:
-        print(f"# {printable(task)}", *lines, "", sep="\n")
+        # A line break can only be inside a quoted word, where the shell also reads it from an escape.
+        escaped = (line.replace("\n", r"'$'\n''").replace("\r", r"'$'\r''") for line in lines)
+        print(f"# {printable(task)}", *escaped, "", sep="\n")
     if not scripts:
         print("# No commands: the embedded toolchain calls libraries. `htpflow status` says what would run.")
     return 0

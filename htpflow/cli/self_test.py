@@ -37,7 +37,7 @@ def self_test(args: argparse.Namespace) -> int:
         print(printable(f"{verdict}  {route.name}" + (f": {reason}" if reason else "")), flush=True)
         status = max(status, code)
     if status:
-        print(f"The specs and logs are in {folder}.")
+        print(printable(f"The specs and logs are in {folder}."))
     else:
         shutil.rmtree(folder)
     return status

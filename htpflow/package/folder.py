@@ -64,7 +64,7 @@ def _files(folder: Path) -> Iterator[str]:
 
 def _listed(folder: Path) -> set[str]:
     """A build folder has a manifest too, but only a package's says `package`."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if "package" in manifest:
             return {MANIFEST, *(each["path"] for each in manifest["deliverables"])}

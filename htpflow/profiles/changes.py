@@ -1,10 +1,15 @@
-"""What differs between two profiles."""
+"""What differs between two profiles: each total's change, and the nodes and kernels that it comes from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from htpflow.profiles.figures import COSTS, TOTALS, Grouping, Unit, costs_by, total_of, written_change
 from htpflow.profiles.profile import Profile
+from htpflow.text import counted
+
+# The totals that each of COSTS can account for, the most telling first.
+_TOTALS_OF = {"warm_cycles": ("warm_work_cycles",), "cycles": ("cycles", "work_cycles")}
 
 
 class Change(NamedTuple):
@@ -46,18 +51,66 @@ def total_changes(before: Profile, after: Profile) -> list[Change]:
     return [change for change in changes if change.before is not None and change.after is not None]
 
 
-def row_changes(before: Profile, after: Profile, grouping: Grouping, cost: str) -> list[Change]:
-    """The nodes or kernels whose cost moved, the largest move first."""
-    old, new = costs_by(before, grouping, cost), costs_by(after, grouping, cost)
-    if not old or not new:
-        return []
-    changes = (Change(name, COSTS[cost].unit, old.get(name), new.get(name)) for name in old | new)
-    return sorted((change for change in changes if change.delta), key=lambda c: (-abs(c.delta), c.name))
+class Blame(NamedTuple):
+    """A total's change, split over nodes or kernels. `rows` and `remainder` add up to it.
+
+    Attributes:
+        rows: Those that moved, the largest move first.
+        remainder: What no row accounts for. Ops overlap, so elapsed cycles are not the sum of theirs.
+    """
+
+    grouping: Grouping
+    total: Change
+    rows: list[Change]
+    remainder: Change
+
+    def notable(self) -> list[Change]:
+        """The rows, without those under 1% of the largest: rounding moves many by a cycle."""
+        return [row for row in self.rows if 100 * abs(row.delta) >= abs(self.rows[0].delta)]
+
+    def rest(self, shown: Sequence[Change]) -> list[Change]:
+        """What must follow `shown` for a list to add up: the other rows as one, and the remainder."""
+        names = {row.name for row in shown}
+        others = [row.delta for row in self.rows if row.name not in names]
+        name = f"({counted(len(others), f'other {self.grouping}')})"
+        folded = Change(name, self.total.unit, 0, round(sum(others), 3))
+        return [change for change in (folded, self.remainder) if change.delta]
 
 
-def notable(changes: Sequence[Change], top: int) -> list[Change]:
-    """The first of `row_changes`, without those under 1% of the largest: rounding moves many by a cycle."""
-    return [change for change in changes[:top] if 100 * abs(change.delta) >= abs(changes[0].delta)]
+def blame(
+    before: Profile, after: Profile, grouping: Grouping, cost: str, total: Change | None = None
+) -> Blame | None:
+    """Splits `total`, or the total that goes with `cost` if that is in other units.
+
+    None when nothing moved, or when the two have no rows that can be matched.
+    """
+    old, new = (_costs(side, grouping, cost) for side in (before, after))
+    if not (any(old.values()) and any(new.values())):
+        return None
+    if grouping == "node" and _names_nodes(before) != _names_nodes(after):
+        return None
+    unit, listed = COSTS[cost].unit, (sum(old.values()), sum(new.values()))
+    if total is None or total.unit != unit:
+        totals = {change.name: change for change in total_changes(before, after)}
+        known = (totals[name] for name in _TOTALS_OF.get(cost, (cost,)) if name in totals)
+        total = next(known, Change(cost, unit, *listed))
+    changes = (Change(name, unit, old.get(name), new.get(name)) for name in old | new)
+    rows = sorted((row for row in changes if row.delta), key=lambda row: (-abs(row.delta), row.name))
+    name = "(remainder: overlap and idle time)" if total.name == "cycles" else "(remainder)"
+    left = round((total.before or 0) - listed[0], 3), round((total.after or 0) - listed[1], 3)
+    return Blame(grouping, total, rows, Change(name, unit, *left)) if rows or total.delta else None
+
+
+def _names_nodes(profile: Profile) -> bool:
+    return any(op.node for op in profile.ops)
+
+
+def _costs(profile: Profile, grouping: Grouping, cost: str) -> dict[str, float]:
+    """Work that belongs to no node goes by its kernel alone, so that it matches whatever its shape."""
+    if grouping == "node" and _names_nodes(profile):
+        ops = (op if op.node else replace(op, node=f"{op.kernel or 'work'} (no node)") for op in profile.ops)
+        profile = replace(profile, ops=tuple(ops))
+    return costs_by(profile, grouping, cost)
 
 
 def mismatch(before: Profile, after: Profile) -> str | None:

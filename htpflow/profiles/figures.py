@@ -37,6 +37,8 @@ COSTS = {
     "count": Figure("kernels", "count"),
 }
 
+LABELS = {name: figure.label for name, figure in (COSTS | TOTALS).items()}
+
 _WRITERS: dict[Unit, Callable[[float], str]] = {
     "cycles": lambda value: f"{value:,.0f}",
     "usec": lambda value: f"{value:,.1f}".removesuffix(".0") + " us",

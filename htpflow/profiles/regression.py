@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from htpflow.checks import Check, failed, passed, warned
-from htpflow.profiles.changes import Change, mismatch, notable, row_changes, total_changes
-from htpflow.profiles.figures import COSTS, TOTALS, best_cost, costs_by, whole_of, written, written_change
+from htpflow.profiles.changes import Change, blame, mismatch, total_changes
+from htpflow.profiles.figures import COSTS, LABELS, best_cost, costs_by, whole_of, written, written_change
 from htpflow.profiles.profile import Profile
 
 NAMED = 5
@@ -58,13 +58,12 @@ def regression_check(evidence: Mapping[str, Any], max_percent: float | None) -> 
     }
     moved = _sentence(figure, evidence["basis"])
     if _excess_percent(figure) > (max_percent or 0):
-        nodes = [node["name"] for node in figure["nodes"]]
-        blame = f" Grew most in {figure['cost']}: {_growth(figure['nodes'])}." if nodes else ""
+        nodes, causes, data["blame"] = figure["nodes"], _causes(figure), figure["blame"]
         if max_percent is None:
             advice = "Set gates.max_regression_percent to enforce a limit."
-            return warned("regression", f"{moved}.{blame} {advice}", nodes, **data)
+            return warned("regression", f"{moved}.{causes} {advice}", nodes, **data)
         limit = f"gates.max_regression_percent is {max_percent:g}"
-        return failed("regression", f"{moved}; {limit}.{blame} Undo the change, or {ACCEPT}.", nodes, **data)
+        return failed("regression", f"{moved}; {limit}.{causes} Undo the change, or {ACCEPT}.", nodes, **data)
     if evidence["soc_unknown"]:
         doubt = f"The baseline names no SoC, so it may be another's. To be sure, {ACCEPT}."
         return warned("regression", f"{moved}. {doubt}", **data)
@@ -89,15 +88,20 @@ def costliest_nodes(profile: Profile, figure: str = "usec", limit: int = NAMED) 
 
 
 def _figure_evidence(change: Change, profile: Profile, baseline: Profile) -> dict[str, Any]:
-    cost = best_cost(baseline, profile, prefer=_EXPLAINED_BY.get(change.name, ()))
-    grown = [node for node in row_changes(baseline, profile, "node", cost) if node.delta > 0]
     timed = "work_cycles" if change.name.endswith("work_cycles") else "usec"
     spreads = [side.runs.spread_percent(timed) or 0 for side in (profile, baseline) if side.runs]
-    return {
-        **change.to_json(),
-        "spread_percent": max(spreads, default=0),
-        "cost": COSTS[cost].label,
-        "nodes": [node.to_json() for node in notable(grown, NAMED)],
+    evidence = {**change.to_json(), "spread_percent": max(spreads, default=0), "nodes": [], "blame": []}
+    cost = best_cost(baseline, profile, prefer=_EXPLAINED_BY.get(change.name, ()))
+    split = blame(baseline, profile, "node", cost, change) or blame(baseline, profile, "kernel", cost, change)
+    if split is None:
+        return evidence
+    grown = [row for row in split.notable() if row.delta > 0][:NAMED]
+    shown = grown + [row for row in split.notable() if row.delta < 0][:NAMED]
+    owners = {op.owner for op in profile.ops}
+    return evidence | {
+        "total": split.total.to_json(),
+        "nodes": [row.name for row in grown if row.name in owners],
+        "blame": [{"name": row.name, "delta": round(row.delta, 3)} for row in (*shown, *split.rest(shown))],
     }
 
 
@@ -120,8 +124,13 @@ def _sentence(figure: Mapping[str, Any], basis: str) -> str:
     moved = f"{before} -> {after}, {change.amount}" if change.delta else f"{after}, unchanged"
     percent = figure["spread_percent"]
     spread = f", allowing {percent:g}% for the device's spread" if percent else ""
-    return f"Against the baseline, {TOTALS[change.name].label} ({basis}): {moved}{spread}"
+    return f"Against the baseline, {LABELS[change.name]} ({basis}): {moved}{spread}"
 
 
-def _growth(nodes: list[dict[str, Any]]) -> str:
-    return ", ".join(f"{node['name']} {written_change(node['delta'], node['unit'])}" for node in nodes)
+def _causes(figure: Mapping[str, Any]) -> str:
+    """What grew, what shrank and the rest, which add up to the change that the sentence starts with."""
+    if not figure["blame"]:
+        return ""
+    total = _change(figure["total"])
+    rows = ", ".join(f"{row['name']} {written_change(row['delta'], total.unit)}" for row in figure["blame"])
+    return f" The change of {written_change(total.delta, total.unit)} in {LABELS[total.name]} is: {rows}."

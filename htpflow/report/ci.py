@@ -2,32 +2,40 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from htpflow.checks import Check
 from htpflow.profiles.markdown import title, total_rows
-from htpflow.report.diff import diff_snapshots
+from htpflow.report.diff import Diff
 from htpflow.report.snapshot import Gate, Snapshot, Tasks, unfinished
 from htpflow.report.sweep import sweep_markdown
-from htpflow.text import Table, counted, markdown_text, printable
+from htpflow.text import Table, counted, markdown_text, one_line
 
 # The "file:line" in the spec that a finding should point at, or "".
 Locate = Callable[[Gate, Check], str]
 _MOST_ROWS = 40  # a pull request's comment holds 65,536 characters
 
 
+class Comparison(NamedTuple):
+    """`note` says what a build was compared with, or why it was not."""
+
+    note: str = ""
+    diff: Diff | None = None
+
+
 def junit_xml(snapshots: Sequence[Snapshot], tasks: Tasks | None = None, strict: bool = False) -> str:
     """A suite for each task and a case for each check. With `strict`, a warning is a failure."""
     root = Element("testsuites", name="htpflow")
     for gate in _gates(snapshots):
-        suite, seen = SubElement(root, "testsuite", name=printable(gate.task)), Counter[str]()
+        suite, seen = SubElement(root, "testsuite", name=one_line(gate.task)), Counter[str]()
         for check in gate.checks:
             seen[check.id] += 1  # CI systems fold cases of one name into one
             name = check.id if seen[check.id] == 1 else f"{check.id} ({seen[check.id]})"
             outcome = "failure" if _fails(check, strict) else "skipped" if check.status == "skip" else None
             _case(suite, name, outcome, ("Warning: " if check.status == "warn" else "") + check.message)
     for task in unfinished(snapshots, tasks):
-        suite = SubElement(root, "testsuite", name=printable(task.task))
+        suite = SubElement(root, "testsuite", name=one_line(task.task))
         _case(suite, "build", "skipped" if task.blocked else "error", task.reason)
     for element in (*root, root):
         tags = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -37,9 +45,9 @@ def junit_xml(snapshots: Sequence[Snapshot], tasks: Tasks | None = None, strict:
 
 
 def summary_markdown(
-    builds: Sequence[tuple[Snapshot, Snapshot | None]], tasks: Tasks | None = None, strict: bool = False
+    builds: Sequence[tuple[Snapshot, Comparison]], tasks: Tasks | None = None, strict: bool = False
 ) -> str:
-    """For a pull request. Each build is a snapshot, and the one to compare it with, if any."""
+    """For a pull request. The verdict and the findings, what moved, and what was not verified."""
     snapshots = [snapshot for snapshot, _ in builds]
     stopped = unfinished(snapshots, tasks)
     bad = stopped or any(_fails(check, strict) for gate in _gates(snapshots) for check in gate.checks)
@@ -49,8 +57,8 @@ def summary_markdown(
     for stem in dict.fromkeys(each.name.partition("@")[0] for each in snapshots if "@" in each.name):
         variants = (each for each in snapshots if each.name.startswith(f"{stem}@"))
         blocks += [f"### {markdown_text(stem)}", sweep_markdown(variants, tasks)]
-    for snapshot, previous in builds:
-        blocks += _pipeline_blocks(snapshot, previous)
+    for snapshot, comparison in builds:
+        blocks += _pipeline_blocks(snapshot, comparison)
     return "\n\n".join(blocks) + "\n"
 
 
@@ -82,11 +90,11 @@ def _fails(check: Check, strict: bool) -> bool:
 
 
 def _lines(text: str) -> list[str]:
-    return [printable(line) for line in text.replace("\r\n", "\n").split("\n")]
+    return [one_line(line) for line in text.replace("\r\n", "\n").split("\n")]
 
 
 def _case(suite: Element, name: str, outcome: str | None, message: str) -> None:
-    case = SubElement(suite, "testcase", classname=suite.attrib["name"], name=printable(name))
+    case = SubElement(suite, "testcase", classname=suite.attrib["name"], name=one_line(name))
     lines = _lines(message)
     detail = SubElement(case, outcome, message=lines[0]) if outcome else SubElement(case, "system-out")
     detail.text = "\n".join(lines)
@@ -104,7 +112,7 @@ def _command(level: str, place: str, heading: str, message: str) -> str:
     return f"::{level} {','.join(escaped)}::{data(message)}"
 
 
-def _pipeline_blocks(snapshot: Snapshot, previous: Snapshot | None) -> list[str]:
+def _pipeline_blocks(snapshot: Snapshot, comparison: Comparison) -> list[str]:
     checks = [(gate, check) for gate in snapshot.current() for check in gate.checks]
     count = Counter(check.status for _, check in checks)
     blocks = [
@@ -118,22 +126,23 @@ def _pipeline_blocks(snapshot: Snapshot, previous: Snapshot | None) -> list[str]
         for gate, check in checks
         if check.status == status and (status != "pass" or check.id == "regression")
     ]
-    blocks += _capped(("Task", "Check", "Status", "Message"), findings) + _figures(snapshot, previous)
+    blocks += _capped(("Task", "Check", "Status", "Message"), findings) + _figures(snapshot, comparison)
     if skips := [(gate.name, check.id, check.message) for gate, check in checks if check.status == "skip"]:
         table = _capped(("Task", "Check", "Reason"), skips)
         blocks += ["<details><summary>Not verified</summary>", *table, "</details>"]
     return blocks
 
 
-def _figures(snapshot: Snapshot, previous: Snapshot | None) -> list[str]:
-    if previous and previous.gates:
-        return ["#### What moved", diff_snapshots(previous, snapshot).markdown(top=5)]
+def _figures(snapshot: Snapshot, comparison: Comparison) -> list[str]:
+    note = [markdown_text(comparison.note)] if comparison.note else []
+    if comparison.diff:
+        return ["#### What moved", *note, comparison.diff.markdown(top=5)]
     profiles = [
         (title(gate.profile), "; ".join(map(": ".join, total_rows(gate.profile)[:2])))
         for gate in snapshot.current()
         if gate.profile
     ]
-    return _capped(("Profile", "Totals"), profiles)
+    return note + _capped(("Profile", "Totals"), profiles)
 
 
 def _capped(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

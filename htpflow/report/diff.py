@@ -1,59 +1,79 @@
 """What moved between two builds or two profiles, as text, Markdown or JSON."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from htpflow.profiles.changes import Change, mismatch, notable, row_changes, total_changes
-from htpflow.profiles.figures import COSTS, TOTALS, best_cost, written
+from htpflow.profiles.changes import Blame, Change, blame, mismatch, total_changes
+from htpflow.profiles.figures import COSTS, LABELS, best_cost, written, written_change
 from htpflow.profiles.profile import Profile
 from htpflow.report.snapshot import Gate, Snapshot
 from htpflow.text import Table, listing, markdown_text, printable
 
 State = Literal["changed", "same", "new", "not rebuilt"]
-_LABELS = {name: figure.label for name, figure in TOTALS.items()} | {
-    "context_bytes": "context size",
-    "bundle_bytes": "FCB size",
-    "sqnr_db": "SQNR",
+_LABELS = LABELS | {"context_bytes": "context size", "bundle_bytes": "FCB size", "sqnr_db": "SQNR"}
+# What to call a task whose figures did not move, by whether its bytes are the same.
+_UNMOVED = {
+    True: "Unchanged",
+    False: "Changed, with the same figures",
+    None: "Same figures, bytes not compared",
 }
 
 
 @dataclass(frozen=True)
 class Section:
-    """One task's figures. `nodes` and `kernels` are those that moved in `cost`, the largest move first.
+    """One task's figures.
 
     Attributes:
+        same_bytes: Whether its artifact is the same on both sides. None where that is not known.
         basis: Whether a profile's figures are measured or estimates.
         warning: Why the two sides do not mean the same.
+        blames: A profile's change in `cost`, by node and by kernel.
     """
 
     name: str
-    state: State
+    absence: Literal["new", "not rebuilt"] | None = None
+    same_bytes: bool | None = None
     basis: str | None = None
     warning: str | None = None
     totals: Sequence[Change] = ()
     cost: str | None = None
-    nodes: Sequence[Change] = ()
-    kernels: Sequence[Change] = ()
+    blames: Sequence[Blame] = ()
 
     @property
     def title(self) -> str:
         return f"{self.name} ({self.basis})" if self.basis else self.name
 
+    @property
+    def moved(self) -> bool:
+        return bool(self.blames) or any(change.delta for change in self.totals)
+
+    @property
+    def state(self) -> State:
+        return self.absence or ("changed" if self.moved or self.same_bytes is False else "same")
+
     def row_tables(self, top: int) -> list[Table]:
+        """In each, the rows add up to the last."""
         return [
             Table(
-                (f"{noun}, by {COSTS[self.cost].label}", "Before", "After", "Change"),
-                [(change.name, *_cells(change)) for change in notable(changes, top)],
+                (f"{each.grouping.capitalize()}, by {LABELS[self.cost]}", "Before", "After", "Change"),
+                list(_blame_rows(each, top)),
                 right={1, 2, 3},
             )
-            for noun, changes in (("Node", self.nodes), ("Kernel", self.kernels))
-            if changes and self.cost
+            for each in self.blames
+            if self.cost
         ]
 
     def to_json(self) -> dict[str, Any]:
-        changes = {key: [c.to_json() for c in getattr(self, key)] for key in ("totals", "nodes", "kernels")}
-        return {**vars(self), **changes}
+        rows = {f"{it.grouping}s": [*it.rows, *it.rest(it.rows)] for it in self.blames}
+        changes = {"totals": self.totals, "nodes": [], "kernels": [], **rows}
+        return {
+            **{
+                key: getattr(self, key) for key in ("name", "state", "same_bytes", "basis", "warning", "cost")
+            },
+            "blamed": self.blames[0].total.to_json() if self.blames else None,
+            **{key: [change.to_json() for change in each] for key, each in changes.items()},
+        }
 
 
 @dataclass(frozen=True)
@@ -79,23 +99,28 @@ class Diff:
         ]
 
     def remarks(self) -> list[str]:
-        """A sentence for each state that has no table."""
-        states = {"same": "Unchanged", "new": "New", "not rebuilt": "Not rebuilt"}
-        names = {state: [s.name for s in self.sections if s.state == state] for state in states}
-        remarks = [f"{states[state]}: {listing(names[state], 8)}." for state in states if names[state]]
-        return remarks if self.changed else ["No figure moved.", *remarks]
+        """A sentence for each kind of task that has no row in a table."""
+        moved = any(section.moved for section in self.sections)
+        names: dict[str, list[str]] = {}
+        for section in self.sections:
+            if section.absence:
+                names.setdefault(section.absence.capitalize(), []).append(section.name)
+            elif not section.moved and (moved or section.same_bytes is not None):
+                names.setdefault(_UNMOVED[section.same_bytes], []).append(section.name)
+        remarks = [f"{heading}: {listing(tasks, 8)}." for heading, tasks in sorted(names.items())]
+        return remarks if moved else ["No figure moved.", *remarks]
 
     def brief(self) -> str:
         """For the end of a rebuild: every total that moved, and the top rows of the most telling profile."""
-        with_rows = [section for section in self.changed if section.nodes or section.kernels]
+        with_rows = [section for section in self.sections if section.blames]
         leading = min(with_rows, key=lambda section: list(COSTS).index(section.cost or "count"), default=None)
-        sections = [s if s is leading else replace(s, nodes=(), kernels=()) for s in self.sections]
-        return Diff(sections).text(top=3)
+        return self.text(top=3, detailed=[leading] if leading else [])
 
-    def text(self, top: int = 10) -> str:
+    def text(self, top: int = 10, detailed: Sequence[Section] | None = None) -> str:
+        """`detailed` are the sections whose nodes and kernels are listed: by default, all."""
         totals = self.totals_table()
         blocks = ["\n".join(map(printable, self.warnings())), totals.text() if totals.rows else ""]
-        for section in self.changed:
+        for section in self.changed if detailed is None else detailed:
             if tables := section.row_tables(top):
                 rows = [row for table in tables for row in (table.header, *table.rows)]
                 table = Table(rows[0], rows[1:], tables[0].right)
@@ -124,22 +149,18 @@ def diff_snapshots(before: Snapshot, after: Snapshot) -> Diff:
     sections = []
     for name in {**after.gates, **before.gates}:
         old, new = before.gates.get(name), after.gates.get(name)
-        if new is None or new.carried:
-            sections += [Section(name, "not rebuilt")] if _has_figures(new or old) else []
-        elif old is None or not _has_figures(old):
-            sections += [Section(name, "new")] if _has_figures(new) else []
+        if not (new and new.has_figures and not new.carried):  # A failed gate may have left no artifact.
+            if any(gate and gate.has_figures for gate in (old, new)):
+                sections.append(Section(name, "not rebuilt"))
+        elif old and old.has_figures:
+            same_bytes = old.digest == new.digest if old.digest and new.digest else None
+            sections.append(replace(_section(old, new), same_bytes=same_bytes))
         else:
-            sections.append(_section(old, new))
+            sections.append(Section(name, "new"))
     return Diff(sections)
 
 
-def _has_figures(gate: Gate | None) -> bool:
-    return gate is not None and (gate.profile, gate.size_bytes, gate.sqnr_db) != (None, None, None)
-
-
 def _section(old: Gate, new: Gate) -> Section:
-    if not _has_figures(new):  # its gate failed before there was an artifact
-        return Section(new.name, "not rebuilt")
     if old.profile and new.profile:
         return _profile_section(new.name, old.profile, new.profile)
     size = "bundle_bytes" if new.stage == "bundle" else "context_bytes"
@@ -147,27 +168,24 @@ def _section(old: Gate, new: Gate) -> Section:
         Change(size, "bytes", old.size_bytes, new.size_bytes),
         Change("sqnr_db", "dB", old.sqnr_db, new.sqnr_db),
     )
-    totals = [change for change in changes if change.before is not None and change.after is not None]
-    return Section(new.name, _state(totals), totals=totals)
+    return Section(new.name, totals=[it for it in changes if it.before is not None and it.after is not None])
 
 
 def _profile_section(name: str, before: Profile, after: Profile) -> Section:
-    cost = best_cost(before, after)
-    totals = total_changes(before, after)
-    named = all(any(op.node for op in side.ops) for side in (before, after))
-    by_shape = not any(op.node for side in (before, after) for op in side.ops)
-    nodes = row_changes(before, after, "node", cost) if named or by_shape else []
-    kernels = row_changes(before, after, "kernel", cost)
-    reason = mismatch(before, after)
+    cost, totals, reason = best_cost(before, after), total_changes(before, after), mismatch(before, after)
+    blames = [it for it in (blame(before, after, "node", cost), blame(before, after, "kernel", cost)) if it]
     warning = f"not like for like, since {reason}" if reason else None
     if not totals:
         warning = "the two have no total in common" + (f", and {reason}" if reason else "")
     basis = after.basis if before.basis == after.basis else f"{before.basis} -> {after.basis}"
-    return Section(name, _state([*totals, *nodes, *kernels]), basis, warning, totals, cost, nodes, kernels)
+    return Section(name, basis=basis, warning=warning, totals=totals, cost=cost, blames=blames)
 
 
-def _state(changes: Iterable[Change]) -> State:
-    return "changed" if any(change.delta for change in changes) else "same"
+def _blame_rows(split: Blame, top: int) -> Iterator[tuple[str, str, str, str]]:
+    shown = split.notable()[:top]
+    yield from ((row.name, *_cells(row)) for row in shown)
+    yield from ((row.name, "", "", written_change(row.delta, row.unit)) for row in split.rest(shown))
+    yield f"Total {LABELS[split.total.name]}", *_cells(split.total)
 
 
 def _cells(change: Change) -> tuple[str, str, str]:

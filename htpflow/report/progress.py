@@ -64,7 +64,7 @@ def print_any_name() -> None:
 
 
 def print_error(error: HtpflowError | str) -> None:
-    print("\n".join(map(printable, f"error: {error}".split("\n"))), file=sys.stderr)
+    print(printable(f"error: {error}"), file=sys.stderr)
 
 
 def exit_code(exception: Exception) -> int:

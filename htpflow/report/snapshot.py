@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -16,6 +16,7 @@ from htpflow.stages.stage import ARTIFACTS
 # may have an `error` and its `place` in the spec.
 Tasks = Sequence[Mapping[str, Any]]
 _STAGES = tuple(ARTIFACTS)
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _SIZED = ("context.bin", "bundle.dlc")
 
 
@@ -28,6 +29,7 @@ class Gate:
         report: Its gate.json.
         size_bytes: Of its context or FCB.
         carried: It is from an earlier build, and no run has rebuilt it since.
+        digest: Of its artifact, if it has figures and the reader asked for digests.
     """
 
     folder: str
@@ -35,6 +37,7 @@ class Gate:
     size_bytes: int | None = None
     profile: Profile | None = None
     carried: bool = False
+    digest: str | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -68,6 +71,14 @@ class Gate:
     def sqnr_db(self) -> float | None:
         return finite(self.data("sqnr").get("sqnr_db"))
 
+    @property
+    def has_figures(self) -> bool:
+        return (self.profile, self.size_bytes, self.sqnr_db) != (None, None, None)
+
+    def validate(self) -> None:
+        """Raises for a missing or misshapen field, which would otherwise fail in the middle of a report."""
+        self.name, self.stage, self.status, self.checks, self.sqnr_db, float(self.size_bytes or 0)
+
     def data(self, check_id: str) -> Mapping[str, Any]:
         """The figures of one check, or none."""
         return next((check.data for check in self.checks if check.id == check_id), {})
@@ -81,9 +92,9 @@ class Snapshot:
     gates: Mapping[str, Gate] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: Path) -> "Snapshot":
-        """A folder that is not there has no gates."""
-        gates = (_read_gate(file.parent, folder) for file in folder.rglob("gate.json"))
+    def read(cls, folder: Path, digest: Callable[[Path], str] | None = None) -> "Snapshot":
+        """A folder that is not there has no gates. Give `digest` for a snapshot that will be compared."""
+        gates = (_read_gate(file.parent, folder, digest) for file in folder.rglob("gate.json"))
         return cls(folder.resolve().name, _ordered(gates))
 
     def current(self, stage: str | None = None) -> list[Gate]:
@@ -113,12 +124,18 @@ class Snapshot:
         return {"name": self.name, "gates": gates}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Snapshot":
-        gates = (
-            Gate(**{**gate, "profile": gate["profile"] and Profile.from_json(gate["profile"])})
-            for gate in data["gates"]
-        )
-        return cls(data["name"], _ordered(gates))
+    def from_json(cls, data: Any) -> "Snapshot":
+        """Raises InputError for what is no snapshot."""
+        try:
+            gates = [
+                Gate(**{**gate, "profile": gate["profile"] and Profile.from_json(gate["profile"])})
+                for gate in data["gates"]
+            ]
+            for gate in gates:
+                gate.validate()
+            return cls(data["name"], _ordered(gates))
+        except _DAMAGE as error:
+            raise InputError("the record of an earlier build is damaged.") from error
 
 
 class Unfinished(NamedTuple):
@@ -155,7 +172,7 @@ def _ordered(gates: Iterable[Gate]) -> dict[str, Gate]:
     return {gate.name: gate for gate in sorted(gates, key=place)}
 
 
-def _read_gate(folder: Path, root: Path) -> Gate:
+def _read_gate(folder: Path, root: Path, digest: Callable[[Path], str] | None) -> Gate:
     try:
         sizes = [file.stat().st_size for name in _SIZED if (file := folder / name).exists()]
         report, profile = json.loads((folder / "gate.json").read_bytes()), folder / "profile.json"
@@ -167,7 +184,10 @@ def _read_gate(folder: Path, root: Path) -> Gate:
             size_bytes=sum(sizes) if sizes else None,
             profile=Profile.from_json(json.loads(profile.read_bytes())) if is_read else None,
         )
-        gate.stage, gate.status, gate.checks  # noqa: B018 (a missing field must show here, not mid-report)
-    except (OSError, ValueError, LookupError, TypeError, RecursionError, InputError) as error:
+        gate.validate()
+        if digest and gate.has_figures:
+            artifacts = sorted(folder.glob(f"{ARTIFACTS.get(gate.stage)}*"))
+            gate = replace(gate, digest=" ".join(map(digest, artifacts)) or None)
+    except (OSError, InputError, *_DAMAGE) as error:
         raise InputError(f"{folder}: its gate.json or profile.json is damaged. Build it again.") from error
     return gate

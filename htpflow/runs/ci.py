@@ -1,16 +1,17 @@
 """A run's results as the files and annotations that a CI system reads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from htpflow.checks import Check
 from htpflow.engine.result import Result
 from htpflow.errors import InputError, SpecError
-from htpflow.report.ci import Locate, annotations, junit_xml, summary_markdown
+from htpflow.report.ci import Comparison, Locate, annotations, junit_xml, summary_markdown
 from htpflow.report.snapshot import Gate, Snapshot, Tasks
-from htpflow.runs.reporting import saved_build, task_rows
+from htpflow.runs.base import compare_with_base
+from htpflow.runs.reporting import task_rows
 from htpflow.runs.run import Run
 
 # The key of the spec that sets a check's limit or mends its finding, by check id or else by stage.
@@ -40,29 +41,35 @@ _KEYS = {
 @dataclass(frozen=True)
 class CiOutput:
     tasks: Tasks
-    builds: Sequence[tuple[Snapshot, Snapshot | None]] = ()
+    snapshots: Sequence[Snapshot] = ()
     strict: bool = False
     locate: Locate = lambda gate, check: ""
+    compare: Callable[[Snapshot], Comparison] = lambda snapshot: Comparison()
 
     @classmethod
-    def of_run(cls, run: Run, results: list[Result], drift: list[str]) -> "CiOutput":
+    def of_run(cls, run: Run, results: list[Result], drift: list[str], base: str | None) -> "CiOutput":
+        """`base` is the git revision that `--base` names."""
         tasks = task_rows(results) + ([_failure("lock", "\n".join(drift))] if drift else [])
-        folders = dict.fromkeys(run.options.build / result.task.group for result in results)
-        builds = [(Snapshot.read(it), saved_build(it, run.session.store, "previous")) for it in folders]
-        return cls(tasks, builds, run.options.strict, partial(_locate, run))
+        snapshots = [
+            replace(Snapshot.read(run.options.build / name, run.session.store.digests.digest), name=name)
+            for name in dict.fromkeys(result.task.group for result in results)
+        ]
+        compare = partial(compare_with_base, run, revision=base)
+        return cls(tasks, snapshots, run.options.strict, partial(_locate, run), compare)
 
     @classmethod
     def of_error(cls, error: SpecError) -> "CiOutput":
         return cls([_failure("spec", str(error)) | {"place": error.place}])
 
     def write_junit(self, path: Path) -> None:
-        _write(path, junit_xml([now for now, _ in self.builds], self.tasks, self.strict))
+        _write(path, junit_xml(self.snapshots, self.tasks, self.strict))
 
     def write_summary(self, path: Path) -> None:
-        _write(path, summary_markdown(self.builds, self.tasks, self.strict))
+        builds = [(snapshot, self.compare(snapshot)) for snapshot in self.snapshots]
+        _write(path, summary_markdown(builds, self.tasks, self.strict))
 
     def annotations(self) -> list[str]:
-        return annotations([now for now, _ in self.builds], self.locate, self.tasks, self.strict)
+        return annotations(self.snapshots, self.locate, self.tasks, self.strict)
 
 
 def _failure(name: str, message: str) -> dict[str, str]:

@@ -20,7 +20,7 @@ from htpflow.report.snapshot import Snapshot
 
 def report_on(folder: Path, store: Store, planned: list[str], results: Sequence[Result]) -> str:
     """Record a rebuild and write its report. Returns what moved, for the terminal."""
-    now, previous = Snapshot.read(folder), saved_build(folder, store, "latest")
+    now, previous = Snapshot.read(folder, store.digests.digest), saved_build(folder, store, "latest")
     rebuilt = any(result.status in ("ran", "restored") for result in results)
     # A run that only fails again is no new build, and its report still shows what led to the failure.
     if repeated := not rebuilt and previous and previous.current() == now.current():

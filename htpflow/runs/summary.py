@@ -10,10 +10,13 @@ from htpflow.engine.result import Result
 from htpflow.report.progress import print_error
 from htpflow.report.summary import errors, findings, stage_table
 from htpflow.runs.run import NOT_STARTED, Run
+from htpflow.text import printable
 
 
 def print_summary(run: Run, results: list[Result], stream: TextIO, *, tables: bool = True) -> None:
-    moved = (f"{group}, since its previous build:\n{text}" for group, text in run.moved.items() if text)
+    moved = (
+        f"{printable(group)}, since its previous build:\n{text}" for group, text in run.moved.items() if text
+    )
     for block in filter(None, (*(_tables(run, results) if tables else ()), *moved, findings(results))):
         print(f"\n{block}", file=stream)
     if run.options.strict and any(worst(result.checks) == "warn" for result in results):
@@ -40,7 +43,7 @@ def _tables(run: Run, results: list[Result]) -> Iterator[str]:
         by_spec.setdefault(run.pipelines[result.task.group].spec.stem, []).append(result)
     for stem, own in by_spec.items():
         is_plain = len({result.task.group for result in own}) == 1
-        yield stage_table(own[0].task.group, own) if is_plain else f"{stem}\n{_sweep(run, own)}"
+        yield stage_table(own[0].task.group, own) if is_plain else f"{printable(stem)}\n{_sweep(run, own)}"
 
 
 def _sweep(run: Run, results: list[Result]) -> str:

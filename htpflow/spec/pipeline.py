@@ -184,6 +184,7 @@ class Pipeline:
         by_default: Whether a bare `doit` builds it.
         genai: The spec's `genai` section as written, or None.
         lines: The line of each key, by dotted path.
+        written: The spec as its author wrote it, with the variant's values filled in.
     """
 
     spec: Path
@@ -206,6 +207,7 @@ class Pipeline:
     genai: Mapping[str, Any] | None = None
     remote: Remote | None = None
     lines: Mapping[str, int] = field(default_factory=dict)
+    written: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def name(self) -> str:

@@ -113,6 +113,7 @@ def read_pipeline(spec: Section, variant: str) -> Pipeline:
         genai=spec.get("genai"),
         remote=Remote(**remote.value) if remote else None,
         lines=spec.lines,
+        written=spec.value,
     )
 
 

@@ -5,7 +5,16 @@ import pytest
 
 from htpflow.profiles.profile import Total
 from htpflow.profiles.regression import compare_to_baseline, costliest_nodes, regression_check
-from tests.support.profiles import estimate, llama_line, optrace, qhas, read, static, viewer_text
+from tests.support.profiles import (
+    estimate,
+    llama_line,
+    moved_transpose,
+    optrace,
+    qhas,
+    read,
+    static,
+    viewer_text,
+)
 
 BASELINE = estimate(conv=800, add=200)
 
@@ -19,6 +28,15 @@ def test_a_regression_fails_and_names_only_the_nodes_that_grew():
     assert (check.id, check.status, check.subjects) == ("regression", "fail", ("add", "cast"))
     assert "+10.0%" in check.message
     assert "(estimate)" in check.message
+
+
+def test_blame_adds_up_to_the_regression():
+    check = judged(*reversed(moved_transpose()), limit=1)
+    assert (
+        "The change of +441 in cycles is: head +4,222, q::Transpose (no node) -3,700, (1 other node) +2, "
+        "(remainder: overlap and idle time) -83." in check.message
+    )
+    assert (check.subjects, sum(row["delta"] for row in check.data["blame"])) == (("head",), 441)
 
 
 @pytest.mark.parametrize(("conv", "limit"), [(800, 0), (850, 5), (100, 0)])

@@ -3,7 +3,8 @@ from xml.etree.ElementTree import fromstring
 import pytest
 
 from htpflow.checks import failed, passed, skipped, warned
-from htpflow.report.ci import annotations, junit_xml, summary_markdown
+from htpflow.report.ci import Comparison, annotations, junit_xml, summary_markdown
+from htpflow.report.diff import diff_snapshots
 from htpflow.report.snapshot import Snapshot
 from tests.support.builds import HOSTILE, write_build, write_gate
 from tests.support.profiles import estimate
@@ -44,7 +45,7 @@ def test_strict_turns_a_warning_into_a_failure_in_every_format(tmp_path):
         (True, "1", "failed", "::error"),
     ):
         assert fromstring(junit_xml([warning], strict=strict)).get("failures") == failures
-        assert summary_markdown([(warning, None)], strict=strict).startswith(f"## htpflow: {verdict}")
+        assert summary_markdown([(warning, Comparison())], strict=strict).startswith(f"## htpflow: {verdict}")
         assert annotations([warning], lambda *_: "", strict=strict)[0].startswith(level)
 
 
@@ -58,7 +59,7 @@ def test_annotations_point_at_the_spec_and_stay_on_one_line(snapshot):
 
 
 def test_the_summary_lists_findings_and_unfinished_tasks_as_text(snapshot):
-    text = summary_markdown([(snapshot, None)], TASKS)
+    text = summary_markdown([(snapshot, Comparison())], TASKS)
     assert all(
         part in text for part in ("Blocked by net:model.", "No device.", "&lt;img", "1 failed, 1 warned")
     )
@@ -67,5 +68,5 @@ def test_the_summary_lists_findings_and_unfinished_tasks_as_text(snapshot):
 
 def test_the_summary_has_the_profile_diff_or_else_the_totals(tmp_path):
     before, after = (write_build(tmp_path / "net", profile=estimate(conv=n)) for n in (1000, 1500))
-    assert "+500 (+50.0%)" in summary_markdown([(after, before)])
-    assert "Cycles, elapsed: 1,500" in summary_markdown([(after, None)])
+    assert "+500 (+50.0%)" in summary_markdown([(after, Comparison("", diff_snapshots(before, after)))])
+    assert "Cycles, elapsed: 1,500" in summary_markdown([(after, Comparison())])

@@ -8,7 +8,20 @@ from htpflow.errors import InputError
 from htpflow.report.diff import diff_profiles, diff_snapshots
 from htpflow.report.snapshot import Snapshot
 from tests.support.builds import HOSTILE, write_build, write_gate
-from tests.support.profiles import command, estimate, optrace, qhas, static, validate
+from tests.support.profiles import (
+    command,
+    estimate,
+    hextimate,
+    llama_line,
+    mapping,
+    moved_transpose,
+    optrace,
+    qhas,
+    read,
+    static,
+    validate,
+    viewer_text,
+)
 
 
 @pytest.fixture
@@ -50,6 +63,56 @@ def test_equal_builds_say_so(before):
     assert not diff.to_json()["changed"]
 
 
+def test_unchanged_means_the_same_bytes(tmp_path, before, capsys):
+    write_build(tmp_path / "b")
+    command(diff_command, tmp_path / "a", tmp_path / "b")
+    assert "Unchanged: context:SM8550, profile:SA8255." in capsys.readouterr().out
+    (tmp_path / "b/context/SM8550/context.bin").write_bytes(b"x" * 2000)
+    command(diff_command, tmp_path / "a", tmp_path / "b")
+    assert "Changed, with the same figures: context:SM8550.\nUnchanged: profile" in capsys.readouterr().out
+    command(diff_command, tmp_path / "a", tmp_path / "b", "--json")
+    document = json.loads(capsys.readouterr().out)
+    assert (document["changed"], document["sections"][0]["state"]) == (True, "changed")
+
+
+def test_a_build_that_was_recorded_without_digests_is_never_called_unchanged(tmp_path, before):
+    older = Snapshot.read(tmp_path / "a")
+    text = diff_snapshots(older, write_build(tmp_path / "a", sqnr=20)).text()
+    assert ("Unchanged" in text, "bytes not compared: context:SM8550" in text) == (False, True)
+
+
+def test_blame_adds_up_when_work_moves_from_no_node_to_a_node():
+    shown = lines(diff_profiles(*moved_transpose()).text(top=2))
+    start = shown.index("Node, by cycles Before After Change")
+    assert shown[start + 1 : start + 6] == [
+        "head 1,000 5,222 +4,222 (+422.2%)",
+        "q::Transpose (no node) 3,700 - -3,700 (gone)",
+        "(1 other node) +2",
+        "(remainder: overlap and idle time) -83",
+        "Total cycles 9,000 9,441 +441 (+4.9%)",
+    ]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (optrace(), hextimate()),
+        (qhas(instances=False), hextimate()),
+        (mapping(), mapping(mem_dram_read={"100": 640})),
+        (viewer_text(), viewer_text([(3000, 90), (1700, 40), (1500, 41)])),
+        (llama_line() + llama_line(op="ADD"), llama_line(usec=25)),
+        (llama_line(), optrace()),
+    ],
+)
+def test_blame_adds_up_in_every_format(pair):
+    document = diff_profiles(*map(read, pair)).to_json()
+    validate(document, "diff")
+    (section,) = document["sections"]
+    assert section["blamed"]["delta"]
+    for rows in filter(None, (section["nodes"], section["kernels"])):
+        assert sum(row["delta"] for row in rows) == section["blamed"]["delta"]
+
+
 def test_what_a_partial_run_left_out_is_marked_and_compared_later(tmp_path, before, after):
     shutil.rmtree(tmp_path / "a" / "context")
     partial = Snapshot.read(tmp_path / "a")
@@ -77,9 +140,9 @@ def test_different_socs_and_routes_are_not_compared_silently():
 
 
 def test_names_stay_text():
-    diff = diff_profiles(estimate(conv=1), estimate(**{HOSTILE: 2}))
+    diff = diff_profiles(estimate(conv=1), estimate(**{HOSTILE: 2, "::error::x": 3, "##[error]y": 4}))
+    assert not [line for line in lines(diff.text()) if line.startswith("::") or "##[" in line]
     assert "\x1b" not in diff.text()
-    assert "\n::error" not in diff.text()
     assert "<img" not in diff.markdown()
 
 

@@ -22,6 +22,14 @@ def test_it_survives_json(tmp_path):
     assert Snapshot.from_json(json.loads(json.dumps(snapshot.to_json()))) == snapshot
 
 
+@pytest.mark.parametrize(
+    "data", [None, {"gates": [{}]}, {"gates": [{"folder": 1, "report": {}, "profile": 0}]}]
+)
+def test_what_is_no_snapshot_is_refused(data):
+    with pytest.raises(InputError, match="damaged"):
+        Snapshot.from_json(data)
+
+
 def test_a_missing_folder_is_an_empty_snapshot(tmp_path):
     assert Snapshot.read(tmp_path / "net") == Snapshot("net")
 

@@ -1,5 +1,5 @@
 from htpflow.checks import failed
-from htpflow.report.ci import summary_markdown
+from htpflow.report.ci import Comparison, summary_markdown
 from htpflow.report.snapshot import Snapshot
 from htpflow.report.sweep import sweep_markdown, sweep_table, sweep_text
 from tests.support.builds import write_build, write_gate
@@ -50,7 +50,7 @@ def test_a_variant_that_broke_or_was_cut_short_does_not_pass(tmp_path):
 
 def test_the_summary_for_a_pull_request_has_the_table(tmp_path):
     snapshots = [variant(tmp_path, "a"), variant(tmp_path, "b")]
-    assert sweep_markdown(snapshots) in summary_markdown([(each, None) for each in snapshots])
+    assert sweep_markdown(snapshots) in summary_markdown([(each, Comparison()) for each in snapshots])
 
 
 def test_latencies_of_different_socs_do_not_compete(tmp_path):

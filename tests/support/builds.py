@@ -3,6 +3,7 @@
 import json
 
 from htpflow.checks import passed, worst
+from htpflow.engine.digests import digest_file
 from htpflow.report.snapshot import Snapshot
 from tests.support.profiles import estimate, hextimate
 
@@ -40,4 +41,4 @@ def write_build(folder, size=2000, sqnr=30.0, profile=None):
     write_gate(folder, "verify:SM8550", close, needs=["model", "context:SM8550"])
     profile = profile or estimate(conv=9000, add=1000)
     write_gate(folder, f"profile:{profile.soc}", needs=["model"], profile=profile, trace=hextimate())
-    return Snapshot.read(folder)
+    return Snapshot.read(folder, digest_file)

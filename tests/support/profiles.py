@@ -35,6 +35,20 @@ def estimate(soc="SA8255", **cycles):
     return Profile("hextimate", soc, False, Total(total, total, total / 1000), ops)
 
 
+def moved_transpose():
+    """441 cycles slower, while a transpose of 3,700 cycles goes from no node to `head`."""
+    before = (
+        Op("conv", "q::Conv", cycles=6000),
+        Op("head", "q::Add", cycles=1000),
+        Op(None, "q::Transpose", cycles=3700),
+    )
+    after = Op("conv", "q::Conv", cycles=6002), before[1], Op("head", "q::Transpose", cycles=4222)
+    return [
+        Profile("hextimate", "SA8255", False, Total(cycles, sum(op.cycles for op in ops)), ops)
+        for cycles, ops in ((9000, before), (9441, after))
+    ]
+
+
 def static(soc="SM8550", spill=0, **dram):
     ops = tuple(Op(node, "q::Conv", dram_read_bytes=size) for node, size in dram.items())
     return Profile("static", soc, False, Total(dram_read_bytes=sum(dram.values()), spill_bytes=spill), ops)

@@ -89,6 +89,13 @@ class SharedCache:
     def offer_note(self, name: str, value: Json) -> None:
         self._offer("notes", name, partial(self._transfers.put, "notes", name, value))
 
+    def replace_note(self, name: str, value: Json) -> None:
+        """Send a note whose value can change, over any that is there."""
+        if self._writable:
+            self._uploads.add(
+                partial(self._attempt, name, partial(self._transfers.put, "notes", name, value))
+            )
+
     def mark_present(self, key: str) -> None:
         """So that a run with nothing to do need not ask."""
         self._store.notes.put(self._mark(key), b"")

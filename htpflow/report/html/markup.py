@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from htpflow.profiles.figures import Unit, written
-from htpflow.text import Table, printable
+from htpflow.text import Table, one_line
 
 
 class Html(str):
@@ -101,5 +101,5 @@ def _cell(cell: str | Number, right: bool) -> str:
 
 def _escaped(text: str) -> str:
     if not text.isprintable():
-        text = "\n".join(map(printable, text.split("\n")))
+        text = "\n".join(map(one_line, text.split("\n")))
     return html.escape(text)
