@@ -10,7 +10,7 @@ from htpflow.errors import InputError
 from htpflow.report.html.page import write_report
 from htpflow.report.snapshot import Snapshot
 from tests.support.browser import chromium
-from tests.support.builds import HOSTILE, write_build, write_gate
+from tests.support.builds import HOSTILE, write_build, write_crowded_build, write_gate
 from tests.support.profiles import command, estimate, hextimate, optrace, read
 
 SHOWN = HOSTILE.replace("\x1b", "\\x1b")
@@ -111,6 +111,41 @@ def test_each_section_shows_its_facts(page):
     }
     for selector, expected in facts.items():
         assert [fact for fact in expected if fact not in page.texts(selector)[0]] == []
+
+
+def test_a_failure_leads_the_page_and_a_passing_build_leads_with_its_figures(page, tmp_path):
+    first = "main > :first-child"
+    assert page.texts(f"{first} h2, {first} h3") == ["What failed", "broke", "float-fallback", "slow"]
+    page.open(write_report(tmp_path / "net", write_build(tmp_path / "net")))
+    assert page.texts(f"{first} b")[0] == "3 passed"
+
+
+def test_a_warning_that_failed_a_strict_run_leads_too(tmp_path):
+    write_gate(tmp_path / "net", "model", warned("odd", "Odd."))
+    tasks = [{"name": "net:model", "status": "failed", "needs": []}]
+    assert (
+        "What failed"
+        in write_report(tmp_path / "net", Snapshot.read(tmp_path / "net"), None, tasks).read_text()
+    )
+
+
+# Elements whose content is wider than they are, unless they scroll or end in an ellipsis.
+OVERFLOWING = """Array.from(document.querySelectorAll("html, body *:not(svg *), foreignObject > div"))
+    .filter(e => e.clientWidth && e.scrollWidth > e.clientWidth + 1)
+    .filter(e => !e.matches(".scrolls, .table, .clipped, .lane"))
+    .map(e => e.outerHTML.slice(0, 80))"""
+
+
+def test_text_stays_in_its_boxes_in_a_crowded_build(browser, tmp_path):
+    previous = write_crowded_build(tmp_path / "net")
+    browser.open(write_report(tmp_path / "net", Snapshot.read(tmp_path / "net"), previous))
+    browser.evaluate("document.querySelectorAll('details').forEach(e => e.open = true)")
+    for width in (360, 1280):
+        browser.resize(width)
+        assert browser.evaluate(OVERFLOWING) == []
+    assert browser.evaluate(OVERFLOWING.replace(".scrolls, .table, ", "")) == []
+    assert browser.texts(".finding h3") == ["regression", "spill"]
+    assert "13 tasks" in browser.texts(".graph")[0]
 
 
 def test_the_same_build_gives_the_same_bytes_anywhere(tmp_path):

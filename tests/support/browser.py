@@ -49,6 +49,11 @@ class Browser:
             f"Array.from(document.querySelectorAll({json.dumps(selector)}), e => e.textContent)"
         )
 
+    def resize(self, width):
+        self.call(
+            "Emulation.setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False
+        )
+
     def click(self, selector):
         self.evaluate(f"document.querySelector({json.dumps(selector)}).click()")
 

@@ -78,7 +78,7 @@ def bars(rows: Sequence[tuple[str, float, str]]) -> Html:
     longest = max((length for _, length, _ in rows), default=0) or 1
     cells = (
         (
-            tag("span", name, class_="name", title=name),
+            tag("span", name, class_="name"),
             tag("span", tag("i", style=f"width:{max(100 * length / longest, 0):.1f}%"), class_="track"),
             tag("span", figure, class_="number"),
         )

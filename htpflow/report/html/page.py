@@ -12,6 +12,7 @@ from htpflow.engine.outputs import REPORT
 from htpflow.profiles.figures import total_of, written
 from htpflow.profiles.markdown import title
 from htpflow.report.html import results
+from htpflow.report.html.findings import findings, not_verified
 from htpflow.report.html.markup import Html, badge, remark, tag
 from htpflow.report.html.profiles import profile_panels, ranked_profiles
 from htpflow.report.html.stage_graph import stage_graph
@@ -19,6 +20,7 @@ from htpflow.report.snapshot import Snapshot, Tasks, unfinished
 from htpflow.text import byte_size
 
 _HERE = Path(__file__).parent
+_OUTCOMES = {"fail": "failed", "warn": "warned", "skip": "skipped", "pass": "passed"}
 _ANY_STAMP = re.compile(rb"<!-- build [0-9a-f]{64} -->\n$")
 
 
@@ -61,27 +63,28 @@ def _stamp(snapshot: Snapshot) -> str:
 
 def _page(folder: Path, snapshot: Snapshot, previous: Snapshot | None, tasks: Tasks) -> str:
     stopped = unfinished([snapshot], tasks)
+    # With --strict, a task fails on a gate that only warns.
+    failing = bool(stopped) or snapshot.status == "fail" or any(task["status"] == "failed" for task in tasks)
     sections = {
+        "findings": ("What failed" if failing else "Findings", findings(snapshot, stopped)),
         "stages": ("Stages", stage_graph(snapshot, tasks)),
-        "findings": ("Findings", results.findings(snapshot, stopped)),
         "diff": ("What moved", results.moved(snapshot, previous)),
         "profiles": ("Profiles", profile_panels(folder, snapshot) or remark("No profile was built.")),
         "accuracy": ("Accuracy", results.accuracy(snapshot)),
         "sizes": ("Sizes", results.sizes(snapshot)),
-        "not-verified": ("Not verified", results.not_verified(snapshot, stopped)),
+        "not-verified": ("Not verified", not_verified(snapshot, stopped)),
     }
     links = (tag("a", heading, href=f"#{anchor}") for anchor, (heading, _) in sections.items())
     header = tag(
-        "header", tag("h1", snapshot.name), badge("fail" if stopped else snapshot.status), tag("nav", links)
+        "header", tag("h1", snapshot.name), badge("fail" if failing else snapshot.status), tag("nav", links)
     )
-    main = tag(
-        "main",
-        tag("div", _headlines(snapshot), class_="tiles"),
-        (tag("section", tag("h2", heading), body, id=anchor) for anchor, (heading, body) in sections.items()),
-    )
+    blocks = [
+        tag("section", tag("h2", heading), body, id=anchor) for anchor, (heading, body) in sections.items()
+    ]
+    blocks.insert(1 if failing else 0, tag("div", _headlines(snapshot), class_="tiles"))
     style, script = (Html((_HERE / name).read_text("utf-8")) for name in ("report.css", "report.js"))
     head = tag("head", _meta(script), tag("title", f"{snapshot.name}: htpflow report"), tag("style", style))
-    body = tag("body", header, main, tag("script", script))
+    body = tag("body", header, tag("main", blocks), tag("script", script))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
@@ -96,9 +99,10 @@ def _meta(script: str) -> Html:
 
 
 def _headlines(snapshot: Snapshot) -> Iterator[Html]:
-    count = Counter(check.status for gate in snapshot.current() for check in gate.checks)
-    others = f"{count['fail']} failed, {count['warn']} warned, {count['skip']} skipped"
-    yield _tile("Checks", f"{count['pass']} passed", others)
+    count = Counter[str](check.status for gate in snapshot.current() for check in gate.checks)
+    counts = [f"{count[status]} {word}" for status, word in _OUTCOMES.items()]
+    headline = counts.pop(0 if count["fail"] else -1)
+    yield _tile("Checks", headline, ", ".join(counts))
     for _, profile in ranked_profiles(snapshot)[:1]:
         if profile.latency_usec is not None:
             yield _tile("Latency", written(profile.latency_usec, "usec"), title(profile))

@@ -1,60 +1,24 @@
-"""The sections that come from gates: findings, what was not verified, accuracy, sizes and the diff."""
+"""The sections that show a build's figures: what moved, accuracy and sizes."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from htpflow.checks import Check
 from htpflow.profiles.figures import written
 from htpflow.report.diff import diff_snapshots
-from htpflow.report.html.markup import Content, Html, Number, badge, bars, plain_table, remark, table, tag
-from htpflow.report.snapshot import Gate, Snapshot, Unfinished, finite
+from htpflow.report.html.markup import Content, Number, bars, plain_table, remark, table, tag
+from htpflow.report.snapshot import Gate, Snapshot, finite
 from htpflow.text import byte_size, counted
 
 _CHARTED = 10
-
-
-def findings(snapshot: Snapshot, stopped: list[Unfinished]) -> Content:
-    """What broke, failed or warned comes first. What passed is folded away."""
-    header = ("Status", "Task", "Check", "Message")
-    broke = [
-        (badge("fail"), _code(_short(task.task)), "", task.reason) for task in stopped if not task.blocked
-    ]
-    rows = {
-        status: [
-            (badge(status), _code(gate.name), _code(check.id), _message(check))
-            for gate, check in _checks(snapshot, status)
-        ]
-        for status in ("fail", "warn", "pass")
-    }
-    problems = [*broke, *rows["fail"], *rows["warn"]]
-    return (
-        table(header, problems) if problems else remark("No check failed or warned."),
-        tag(
-            "details",
-            tag("summary", f"{counted(len(rows['pass']), 'check')} passed"),
-            table(header, rows["pass"]),
-        ),
-    )
-
-
-def not_verified(snapshot: Snapshot, stopped: list[Unfinished]) -> Content:
-    rows = [(gate.name, f"{check.id}: {check.message}") for gate, check in _checks(snapshot, "skip")]
-    rows += [(_short(task.task), task.reason) for task in stopped if task.blocked]
-    verified = snapshot.current("verify")
-    ran = {gate.target for gate in verified}
-    idle = (gate for gate in snapshot.current("context") if gate.target not in ran)
-    rows += [(gate.name, "Compiled, but never run.") for gate in idle]
-    if not verified:
-        rows.append(("verify", "Nothing in this build has been compared with the float model."))
-    if not any(
-        gate.report.get("device") or (gate.profile and gate.profile.measured) for gate in snapshot.current()
-    ):
-        rows.append(("device", "Nothing in this build ran on a device. Times and cycles are estimates."))
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in rows:
-        by_reason.setdefault(reason, []).append(name)
-    grouped = [(reason, tag("small", ", ".join(names))) for reason, names in by_reason.items()]
-    return table(("What is not known", "Where"), grouped) if rows else remark("No check was skipped.")
+# The accuracy table's columns. One that no task has a figure for is left out.
+_ACCURACY: dict[str, Callable[[Gate], str]] = {
+    "SQNR against float": lambda gate: written(gate.sqnr_db, "dB"),
+    "Largest LSB error against the oracle": lambda gate: written(
+        finite(gate.data("oracle-lsb").get("max_lsb")), "count"
+    ),
+    "Top-1, float -> quantized": lambda gate: _top1(gate.data("accuracy")),
+}
 
 
 def moved(snapshot: Snapshot, previous: Snapshot | None) -> Content:
@@ -75,22 +39,12 @@ def accuracy(snapshot: Snapshot) -> Content:
     gates = [gate for gate in snapshot.current() if gate.data("sqnr") or gate.data("tensor-error")]
     if not gates:
         return remark("No output was compared with the float model.")
-    rows = [
-        (
-            _code(gate.name),
-            written(gate.sqnr_db, "dB"),
-            written(finite(gate.data("oracle-lsb").get("max_lsb")), "count"),
-            _top1(gate.data("accuracy")),
-        )
-        for gate in gates
-    ]
-    header = (
-        "Task",
-        "SQNR against float",
-        "Largest LSB error against the oracle",
-        "Top-1, float -> quantized",
-    )
-    return table(header, rows, {1, 2, 3}), (_tensors(gate, index == 0) for index, gate in enumerate(gates))
+    cells = {heading: [cell(gate) for gate in gates] for heading, cell in _ACCURACY.items()}
+    columns = {heading: column for heading, column in cells.items() if set(column) != {"-"}}
+    rows = zip((tag("code", gate.name) for gate in gates), *columns.values(), strict=True)
+    worst = min(gates, key=lambda gate: math.inf if gate.sqnr_db is None else gate.sqnr_db)
+    figures = table(("Task", *columns), rows, range(1, len(columns) + 1))
+    return figures, (_tensors(gate, unfolded=gate is worst) for gate in gates)
 
 
 def sizes(snapshot: Snapshot) -> Content:
@@ -106,25 +60,6 @@ def sizes(snapshot: Snapshot) -> Content:
         return bars(contexts + bundles)
     share = f"The FCB is {together / apart:.0%} of the size of the separate contexts."
     return bars([*contexts, ("all contexts", apart, byte_size(apart)), *bundles]), remark(share)
-
-
-def _checks(snapshot: Snapshot, status: str) -> Iterator[tuple[Gate, Check]]:
-    return ((gate, check) for gate in snapshot.current() for check in gate.checks if check.status == status)
-
-
-def _short(task: str) -> str:
-    return task.partition(":")[2]
-
-
-def _code(text: str) -> Html:
-    return tag("code", text)
-
-
-def _message(check: Check) -> Html:
-    """A message names the first few subjects. Here there is room for all."""
-    unnamed = check.status != "pass" and any(subject not in check.message for subject in check.subjects)
-    subjects = tag("summary", counted(len(check.subjects), "subject")), ", ".join(check.subjects)
-    return tag("div", check.message, tag("details", subjects) if unnamed else None, class_="message")
 
 
 def _top1(data: Mapping[str, Any]) -> str:

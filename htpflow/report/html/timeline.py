@@ -8,7 +8,7 @@ from pathlib import Path
 from htpflow.profiles.trace import Span, elapsed_cycles, spans
 from htpflow.report.html.markup import Content, Html, join, remark, tag
 
-_LEFT, _WIDTH, _LANE = 84, 1100, 22
+_LEFT, _WIDTH, _LANE = 104, 1080, 22
 _COLOURS = 7
 _NARROWEST = 2  # pixels; so a lane has a bounded number of shapes, however long the trace
 
@@ -34,14 +34,11 @@ def timeline(trace: Path) -> Content:
         for row, lane in enumerate(sorted(lanes))
     )
     height = len(lanes) * _LANE
+    view = f"0 0 {_LEFT + _WIDTH + 44} {height + 20}"
     legend = [*colours.items(), *([("other", "other")] if len(by_kernel) > _COLOURS else [])]
     return (
         tag(
-            "svg",
-            rows,
-            _axis(cycles, height),
-            viewBox=f"0 0 {_LEFT + _WIDTH + 44} {height + 20}",
-            class_="timeline",
+            "div", tag("svg", rows, _axis(cycles, height), viewBox=view, class_="timeline"), class_="scrolls"
         ),
         tag(
             "p", (tag("span", tag("i", class_=colour), kernel) for kernel, colour in legend), class_="legend"
@@ -52,7 +49,7 @@ def timeline(trace: Path) -> Content:
 
 def _lane(name: str, ops: list[Span], origin: int, cycles: int, colours: dict[str, str]) -> Iterator[Html]:
     scale = _WIDTH / cycles
-    yield tag("text", name, x=0, y=14, class_="lane")
+    yield tag("foreignObject", tag("div", name, title=name, class_="lane"), width=_LEFT - 4, height=_LANE)
     yield tag("rect", x=_LEFT, y=1, width=_WIDTH, height=_LANE - 4, class_="idle")
     busy = min(sum(op.cycles for op in ops) / cycles, 1)
     yield tag("text", f"{busy:.0%}", x=_LEFT + _WIDTH + 42, y=14, text_anchor="end")
