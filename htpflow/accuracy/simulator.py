@@ -7,7 +7,7 @@ activation at once. Here an activation lives only until its last reader.
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from threading import Lock
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,6 @@ from htpflow.operators.op import Tie
 from htpflow.quantization.encoding import Encoding
 from htpflow.quantization.graph import QuantGraph, op_of, rewired
 from htpflow.quantization.op_rules import plan_step
-
-
-class RoundedWeights(Protocol):
-    def get(self, name: str, encoding: Encoding, make: Callable[[], Array]) -> Array: ...
 
 
 class InMemory:
@@ -74,7 +70,7 @@ def rounded(values: Array, encoding: Encoding) -> Array:
 class Simulator:
     """`owners` gives the tensors that are rounded in effect by another with the same encoding."""
 
-    def __init__(self, graph: QuantGraph, owners: Mapping[str, str], weights: RoundedWeights) -> None:
+    def __init__(self, graph: QuantGraph, owners: Mapping[str, str], weights: InMemory | OnDisk) -> None:
         self.graph = graph
         self._owners = {
             name: owner

@@ -1,6 +1,5 @@
 """Weights as numpy arrays, and models as files."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,8 @@ from htpflow.model.proto import all_tensors, pb
 Array = NDArray[Any]
 
 _T = pb.TensorProto
-DTYPES: dict[int, np.dtype[Any]] = {
-    code: np.dtype(name)
-    for code, name in {
-        _T.FLOAT: "float32", _T.FLOAT16: "float16", _T.DOUBLE: "float64", _T.BOOL: "bool",
-        _T.INT8: "int8", _T.INT16: "int16", _T.INT32: "int32", _T.INT64: "int64",
-        _T.UINT8: "uint8", _T.UINT16: "uint16", _T.UINT32: "uint32", _T.UINT64: "uint64",
-    }.items()
-}  # fmt: skip
+_NUMPY_TYPES = ("bool", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
+DTYPES = {int(helper.np_dtype_to_tensor_dtype(np.dtype(name))): np.dtype(name) for name in _NUMPY_TYPES}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 # Above this, weights go in a file of their own, which later stages map instead of parsing.
@@ -43,10 +36,6 @@ def to_array(tensor: pb.TensorProto, folder: Path = Path()) -> Array:
     data = raw_bytes(tensor, folder)
     if len(data) and tensor.data_type in DTYPES:
         return np.frombuffer(data, DTYPES[tensor.data_type]).reshape(shape)
-    if len(data) and tensor.data_type in (_T.INT4, _T.UINT4):
-        packed = np.frombuffer(data, np.int8 if tensor.data_type == _T.INT4 else np.uint8)
-        return np.stack([packed << 4 >> 4, packed >> 4], axis=-1).ravel()[: math.prod(shape)].reshape(shape)
-
     inline = _T(data_type=tensor.data_type, dims=shape, raw_data=bytes(data)) if len(data) else tensor
     array = numpy_helper.to_array(inline)
     widened = {_T.INT4: "int8", _T.UINT4: "uint8"}.get(tensor.data_type)  # type: ignore[call-overload]

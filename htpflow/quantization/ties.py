@@ -65,11 +65,8 @@ def with_implied(
         elif bias := _fused_bias(graph, name):
             # Exporters take MatMul and Add for one op. The product is the sum less the bias.
             low, high = graph.value_span(bias)
-            known[name] = (
-                result
-                if result.is_float
-                else covering(result.span[0] - high, result.span[1] - low, result.bits)
-            )
+            span = None if result.is_float else (result.span[0] - high, result.span[1] - low)
+            known[name] = covering(*span, result.bits) if span else result
     for past, present in kv.items():
         if shared := known.get(present) or known.get(past):
             known.setdefault(past, shared)

@@ -64,14 +64,8 @@ class _Meter:
         self.memo, self.histograms = memo, histograms
         self.source = source = read_graph(_MODEL)
         self.tensors = [name for name in graph.activations if source.is_float(name)]
-        self.inputs = [
-            {
-                "name": name,
-                "dtype": DTYPES[source.types[name].code].name,
-                "shape": list(source.types[name].shape),
-            }
-            for name in source.inputs
-        ]
+        types = [(name, source.types[name]) for name in source.inputs]
+        self.inputs = [{"name": n, "dtype": DTYPES[t.code].name, "shape": list(t.shape)} for n, t in types]
         self._opening = threading.Lock()
 
     def measure_all(self, samples: Iterator[Sample]) -> Iterator[Statistics]:

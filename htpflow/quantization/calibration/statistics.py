@@ -48,10 +48,8 @@ class Statistics:
     def to_bytes(self) -> bytes:
         stream = io.BytesIO()
         for array in (self.extremes, self.bins, self.counts):
-            np.save(
-                stream,
-                array if array.dtype.kind == "f" else array.astype(np.min_scalar_type(array.max(initial=0))),
-            )
+            dtype = array.dtype if array.dtype.kind == "f" else np.min_scalar_type(array.max(initial=0))
+            np.save(stream, array.astype(dtype))
         return stream.getvalue()
 
     @classmethod
@@ -75,15 +73,12 @@ class Statistics:
 
 
 def measure(tensors: Sequence[Array], *, histograms: bool) -> Statistics:
-    extremes = np.array([(t.min(), t.max()) if t.size else (0, 0) for t in tensors], np.float32).reshape(
-        -1, 2
-    )
+    ends = [(tensor.min(), tensor.max()) if tensor.size else (0, 0) for tensor in tensors]
+    extremes = np.array(ends, np.float32).reshape(-1, 2)
     bins, counts = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     for number, tensor in enumerate(tensors if histograms else ()):
-        bits, histogram = (
-            tensor.astype(np.float32, copy=False).reshape(-1).view(np.uint32),
-            np.zeros(_BINS, np.int64),
-        )
+        bits = tensor.astype(np.float32, copy=False).reshape(-1).view(np.uint32)
+        histogram = np.zeros(_BINS, np.int64)
         for start in range(0, bits.size, _CHUNK_ELEMENTS):
             histogram += np.bincount(bits[start : start + _CHUNK_ELEMENTS] >> _SHIFT, minlength=_BINS)
         filled = np.flatnonzero(histogram)

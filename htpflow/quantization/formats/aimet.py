@@ -144,15 +144,8 @@ def from_onnx_parameters(
         scale, offset = (np.moveaxis(array, axis, 0) for array in (scale, offset))
     encoding = checked(bits, scale, offset, symmetric=signed and not zero_points.any())
     if block_size:
-        shape = scale.shape[:2]
-        return Encoding(
-            bits,
-            encoding.scale.reshape(shape),
-            encoding.offset.reshape(shape),
-            encoding.symmetric,
-            axis,
-            block_size,
-        )
+        scales, offsets = (array.reshape(scale.shape[:2]) for array in (encoding.scale, encoding.offset))
+        return replace(encoding, scale=scales, offset=offsets, axis=axis, block_size=block_size)
     return encoding if encoding.per_tensor else replace(encoding, axis=axis)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from htpflow.checks import Check, failed, passed, warned
-from htpflow.quantization.evidence import Coverage, Encoded, FileNames, PinnedFit, Unsupported
+from htpflow.quantization.evidence import BiasOverflow, Coverage, Encoded, FileNames, PinnedFit, Unsupported
 from htpflow.spec.pipeline import EncodingOptions, Pipeline
 from htpflow.text import counted, listing
 
@@ -60,23 +60,18 @@ def _bias_fits(evidence: Encoded) -> Check:
     overflows = evidence["overflows"]
     if not overflows:
         return passed("bias-fits-int32", f"Every bias fits int32, in {counted(evidence['biases'], 'node')}.")
-    faults = (
-        f"{found['bias']} of {node} needs {found['largest']:.2g} steps; the smallest safe scale of "
-        f"{found['weight']} is "
-        + listing(
-            (
-                f"{scale:g} in channel {channel}"
-                for channel, scale in zip(found["channels"], found["safe_scales"], strict=True)
-            ),
-            3,
-        )
-        for node, found in overflows.items()
-    )
+    faults = (_overflow(node, found) for node, found in overflows.items())
     message = (
         f"A bias overflows int32: {listing(faults, 3)}. Raise those scales, or let calibration choose them."
     )
     subjects = [name for node, found in overflows.items() for name in (node, found["weight"], found["bias"])]
     return failed("bias-fits-int32", message, subjects, nodes=overflows)
+
+
+def _overflow(node: str, found: BiasOverflow) -> str:
+    scales = map("{:g} in channel {}".format, found["safe_scales"], found["channels"])
+    needs = f"{found['bias']} of {node} needs {found['largest']:.2g} steps"
+    return f"{needs}; the smallest safe scale of {found['weight']} is {listing(scales, 3)}"
 
 
 def _names(file: FileNames, label: str | None) -> Check:
@@ -120,11 +115,8 @@ def _mask_ranges(stretched: list[str]) -> Check:
 
 
 def _precision(widths: Mapping[str, int], precision: str) -> Check:
-    absent = [
-        asked
-        for asked in (precision[:2], precision[2:])
-        if asked not in widths and asked[0] in "".join(widths)
-    ]
+    kinds = "".join(widths)
+    absent = [asked for asked in (precision[:2], precision[2:]) if asked not in widths and asked[0] in kinds]
     if not absent:
         return passed("precision-applied", f"The given encodings agree with {precision}.", widths=widths)
     message = (
@@ -135,10 +127,8 @@ def _precision(widths: Mapping[str, int], precision: str) -> Check:
 
 
 def _pinned(fit: PinnedFit, label: str | None) -> Check:
-    moved = sorted(
-        (name for name, share in fit["drift"].items() if share > _MATERIAL_DRIFT),
-        key=lambda n: -fit["drift"][n],
-    )
+    drift = fit["drift"]
+    moved = sorted((name for name in drift if drift[name] > _MATERIAL_DRIFT), key=lambda name: -drift[name])
     faults = {
         "it lacks": fit["missing"],
         "the model no longer has": fit["unknown"],
