@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from htpflow.model.tensors import MIN_EXTERNAL_BYTES, Array, append_external, raw_bytes, to_array
+from htpflow.model.tensors import DTYPES, MIN_EXTERNAL_BYTES, Array, append_external, raw_bytes, to_array
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Spill:
 
 def array_of(tensor: ir.TensorProtocol) -> Array:
     """A read-only array. `tensor.numpy()` would keep each weight mapped, and its file open, to the end."""
+    if isinstance(tensor, ir.Tensor) and tensor.dtype in DTYPES:
+        return np.broadcast_to(tensor.numpy(), tensor.shape.numpy())
     return to_array(ir.serde.serialize_tensor(tensor))
 
 

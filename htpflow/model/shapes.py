@@ -5,10 +5,10 @@ Inferring the whole graph would take a round for each such step, so each node is
 """
 
 import math
-import re
+from copy import copy
+from functools import cache, lru_cache
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -26,11 +26,20 @@ from htpflow.model.graph import (
 )
 from htpflow.model.load import lift_constants
 from htpflow.model.opset import QDQ_OPS, declare_opsets, is_standard, opset_of
-from htpflow.model.runtime import open_session
+from htpflow.model.single_node import Invalid, SingleNode
 from htpflow.model.tensors import Array
 from htpflow.model.topology import fresh_name
 
-_NEVER_FOLDED = (*QDQ_OPS, "DynamicQuantizeLinear", "Random", "Bernoulli", "Multinomial")
+RANDOM_OPS = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
+_NEVER_FOLDED = (*QDQ_OPS, *RANDOM_OPS, "DynamicQuantizeLinear")
+_SESSIONS = 64
 
 
 class Folder:
@@ -45,13 +54,14 @@ class Folder:
         self.model, self.folded, self._spill = model, folded, spill
         self.invalid: dict[str, str] = {}
         self._visited: dict[ir.Node, object] = {}
+        self._inferred, self._session = cache(SingleNode.infer), lru_cache(_SESSIONS)(SingleNode.session)
+        lift_constants(model)
         map_tensors(model, spill.place)
 
     def settle(self) -> None:
         """Infer and fold the nodes that are new or whose inputs changed, then remove dead code."""
         graph = self.model.graph
         declare_opsets(self.model)
-        lift_constants(self.model)
         name_nodes(graph)
         for node in graph:
             operands = reads(node)
@@ -61,11 +71,11 @@ class Folder:
             self._visited[node] = state
             if not is_standard(node, opset_of(self.model)):
                 contrib_shapes.infer(node)
-            elif node.op_type == "If" and operands[0].const_value is not None:
+            elif node.op_type == "If" and operands and operands[0].const_value is not None:
                 self._inline_branch(node, operands[0].const_value.numpy().item())
-            else:
+            elif not self._fold(node, operands):
                 self._infer(node, operands)
-                self._fold(node, operands)
+        self._session.cache_clear()  # A session keeps the memory of its largest result.
         remove_dead_code(self.model)
         name_nodes(graph)
         declare_opsets(self.model)
@@ -100,71 +110,57 @@ class Folder:
         self.folded += 1
 
     def _infer(self, node: ir.Node, operands: list[ir.Value]) -> None:
-        alone, context = self._alone(node, operands), onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = alone.ir_version, {"": opset_of(self.model)}
         try:
-            # The checker cannot see a subgraph's outer names, and it rejects what the upgrade will replace.
-            if not (subgraphs(node) or onnx.defs.get_schema(node.op_type, opset_of(self.model)).deprecated):
-                onnx.checker.check_node(alone.graph.node[0], context)
-            inferred = onnx.shape_inference.infer_shapes(alone, check_type=True, strict_mode=True)
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
-            reason = re.split(r"\[\w+Error\] ", str(error))[-1].strip().splitlines()[0].rstrip(".")
+            inferred = self._inferred(SingleNode.of(node, operands, self.model, shaped=True))
+        except Invalid as reason:
             shapes = ", ".join(str(list(static_shape(value) or ())) for value in node.inputs if value)
             self.invalid[str(node.name)] = f"{node.op_type} of {shapes}: {reason}"
             return
-        for value, info in zip(
-            (each for each in node.outputs if each.name), inferred.graph.output, strict=True
-        ):
-            found = ir.serde.deserialize_value_info_proto(info, None)
+        for value, (kind, dims) in zip((each for each in node.outputs if each.name), inferred, strict=True):
             # A shape that the export declares stands only where inference finds no static one.
-            if found.type and (static_shape(found) is not None or static_shape(value) is None):
-                value.type, value.shape = found.type, found.shape
+            if kind and ((dims is not None and None not in dims) or static_shape(value) is None):
+                if value.type != kind:
+                    value.type = copy(kind)
+                if value.shape != dims:
+                    value.shape = None if dims is None else ir.Shape(dims)
         if node.op_type == "Reshape":
             # ONNX does not count elements, and an export often has its batch size built into a Reshape.
             before, after = static_shape(operands[0]), static_shape(node.outputs[0])
             if before is not None and after is not None and math.prod(before) != math.prod(after):
                 self.invalid[str(node.name)] = f"Reshape cannot turn {list(before)} into {list(after)}"
 
-    def _alone(self, node: ir.Node, operands: list[ir.Value]) -> onnx.ModelProto:
-        """A model of this one node, in which only small constants have values."""
-        graph = onnx.GraphProto(name="node", node=[ir.serde.serialize_node(node)])
-        graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name)
-        for value in operands:
-            if value.const_value is None or isinstance(value.const_value, ir.ExternalTensor):
-                graph.input.append(ir.serde.serialize_value(value))
-            else:
-                graph.initializer.append(ir.serde.serialize_tensor(value.const_value))
-                graph.initializer[-1].name = str(value.name)
-        opsets = [onnx.OperatorSetIdProto(version=opset_of(self.model))]
-        return onnx.ModelProto(ir_version=self.model.ir_version, opset_import=opsets, graph=graph)
-
-    def _fold(self, node: ir.Node, operands: list[ir.Value]) -> None:
-        if node.op_type != "Constant" and any(value.is_graph_output() for value in node.outputs):
-            return
-        if node.name in self.invalid or node.op_type.startswith(_NEVER_FOLDED):
-            return
+    def _fold(self, node: ir.Node, operands: list[ir.Value]) -> bool:
         if not (arrays := self._evaluate(node, operands)):
-            return
+            return False
         for old, array in zip((value for value in node.outputs if value.name), arrays, strict=True):
             new = ir.Value(name=old.name)
             set_constant(new, self._spill.place(ir.Tensor(array, name=old.name)))
             self.model.graph.register_initializer(new)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         self.folded += 1
+        return True
 
     def _evaluate(self, node: ir.Node, operands: list[ir.Value]) -> list[Array]:
-        """The node's outputs if they are constant, or else nothing."""
-        if node.op_type in ("Shape", "Size") and (shape := static_shape(operands[0])) is not None:
+        """The node's outputs if they can be folded, or else nothing."""
+        if node.op_type != "Constant" and any(value.is_graph_output() for value in node.outputs):
+            return []
+        if (
+            node.op_type in ("Shape", "Size")
+            and operands
+            and (shape := static_shape(operands[0])) is not None
+        ):
             part = shape[node.attributes.get_int("start") : node.attributes.get_int("end")]
             return [np.array(part if node.op_type == "Shape" else math.prod(shape), np.int64)]
-        tensors = {value.name: value.const_value for value in operands if value.const_value is not None}
+        tensors = [value.const_value for value in operands if value.const_value is not None]
         if len(tensors) < len(operands):
             return []
-        alone = self._alone(node, operands)
+        inner = (each for graph in subgraphs(node) for each in graph.all_nodes())
+        if any(each.op_type in _NEVER_FOLDED for each in (node, *inner)):
+            return []
+        single = SingleNode.of(node, operands, self.model, shaped=False)
+        feeds = {each.name: array_of(tensor) for each, tensor in zip(single.operands, tensors, strict=True)}
         try:
-            arrays = open_session(alone).run(
-                None, {v.name: array_of(tensors[v.name]) for v in alone.graph.input}
-            )
+            arrays = self._session(single).run(None, feeds)
         except Exception:  # ONNX Runtime's errors share no base class. The node stays, for HTP to judge.
             return []
         return arrays if all(isinstance(a, np.ndarray) and a.dtype.kind in "fiub" for a in arrays) else []
