@@ -18,7 +18,8 @@ class Ranks(TypedDict):
 
     too_high: Shapes
     operator: Shapes
-    near_matmul: Shapes
+    matmul: Shapes
+    matmul_input: Shapes  # A matrix product that reads a model input of rank 5, perhaps through a Reshape.
     rms_norm: Shapes
 
 
@@ -37,6 +38,7 @@ class Prepared(TypedDict):
     quantized: bool
     weight_bytes: int
     node_count: int
+    modules: dict[str, str]  # The PyTorch module of each node, where the export records one.
     opsets: list[int]  # The source's, then model.onnx's.
     float_types: list[str]  # The types that became float32.
     constant_nodes: int  # How many nodes were folded.
@@ -46,8 +48,12 @@ class Prepared(TypedDict):
     clamped: list[str]  # Mask constants that were clamped.
     invalid: dict[str, str]  # What ONNX holds against a node.
     dynamic: dict[str, str]  # The operator of each tensor at which static shapes end.
+    random: dict[str, str]  # The operator of each node that draws random numbers.
+    control_flow: dict[str, str]  # The operator of each If, Loop and Scan that is left.
     nonstandard: dict[str, str]  # The operator of each node that is not standard ONNX.
     declined: dict[str, str]  # Why a pass left a node alone.
     helpful: list[str]  # Passes that are off, and would replace a node in `nonstandard`.
     ranks: Ranks
     comparison: Comparison  # Empty if neither model was run.
+    min_sqnr_db: int  # What the comparison must reach.
+    at_fault: list[str]  # If it fails, the passes without which it would not.

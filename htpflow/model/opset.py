@@ -1,5 +1,7 @@
 """Brings a model to an opset that has 16-bit and 4-bit QuantizeLinear, and that ONNX Runtime runs."""
 
+from copy import deepcopy
+
 import onnx
 import onnx.version_converter
 import onnx_ir as ir
@@ -50,6 +52,15 @@ def adopt_contrib_ops(model: ir.Model) -> None:
     for node in model.graph:
         if node.domain == CONTRIB and node.op_type in _ADOPTED:
             node.domain = ""
+
+
+def runnable(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy with the operators that were set aside back in the domain where ONNX Runtime has them."""
+    copy = deepcopy(model)
+    for node in copy.graph.node:
+        if node.domain == CONTRIB and node.op_type in _UNOFFICIAL:
+            node.domain = ""
+    return copy
 
 
 def convert(model: ir.Model, version: int, label: str) -> ir.Model:

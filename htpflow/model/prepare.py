@@ -1,26 +1,34 @@
 """The model stage's Action: from any ONNX export to the one form that later stages read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
+from htpflow.errors import HtpflowError
 from htpflow.model import opset
 from htpflow.model.dims import bind_dims
 from htpflow.model.equivalence import compare
-from htpflow.model.evidence import Port, Prepared
+from htpflow.model.evidence import Comparison, Port, Prepared
 from htpflow.model.external_data import Spill
 from htpflow.model.float32 import make_float32
-from htpflow.model.graph import static_shape, to_proto, value_names
+from htpflow.model.graph import static_shape, subgraphs, to_proto, value_names
 from htpflow.model.kv_cache import cache_pairs
 from htpflow.model.load import load
-from htpflow.model.passes.driver import helpful_passes, rewrite
+from htpflow.model.modules import modules_after_passes, take_modules
+from htpflow.model.passes.driver import faulty_passes, helpful_passes, rewrite
+from htpflow.model.passes.outcome import Outcome
 from htpflow.model.ranks import rank_findings
-from htpflow.model.shapes import Folder, remove_dead_code
+from htpflow.model.shapes import Folder, random_nodes, remove_dead_code
 from htpflow.model.tensors import write_model
 from htpflow.passes import Selected
 from htpflow.text import counted
+
+# Reordered float32 arithmetic stays far above this.
+_MIN_SQNR_DB = 60
+# A 16-bit source is itself only this exact. In a QDQ source, one changed rounding moves all that follows.
+_MIN_SQNR_DB_COARSE = 30
 
 
 def prepare(
@@ -35,6 +43,7 @@ def prepare(
     Path("scratch").mkdir(exist_ok=True)
     spill = Spill(Path("scratch/weights"))
     model = load(Path("source/model.onnx"), label, spill)
+    modules = take_modules(model)
     bind_dims(model.graph, dims, label, dims_key)
     exported_opset, exported_names = opset.opset_of(model), value_names(model.graph)
     remove_dead_code(model)
@@ -45,18 +54,32 @@ def prepare(
 
     float_types = make_float32(model, spill)
     folder = _settled_at_min_opset(model, spill, label)
+    invalid = dict(folder.invalid)
     model = folder.model
     outcome = rewrite(folder, rewrites, spill)
     result, names = to_proto(model), value_names(model.graph)
 
     changed = float_types or outcome.counts or _computation(source) != _computation(result)
+    quantized = any(node.op_type in opset.QDQ_OPS for node in model.graph.all_nodes())
+    coarse = quantized or {"float16", "bfloat16"}.intersection(float_types)
+    min_sqnr_db = _MIN_SQNR_DB_COARSE if coarse else _MIN_SQNR_DB
+    random = random_nodes(model.graph)
+    comparison = _compare(source, result, folder, outcome) if changed and not (invalid or random) else {}
+    # What a pass wrote is the user's fault only if the source does not run either.
+    invalid = {} if "error" in comparison else folder.invalid
+
+    def is_right_without(off: Collection[str]) -> bool:
+        trial = _trial(source, [each for each in rewrites if each["name"] not in off], label)
+        return _is_right(trial, min_sqnr_db)
+
     evidence = Prepared(
         inputs=[_port(value) for value in model.graph.inputs],
         outputs=[_port(value) for value in model.graph.outputs],
         kv=cache_pairs(model.graph) | outcome.kv,
-        quantized=any(node.op_type in opset.QDQ_OPS for node in model.graph.all_nodes()),
+        quantized=quantized,
         weight_bytes=sum(t.nbytes for t in model.graph.initializers.tensors()),
         node_count=len(model.graph),
+        modules=modules_after_passes(model.graph, modules),
         opsets=[exported_opset, opset.opset_of(model)],
         float_types=float_types,
         constant_nodes=folder.folded,
@@ -64,14 +87,19 @@ def prepare(
         folded=sorted(exported_names - names),
         changed_weights=sorted(outcome.changed_weights & exported_names & names),
         clamped=sorted(outcome.clamped),
-        invalid=folder.invalid,
+        invalid=invalid,
+        random=random,
+        control_flow={str(node.name): node.op_type for node in model.graph if subgraphs(node)},
         dynamic=folder.dynamic(),
         nonstandard=opset.nonstandard_nodes(model),
         declined=outcome.declined,
         helpful=helpful_passes(model, switched_off, spill),
         ranks=rank_findings(model.graph),
-        # With padding, a fixed-size cache is laid out differently from the source's growing one.
-        comparison=compare(source, result, padded=not outcome.kv) if changed and not folder.invalid else {},
+        comparison=comparison,
+        min_sqnr_db=min_sqnr_db,
+        at_fault=[]
+        if _is_right(comparison, min_sqnr_db)
+        else faulty_passes(outcome.counts, is_right_without),
     )
     write_model(result, Path("model.onnx"))
     print(f"{counted(len(source.graph.node), 'node')} in the source, {len(model.graph):,} in model.onnx")
@@ -90,6 +118,36 @@ def _settled_at_min_opset(model: ir.Model, spill: Spill, label: str) -> Folder:
     opset.adopt_contrib_ops(folder.model)
     folder.settle()
     return folder
+
+
+def _compare(
+    source: onnx.ModelProto, result: onnx.ModelProto, folder: Folder, outcome: Outcome
+) -> Comparison:
+    # With padding, a fixed-size cache is laid out differently from the source's growing one.
+    comparison = compare(source, opset.runnable(result), padded=not outcome.kv)
+    if folder.invalid and "source_error" not in comparison:
+        return Comparison(error=next(iter(folder.invalid.values())))
+    return comparison
+
+
+def _trial(source: onnx.ModelProto, passes: Sequence[Selected], label: str) -> Comparison:
+    """Prepare the source again with other passes, and compare."""
+    model, spill = ir.serde.deserialize_model(source), Spill(Path("scratch/trial"))
+    try:
+        make_float32(model, spill)
+        folder = _settled_at_min_opset(model, spill, label)
+        outcome = rewrite(folder, passes, spill)
+        return _compare(source, to_proto(folder.model), folder, outcome)
+    except HtpflowError as error:
+        return Comparison(error=str(error))
+    finally:
+        spill.path.unlink(missing_ok=True)
+
+
+def _is_right(comparison: Comparison, min_sqnr_db: float) -> bool:
+    return "error" not in comparison and all(
+        db >= min_sqnr_db for db in comparison.get("sqnr_db", {}).values()
+    )
 
 
 def _computation(model: onnx.ModelProto) -> list[object]:

@@ -19,13 +19,14 @@ def rank_limit(op_type: str) -> int:
 def rank_findings(graph: ir.Graph) -> Ranks:
     shapes = {str(value.name): static_shape(value) or () for value in own_values(graph)}
     too_high = {name: list(shape) for name, shape in shapes.items() if len(shape) > MAX_RANK}
-    findings = Ranks(too_high=too_high, near_matmul={}, rms_norm={}, operator={})
+    findings = Ranks(too_high=too_high, matmul={}, matmul_input={}, rms_norm={}, operator={})
     for node in graph:
         name, shape = str(node.name), highest_rank_shape(node)
         if node.op_type in _MATMULS:
-            nearby = max([shape, *map(_before_reshape, node.inputs)], key=len)
-            if len(nearby) == MAX_RANK:
-                findings["near_matmul"][name] = list(nearby)
+            if len(shape) == MAX_RANK:
+                findings["matmul"][name] = list(shape)
+            if given := [each for each in map(_model_input_shape, node.inputs) if len(each) == MAX_RANK]:
+                findings["matmul_input"][name] = list(given[0])
         elif node.op_type == "RMSNormalization" and len(shape) > 3:
             findings["rms_norm"][name] = list(shape)
         elif rank_limit(node.op_type) < len(shape) <= MAX_RANK:
@@ -33,8 +34,8 @@ def rank_findings(graph: ir.Graph) -> Ranks:
     return findings
 
 
-def _before_reshape(value: ir.Value | None) -> Shape:
-    node = value and value.producer()
-    if node and node.op_type in QDQ_OPS:
-        return _before_reshape(node.inputs[0])
-    return static_shape(node.inputs[0]) or () if node and node.op_type in ("Reshape", "Flatten") else ()
+def _model_input_shape(value: ir.Value | None) -> Shape:
+    """The shape of the model input that the value is a view of. Empty if there is none."""
+    while value and (node := value.producer()) and node.op_type in ("Reshape", "Flatten", *QDQ_OPS):
+        value = node.inputs[0]
+    return static_shape(value) or () if value and value.is_graph_input() else ()

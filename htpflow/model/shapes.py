@@ -30,15 +30,10 @@ from htpflow.model.single_node import Invalid, SingleNode
 from htpflow.model.tensors import Array
 from htpflow.model.topology import fresh_name
 
-RANDOM_OPS = (
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
-_NEVER_FOLDED = (*QDQ_OPS, *RANDOM_OPS, "DynamicQuantizeLinear")
+_RANDOM_OPS = (
+    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
+)  # fmt: skip
+_NEVER_FOLDED = (*QDQ_OPS, *_RANDOM_OPS, "DynamicQuantizeLinear")
 _SESSIONS = 64
 
 
@@ -164,6 +159,16 @@ class Folder:
         except Exception:  # ONNX Runtime's errors share no base class. The node stays, for HTP to judge.
             return []
         return arrays if all(isinstance(a, np.ndarray) and a.dtype.kind in "fiub" for a in arrays) else []
+
+
+def random_nodes(graph: ir.Graph) -> dict[str, str]:
+    """The operator of each node that draws random numbers, as a Dropout in training mode does too."""
+
+    def trains(node: ir.Node) -> bool:
+        mode = node.inputs[2] if node.op_type == "Dropout" and len(node.inputs) > 2 else None
+        return mode is not None and (mode.const_value is None or bool(mode.const_value.numpy().any()))
+
+    return {str(n.name): n.op_type for n in graph.all_nodes() if n.op_type in _RANDOM_OPS or trains(n)}
 
 
 def remove_dead_code(model: ir.Model) -> None:

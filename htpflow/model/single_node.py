@@ -4,6 +4,7 @@ A node is described without its names, so the repeated layers of a model share o
 """
 
 import re
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import onnx
@@ -28,7 +29,8 @@ class Operand(NamedTuple):
     data: bytes | None = None
 
 
-class SingleNode(NamedTuple):
+@dataclass(frozen=True)
+class SingleNode:
     op_type: str
     attributes: tuple[bytes, ...]
     inputs: tuple[str, ...]
@@ -47,7 +49,9 @@ class SingleNode(NamedTuple):
             node.op_type,
             tuple(ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values()),
             tuple(names[value] if value else "" for value in node.inputs),
-            tuple(v.name if nested or not v.name else f"output_{i}" for i, v in enumerate(node.outputs)),
+            tuple(
+                (v.name or "") if nested or not v.name else f"output_{i}" for i, v in enumerate(node.outputs)
+            ),
             tuple(
                 Operand(name, value.type, *((_dims(value.shape), _data(value)) if shaped else ()))
                 for value, name in names.items()
@@ -91,7 +95,7 @@ class SingleNode(NamedTuple):
 
 
 def _dims(shape: ir.Shape | None) -> Dims | None:
-    """Without symbols. Inference calls each node's first unknown size unk__0, and a runtime would equate them."""
+    """Without symbols. Inference names unknown sizes alike in each node, and a runtime would equate them."""
     return None if shape is None else tuple(dim if isinstance(dim, int) else None for dim in shape)
 
 

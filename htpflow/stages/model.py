@@ -14,11 +14,12 @@ from htpflow.stages.inputs.model import model_causes, model_source
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
 
-# Reordered float32 arithmetic stays far above the first. A 16-bit source is itself only that exact.
-_MIN_SQNR_DB = 60
-_MIN_SQNR_DB_16_BIT = 30
-# One changed rounding in a QDQ model moves everything after it by whole steps.
-_MIN_SQNR_DB_QUANTIZED = 30
+_CONTROL_FLOW_ADVICE = {
+    "If": "Export one model for each branch, with the condition as a constant, or compute both branches and "
+    "choose with Where (torch.where).",
+    "Loop": "Export a Loop unrolled, or export its body and repeat that on the host.",
+    "Scan": "Export a Scan unrolled, or export its body and repeat that on the host.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +46,12 @@ class Model(Stage[Prepared]):
         yield _valid(evidence, self._dims_key)
         yield _static(evidence)
         yield _standard_ops(evidence)
+        yield from _control_flow(evidence)
+        yield from _random_ops(evidence)
         yield _rewritten(evidence)
         yield _equal_to_source(evidence)
-        yield from _ranks(evidence["ranks"], evidence["quantized"])
+        lowered = self.pipeline.model.rewrites.get("high_rank") is not False
+        yield from _ranks(evidence["ranks"], evidence["quantized"], lowered)
 
     def causes(self, job: Job) -> Causes:
         switches = switched("import", self.pipeline.model.rewrites)
@@ -100,11 +104,34 @@ def _standard_ops(evidence: Prepared) -> Check:
     off = evidence["helpful"]
     reasons = dict.fromkeys(reason for node, reason in evidence["declined"].items() if node in left)
     sentences = [
-        f"Not standard ONNX: {listing(f'{node} ({op})' for node, op in left.items())}.",
+        f"Not standard ONNX: {_nodes(evidence, left)}.",
         *(f"No rewrite applies because {reason}." for reason in reasons),
         f"Switch on {listing(off)} under model.rewrites." if off else "Export with standard operators.",
     ]
     return failed("standard-ops", " ".join(sentences), left)
+
+
+def _control_flow(evidence: Prepared) -> Iterator[Check]:
+    if nodes := evidence["control_flow"]:
+        advice = (text for op, text in _CONTROL_FLOW_ADVICE.items() if op in nodes.values())
+        cause = f"HTP runs a fixed sequence of operators, so it cannot run {_nodes(evidence, nodes)}."
+        yield failed("control-flow", " ".join([cause, *advice]), nodes)
+
+
+def _random_ops(evidence: Prepared) -> Iterator[Check]:
+    if nodes := evidence["random"]:
+        ops = set(nodes.values())
+        sentences = [f"HTP draws no random numbers, so it cannot run {_nodes(evidence, nodes)}."]
+        if ops - {"Dropout"}:
+            sentences.append("Make the noise an input of the model, and draw it on the host.")
+        if "Dropout" in ops:
+            sentences.append("A Dropout is random only in training: call model.eval() before the export.")
+        yield failed("random-ops", " ".join(sentences), nodes)
+
+
+def _nodes(evidence: Prepared, ops: Mapping[str, str]) -> str:
+    places = {node: f", in module {module}" for node, module in evidence["modules"].items() if node in ops}
+    return listing(f"{node} ({op}{places.get(node, '')})" for node, op in ops.items())
 
 
 def _rewritten(evidence: Prepared) -> Check:
@@ -129,9 +156,11 @@ def _rewritten(evidence: Prepared) -> Check:
 
 def _equal_to_source(evidence: Prepared) -> Check:
     comparison = evidence["comparison"]
-    advice = "Switch rules off under model.rewrites to find the one at fault."
+    advice = _fault_advice(evidence["at_fault"])
     if evidence["invalid"]:
         return skipped("equal-to-source", "An invalid model cannot run.")
+    if evidence["random"]:
+        return skipped("equal-to-source", "A model with random operators differs from run to run.")
     if not comparison:
         return skipped("equal-to-source", "No node changed, so neither model was run.")
     if reason := comparison.get("source_error"):
@@ -139,9 +168,7 @@ def _equal_to_source(evidence: Prepared) -> Check:
         return warned("equal-to-source", message)
     if reason := comparison.get("error"):
         return failed("equal-to-source", f"The source runs, but model.onnx does not: {reason}. {advice}")
-    bound = _MIN_SQNR_DB_QUANTIZED if evidence["quantized"] else _MIN_SQNR_DB
-    if {"float16", "bfloat16"}.intersection(evidence["float_types"]):
-        bound = _MIN_SQNR_DB_16_BIT
+    bound = evidence["min_sqnr_db"]
     lowest = min(comparison["sqnr_db"].values())
     if wrong := [name for name, sqnr in comparison["sqnr_db"].items() if sqnr < bound]:
         message = f"{listing(wrong)} moved from the source: {lowest} dB, where {bound} is needed. {advice}"
@@ -150,7 +177,19 @@ def _equal_to_source(evidence: Prepared) -> Check:
     return passed("equal-to-source", message, sqnr_db=lowest)
 
 
-def _ranks(ranks: Ranks, quantized: bool) -> Iterator[Check]:
+def _fault_advice(passes: list[str]) -> str:
+    if not passes:
+        return (
+            "No pass is at fault: it is the same with all of them off. "
+            "Export the model in float32 and at opset 21, so that it needs no conversion."
+        )
+    switches = ", ".join(f"{name}: false" for name in passes)
+    return (
+        f"The fault is in {listing(passes)}. With `rewrites: {{{switches}}}` under model, the outputs match."
+    )
+
+
+def _ranks(ranks: Ranks, quantized: bool, lowered: bool) -> Iterator[Check]:
     def shown(shapes: Mapping[str, list[int]]) -> str:
         return listing((f"{name} {shape}" for name, shape in shapes.items()), 3)
 
@@ -168,10 +207,15 @@ def _ranks(ranks: Ranks, quantized: bool) -> Iterator[Check]:
         yield warned(
             "operator-rank", f"HTP has kernels only up to rank 4 for {shown(nodes)}. {advice}", nodes
         )
-    if nodes := ranks["near_matmul"]:
-        shape = next(iter(nodes.values()))
-        message = f"Rank 5 at a matrix product may be slow on HTP: {shown(nodes)}. {_merge_advice(shape, 4)}"
-        yield warned("matmul-rank", message, nodes)
+    # Rank 5 inside the model is the pass's job, and costs little where it is left. Users can change inputs.
+    slow = "Rank 5 at a matrix product may be slow on HTP"
+    if (nodes := ranks["matmul"]) and not (lowered or quantized):
+        yield warned(
+            "matmul-rank", f"{slow}: {shown(nodes)}. Switch on high_rank under model.rewrites.", nodes
+        )
+    elif nodes := ranks["matmul_input"]:
+        advice = _merge_advice(next(iter(nodes.values())), 4)
+        yield warned("matmul-rank", f"{slow}: a model input reaches {shown(nodes)}. {advice}", nodes)
     if nodes := ranks["rms_norm"]:
         message = (
             f"Devices compute RMSNormalization of rank 4 wrongly, and the emulator hides it: {shown(nodes)}. "

@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 from htpflow.errors import InputError
-from htpflow.model import tensors
+from htpflow.model import single_node, tensors
 from htpflow.model.prepare import prepare
+from htpflow.model.runtime import open_session
 from htpflow.model.topology import shapes
 from htpflow.passes import select
 from tests.support.onnx_text import model_of, prepared, prepared_text
@@ -207,3 +208,66 @@ def test_what_only_a_dropped_branch_reads_is_removed():
         y = If(yes) <then_branch = r () => (float[2] r) { r = Relu(x) },
                      else_branch = s () => (float[2] s) { s = Neg(b) }> }"""
     assert prepared_text(text, zero=0.0, yes=True).ops == ["Relu", "Identity"]
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+def test_an_if_on_an_input_is_named(opset):
+    text = """(float[2] x, bool c) => (float[2] y) { a = Relu(x)
+        ["/gate/If"] y = If(c) <then_branch = t () => (float[2] p) { p = Mul(a, w) },
+                                else_branch = e () => (float[2] q) { q = Neg(a) }> }"""
+    checks = prepared_text(text, opset, w=(2,)).checks
+    assert [check.id for check in checks.values() if check.status == "fail"] == ["control-flow"]
+    assert "/gate/If (If, in module gate)" in checks["control-flow"].message
+
+
+@pytest.mark.parametrize(
+    ("body", "advice"),
+    [
+        ("[draw] n = RandomNormalLike(w)", "noise an input"),
+        ("[draw] n = RandomUniform<shape=[2]>()", "noise an input"),
+        ("[draw] n = Dropout(x, half, yes)", "eval()"),
+    ],
+)
+def test_a_random_operator_is_named_and_no_pass_is_blamed(body, advice):
+    text = f"(float[2] x) => (float[2] y) {{ {body}  d = Dropout(x)  y = Add(d, n) }}"
+    checks = prepared_text(text, w=(2,), half=0.5, yes=True).checks
+    assert [check.id for check in checks.values() if check.status == "fail"] == ["random-ops"]
+    assert checks["random-ops"].subjects == ("draw",)
+    assert advice in checks["random-ops"].message
+
+
+def test_sizes_that_depend_on_the_data_are_not_taken_for_equal():
+    text = """(float[64] x) => (int64[?,?] y) { d = Dropout(x)  r = Relu(d)
+        few = NonZero(r)  a = Neg(few)  b = Abs(a)
+        many = NonZero(d)  c = Neg(many)  y = Concat<axis=1>(b, c) }"""
+    result = prepared_text(text)
+    dims = (dim for value in result.model.graph.value_info for dim in value.type.tensor_type.shape.dim)
+    assert not any(dim.dim_param for dim in dims)
+    assert result.checks["equal-to-source"].status == "pass"
+
+
+def test_modules_outlive_conversion_and_passes_and_paths_do_not():
+    text = """(float[2,4] x) => (float[2,4] y) {
+        [act] a = ms.QuickGelu(x)  ["/layer1/layer1.0/relu/Relu"] b = Relu(a)  ["/Neg"] y = Neg(b) }"""
+    model = model_of(text, 17)
+    act = model.graph.node[0]
+    act.metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'mlp', 'mlp.act', 'gelu']")
+    assert prepared(model).evidence["modules"] == {
+        **dict.fromkeys(("act", "act/scaled", "act/Sigmoid"), "mlp.act"),
+        "/layer1/layer1.0/relu/Relu": "layer1.0.relu",
+    }
+    model.opset_import[0].version = 21
+    for each in (model, model.graph, model.graph.input[0], model.graph.node[1]):
+        each.doc_string = "/home/someone/net.py"
+        each.metadata_props.add(key="stack_trace", value="/home/someone/net.py")
+    assert b"someone" not in prepared(model).model.SerializeToString()
+
+
+def test_constant_nodes_that_are_alike_share_a_session(monkeypatch):
+    opened = []
+    monkeypatch.setattr(
+        single_node, "open_session", lambda model: opened.append(model) or open_session(model)
+    )
+    steps = " ".join(f"c{index + 1} = Add(c{index}, one)" for index in range(20))
+    result = prepared_text(f"(float[2] x) => (float[2] y) {{ {steps}  y = Mul(x, c20) }}", c0=0.0, one=1.0)
+    assert (result.weights["c20"], len(opened)) == (20, 1)

@@ -1,7 +1,8 @@
 """Runs the import passes on a model, until none of them fires."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 
 import onnx_ir as ir
 
@@ -44,6 +45,21 @@ def helpful_passes(model: ir.Model, passes: Sequence[Selected], spill: Spill) ->
         if left - nonstandard_nodes(copy).items():
             helpful.append(each["name"])
     return helpful
+
+
+def faulty_passes(fired: Iterable[str], is_right_without: Callable[[frozenset[str]], bool]) -> list[str]:
+    """The passes to switch off for a right result. Empty if it is wrong even without any of them.
+
+    They are switched off from the last that fired, so a pass is not blamed for feeding a faulty one.
+    """
+    suspects, is_right = list(fired), cache(is_right_without)
+    starts = reversed(range(len(suspects)))
+    first = next((start for start in starts if is_right(frozenset(suspects[start:]))), len(suspects))
+    faulty = suspects[first : first + 1]
+    for index in range(first + 1, len(suspects)):  # Bring the later ones back, in case there are more.
+        if not is_right(frozenset(faulty + suspects[index + 1 :])):
+            faulty.append(suspects[index])
+    return faulty
 
 
 def _put_constants_last(graph: ir.Graph) -> set[ir.Node]:

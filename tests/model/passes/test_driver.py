@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from htpflow import passes
 from htpflow.model.passes.driver import MAX_ROUNDS
@@ -37,6 +38,30 @@ class Restless(Rule):
         return []
 
 
+class WrongSum(Rule):
+    def patterns(self):
+        return any_node("Sum")
+
+    def rewrite(self, op, node):
+        return [op.Sub(*node.inputs)]
+
+
+class InvalidExp(Rule):
+    def patterns(self):
+        return any_node("Exp")
+
+    def rewrite(self, op, node):
+        return [op.reshape(node.inputs[0], [7])]
+
+
+class Swish(Rule):
+    def patterns(self):
+        return any_node("HardSwish")
+
+    def rewrite(self, op, node):
+        return [op.Mul(*node.inputs, op.HardSigmoid(*node.inputs, alpha=1 / 6))]
+
+
 @pytest.fixture
 def table():
     original = list(passes.PASSES)
@@ -62,6 +87,24 @@ def test_a_pass_that_always_fires_comes_to_an_end(table):
     table(Restless)
     result = prepared_text("(float[2] x) => (float[2] y) { y = Relu(x) }")
     assert result.evidence["rewrites"] == {"Restless": MAX_ROUNDS}
+
+
+@pytest.mark.parametrize("faulty", [["WrongSum"], ["InvalidExp"], ["WrongSum", "InvalidExp"]])
+def test_the_passes_at_fault_are_named_with_a_switch_that_works(table, faulty):
+    """Softsign feeds WrongSum, and Swish fires after it. Neither is blamed."""
+    table(Softsign, WrongSum, Swish, InvalidExp)
+    model = model_of("(float[2,3] x) => (float[2,3] y) { a = Softsign(x)  b = HardSwish(a)  y = Exp(b) }")
+    checks = prepared(model, **{name: name in faulty for name in ("WrongSum", "InvalidExp")}).checks
+    assert (checks["model-valid"].status, checks["equal-to-source"].status) == ("pass", "fail")
+    switches = yaml.safe_load(checks["equal-to-source"].message.split("`")[1])["rewrites"]
+    assert list(switches) == faulty
+    mended = prepared(model, **{"WrongSum": False, "InvalidExp": False} | switches)
+    assert mended.checks["equal-to-source"].status == "pass"
+
+
+def test_a_contrib_node_of_the_wrong_size_is_the_models_fault():
+    checks = prepared_text("(float[2,3] x) => (float[2,3] y) { y = ms.BiasGelu(x, b) }", b=(5,)).checks
+    assert (checks["model-valid"].status, checks["equal-to-source"].status) == ("fail", "skip")
 
 
 def test_operands_keep_their_order():

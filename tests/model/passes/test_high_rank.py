@@ -60,6 +60,20 @@ def test_rank_5_next_to_a_matrix_product_warns(shape, warns):
     assert ("matmul-rank" in prepared_text(text, s=np.array([32, 32]), w=(32, 16)).checks) == warns
 
 
+def test_rank_5_inside_the_model_is_not_the_users_to_change():
+    text = """(float[1,2,4,8] k, float[1,6,8,4] q) => (float[1,6,4,4] y) {
+        u = Unsqueeze(k, axis)  e = Expand(u, wide)  r = Reshape(e, heads)  y = MatMul(r, q) }"""
+    shapes = {"axis": np.array([2]), "wide": np.array([1, 2, 3, 4, 8]), "heads": np.array([1, 6, 4, 8])}
+    assert "matmul-rank" not in prepared_text(text, **shapes).checks
+
+
+def test_a_product_at_rank_5_warns_only_while_the_pass_is_off():
+    text = "(float[6,4,4] x) => (float[1,2,3,4,4] y) { r = Reshape(x, s)  y = MatMul(r, r) }"
+    model = model_of(text, s=np.array([1, 2, 3, 4, 4]))
+    assert "Switch on high_rank" in prepared(model, high_rank=False).checks["matmul-rank"].message
+    assert "matmul-rank" not in prepared(model).checks
+
+
 @pytest.mark.parametrize("step", ["Gelu(a)", "LayerNormalization(a, g)", "MatMul(a, m)"])
 def test_operators_that_stop_at_rank_4_are_lowered_from_rank_5(step):
     result = at_rank_6(step, (2, 3, 2, 2, 3), g=(3,), m=(3, 5))
