@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Self
 
 _FREE_SPACE = "Free some space (`htpflow cache prune` helps) and run again; finished stages are kept."
@@ -60,6 +61,15 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no name is close."""
     match = nearest(name, known)
     return f" Did you mean {match!r}?" if match else ""
+
+
+def missing(path: Path) -> InputError:
+    """The error for a path that leads nowhere, with its true cause."""
+    for link in (path, *path.parents):
+        if link.is_symlink() and not link.exists():
+            return InputError(f"{link} is a link to {link.readlink()}, which does not exist. Mend the link.")
+    neighbours = (neighbour.name for neighbour in path.parent.glob("*"))
+    return InputError(f"{path} does not exist.{did_you_mean(path.name, neighbours)}")
 
 
 def explain(exception: Exception) -> HtpflowError:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from htpflow.errors import InputError
 
+LFS_POINTER = "version https://git-lfs"
 MAX_JSON_BYTES = 4_000_000_000
 
 # With no other code page on offer, the detector cannot take a short file for another script.
@@ -121,7 +122,7 @@ def parse_json(text: str, *, strict: bool = True) -> Any:
     """Unless `strict`, keys may repeat and strings may hold control characters, as in the vendor's output."""
     if not text or text.isspace():
         raise InputError("the file is empty.")
-    if text.startswith("version https://git-lfs"):
+    if text.startswith(LFS_POINTER):
         raise InputError("this is a Git LFS pointer, not the file. Run `git lfs pull`.")
     try:
         return json.loads(text, strict=strict, object_pairs_hook=_without_repeats if strict else None)

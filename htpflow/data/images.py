@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
 
 from htpflow.errors import InputError
 from htpflow.model.tensors import Array
 
 # No mean or deviation of pixels from 0 to 1 comes near this, so larger ones are for pixels from 0 to 255.
 _LARGEST_UNIT_STATISTIC = 4
+_WHITE_IS_ZERO = 0
+_USE_ARRAYS = "save the model's inputs as .npy files."
 
 
 def read_image(path: Path, label: str, wanted: Mapping[str, Any], options: Mapping[str, Any]) -> Array:
@@ -21,26 +24,51 @@ def read_image(path: Path, label: str, wanted: Mapping[str, Any], options: Mappi
         raise InputError(f"the input {wanted['name']!r} has shape {shape}, which no image has. Give an .npz.")
     channels_first = shape[-3] in (1, 3)
     channels, height, width = shape[-3:] if channels_first else (shape[-1], *shape[-3:-1])
-    image = _sized(_opened(path, label, "RGB" if channels == 3 else "L"), height, width, options)
-    pixels = np.asarray(image).reshape(height, width, channels)
+    image, white = _opened(path, label, "RGB" if channels == 3 else "L")
+    pixels = np.asarray(_sized(image, height, width, options)).reshape(height, width, -1)
+    pixels = np.broadcast_to(pixels, (height, width, channels))
     if options.get("channels") == "bgr":
         pixels = pixels[..., ::-1]
-    if np.dtype(wanted["dtype"]).kind == "f":
-        pixels = _normalised(pixels, options)
+    dtype = np.dtype(wanted["dtype"])
+    if dtype.kind == "f":
+        pixels = _normalised(pixels * np.float32(255 / white), options)
+    elif image.mode == "F":
+        pixels = np.rint(pixels if 1 < white <= np.iinfo(dtype).max else pixels * (255 / white))
     return np.ascontiguousarray(
         np.broadcast_to(pixels.transpose(2, 0, 1) if channels_first else pixels, shape), wanted["dtype"]
     )
 
 
-def _opened(path: Path, label: str, mode: str) -> Image.Image:
+def _opened(path: Path, label: str, mode: str) -> tuple[Image.Image, int]:
+    """The image and its value for white. Deep grey images stay float, since Pillow would clip them."""
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        raise InputError(f"{label} is damaged, or is not an image. Mend or remove it.") from None
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit pixels, not scale them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+            if image.mode[0] not in "IF":
+                return (image.convert("RGBA") if image.mode == "P" else image).convert(mode), 255
+            pixels = np.asarray(image, np.float32)
+            return Image.fromarray(pixels), _white(stored, pixels, label)
+    except Image.DecompressionBombError:
+        raise InputError(f"{label} has too many pixels to read. Scale it down.") from None
+    except (OSError, ValueError, SyntaxError):
+        raise InputError(
+            f"{label} is damaged, or is a kind of image that Pillow cannot read, such as a colour TIFF of "
+            f"floats. Mend or remove it, or {_USE_ARRAYS}"
+        ) from None
+
+
+def _white(image: Image.Image, pixels: Array, label: str) -> int:
+    """The full scale of an image of more than 8 bits, where its format or its values define one."""
+    tags = getattr(image, "tag_v2", {})
+    if tags.get(Tag.PhotometricInterpretation) != _WHITE_IS_ZERO:
+        if image.mode == "F" and pixels.min() >= 0 and pixels.max() <= 1:
+            return 1
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+            return (1 << int(tags.get(Tag.BitsPerSample, [16])[0])) - 1
+    raise InputError(
+        f"{label} holds values from {pixels.min():g} to {pixels.max():g}, on no known scale from black to "
+        f"white. Save it as unsigned 8 or 16 bits or as floats from 0 to 1, or {_USE_ARRAYS}"
+    )
 
 
 def _sized(image: Image.Image, height: int, width: int, options: Mapping[str, Any]) -> Image.Image:

@@ -1,5 +1,6 @@
 """Samples as people keep them, read one at a time so that memory does not grow with their number."""
 
+import io
 import itertools
 import math
 import zipfile
@@ -16,15 +17,19 @@ from numpy.lib import format as npy
 
 from htpflow.errors import InputError, did_you_mean
 from htpflow.model.tensors import Array
-from htpflow.text import listing
+from htpflow.text import byte_size, counted, listing
 
 # A model's input: name, dtype and shape.
 Input = Mapping[str, Any]
+
+# A stream in the .npy format, and its size in bytes.
+_Npy = tuple[IO[bytes], int]
 
 _DAMAGE = (
     ValueError,
     EOFError,
     OSError,
+    OverflowError,
     SyntaxError,
     NotImplementedError,
     TokenError,
@@ -45,9 +50,9 @@ class Sample:
 def read_samples(
     data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
 ) -> Iterator[Sample]:
-    """`data` and `names` come from `stages.data.data_set`, whose files are in the working directory."""
-    read = {"arrays": _array_samples, "raw": _raw_samples, "images": _image_samples}[data["kind"]]
-    return itertools.islice(read(data, names, inputs), data["limit"])
+    """The samples of a stage's DataSet, from its `params` and `names`. Its files are in this folder."""
+    read = {"arrays": _array_samples, "raw": _raw_samples, "images": _image_samples, "tensors": _onnx_samples}
+    return itertools.islice(read[data["kind"]](data, names, inputs), data["limit"])
 
 
 def _array_samples(
@@ -56,22 +61,24 @@ def _array_samples(
     for file in data["samples"]:
         try:
             with ExitStack() as stack:
-                streams = _streams(Path(file), names[file], inputs, stack)
-                columns = [_Column(streams[each["name"]], each, names[file]) for each in inputs]
-                if len({column.count for column in columns}) > 1:
-                    counts = listing(f"{column.count} for {column.name}" for column in columns)
-                    raise InputError(f"{names[file]} holds unequal numbers of samples: {counts}.")
-                for arrays in zip(*columns, strict=True):
-                    yield Sample(
-                        {c.name: array for c, array in zip(columns, arrays, strict=True)}, names[file]
-                    )
+                yield from _stacked(_streams(Path(file), names[file], inputs, stack), inputs, names[file])
         except _DAMAGE:
             raise InputError(
                 f"{names[file]} is damaged, or is not a NumPy file. Save it again with numpy.savez."
             ) from None
 
 
-def _streams(path: Path, label: str, inputs: Sequence[Input], stack: ExitStack) -> dict[str, IO[bytes]]:
+def _stacked(streams: Mapping[str, _Npy], inputs: Sequence[Input], label: str) -> Iterator[Sample]:
+    """The samples in one array for each input."""
+    columns = [_Column(*streams[each["name"]], each, label) for each in inputs]
+    if len({column.count for column in columns}) > 1:
+        counts = listing(f"{column.count} for {column.name}" for column in columns)
+        raise InputError(f"{label} holds unequal numbers of samples: {counts}.")
+    for arrays in zip(*columns, strict=True):
+        yield Sample({column.name: array for column, array in zip(columns, arrays, strict=True)}, label)
+
+
+def _streams(path: Path, label: str, inputs: Sequence[Input], stack: ExitStack) -> dict[str, _Npy]:
     wanted = [each["name"] for each in inputs]
     stream = stack.enter_context(path.open("rb"))
     if stream.peek(2)[:2] != b"PK":
@@ -80,9 +87,9 @@ def _streams(path: Path, label: str, inputs: Sequence[Input], stack: ExitStack) 
                 f"{label} holds one array, but the model has the inputs {listing(wanted)}. "
                 "Save an .npz with one array for each, under its name."
             )
-        return dict.fromkeys(wanted, stream)
+        return dict.fromkeys(wanted, (stream, path.stat().st_size))
     archive = stack.enter_context(zipfile.ZipFile(stream))
-    members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+    members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
     if len(wanted) == 1 and list(members) == ["arr_0"]:
         members = {wanted[0]: members["arr_0"]}
     for name in wanted:
@@ -91,17 +98,24 @@ def _streams(path: Path, label: str, inputs: Sequence[Input], stack: ExitStack) 
                 f"{label} has no array for the input {name!r}. It holds {listing(members) or 'nothing'}. "
                 f"Save one array for each input, under its name: {listing(wanted)}."
             )
-    return {name: stack.enter_context(archive.open(members[name])) for name in wanted}
+    return {
+        name: (stack.enter_context(archive.open(members[name])), members[name].file_size) for name in wanted
+    }
 
 
 class _Column:
     """The samples of one input, in one .npy stream."""
 
-    def __init__(self, stream: IO[bytes], wanted: Input, label: str) -> None:
+    def __init__(self, stream: IO[bytes], size: int, wanted: Input, label: str) -> None:
         self.stream, self.wanted, self.label, self.name = stream, wanted, label, wanted["name"]
         header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         self.shape, self.is_fortran, self.dtype = header(stream)
         _require_kind(self.dtype, wanted, label)
+        if min(self.shape, default=0) < 0 or math.prod(self.shape) * self.dtype.itemsize > size:
+            raise InputError(
+                f"{label} is damaged: {self.name!r} declares the shape {list(self.shape)}, but holds only "
+                f"{byte_size(size)}. Copy or save it again."
+            )
         self.count = self._count(tuple(wanted["shape"]))
         if not self.count:
             raise InputError(f"{label} holds no samples for {self.name!r}.")
@@ -113,7 +127,7 @@ class _Column:
             return self.shape[0]
         if shape and self.shape and self.shape[1:] == shape[1:] and self.shape[0] % shape[0] == 0:
             return self.shape[0] // shape[0]
-        turned = (
+        is_permuted = (
             len(shape) > 2 and sorted(self.shape[-3:]) == sorted(shape[-3:]) and self.shape[-3:] != shape[-3:]
         )
         raise InputError(
@@ -121,7 +135,7 @@ class _Column:
             f"{list(shape)}. "
             + (
                 "Transpose it to the model's layout."
-                if turned
+                if is_permuted
                 else "Stack the samples along a new first axis."
             )
         )
@@ -155,6 +169,46 @@ def _converted(values: Array, wanted: Input, label: str) -> Array:
     if result.dtype.kind != "f" and not np.array_equal(result.ravel(), values.ravel()):
         raise InputError(f"{label}: {wanted['name']!r} holds values that {wanted['dtype']} cannot.")
     return result
+
+
+def _onnx_samples(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> Iterator[Sample]:
+    """ONNX's test_data_set folders. Tensors bind by their names, or in order where those are not inputs'."""
+    wanted = [each["name"] for each in inputs]
+    for files in data["samples"]:
+        label = names[files[0]] if len(files) == 1 else str(Path(names[files[0]]).parent)
+        tensors = [_onnx_tensor(Path(file), names[file]) for file in files]
+        streams = dict(tensors)
+        if not streams.keys() >= set(wanted):
+            given = [name for name, _ in tensors]
+            if len(given) != len(wanted) or any(
+                a != b and a in wanted for a, b in zip(given, wanted, strict=True)
+            ):
+                raise InputError(
+                    f"{label} holds {counted(len(given), 'tensor')} ({listing(map(repr, given))}), but the "
+                    f"model has the inputs {listing(wanted)}. Save an input_K.pb for each, in that order."
+                )
+            streams = {name: stream for name, (_, stream) in zip(wanted, tensors, strict=True)}
+        yield from _stacked(streams, inputs, label)
+
+
+def _onnx_tensor(path: Path, label: str) -> tuple[str, _Npy]:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    stream = io.BytesIO()
+    try:
+        tensor = onnx.load_tensor_from_string(path.read_bytes())
+        if tensor.external_data:
+            raise InputError(f"{label} keeps its values in another file. Save it with them inside.")
+        np.save(stream, onnx.numpy_helper.to_array(tensor), allow_pickle=False)
+    except (DecodeError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{label} is damaged, or is not an ONNX tensor of numbers. Save it again with onnx.save_tensor."
+        ) from None
+    stream.seek(0)
+    return tensor.name, (stream, stream.getbuffer().nbytes)
 
 
 def _raw_samples(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from htpflow.engine.action import File
 from htpflow.engine.cache.digest_cache import DigestCache, signature, signature_now
-from htpflow.errors import InputError, did_you_mean
+from htpflow.errors import InputError, missing
 
 
 class Sources:
@@ -26,8 +26,7 @@ class Sources:
                     raise InputError(f"{path} is not a regular file. Name a file, not a folder or a pipe.")
                 file = File(self._digests.digest(path, found), found.st_size, source=path)
             except (FileNotFoundError, NotADirectoryError):
-                neighbours = (neighbour.name for neighbour in path.parent.glob("*"))
-                raise InputError(f"{path} does not exist.{did_you_mean(path.name, neighbours)}") from None
+                raise missing(path) from None
             except OSError as error:
                 raise InputError(f"{path} cannot be read: {error.strerror}.") from None
             self._seen.setdefault(path, (file, signature(found)))

@@ -15,7 +15,7 @@ from htpflow.errors import InputError
 from htpflow.profiles.profile import Profile
 from htpflow.profiles.readers import chrome_trace, llama_cpp, mapping, qhas, qnn_log
 from htpflow.profiles.readers.llama_cpp import EVERYTHING, Selection
-from htpflow.text import codec_of, parse_json
+from htpflow.text import LFS_POINTER, codec_of, parse_json
 
 _CHUNK = 1 << 16
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*\{)')
@@ -66,7 +66,7 @@ def _read(text: IO[str], selection: Selection) -> Profile:
     lines: Iterator[str] = chain(io.StringIO(head), iter(partial(text.readline, _CHUNK), ""))
     if llama_cpp.MARK in head:
         return llama_cpp.read(lines, selection)
-    if _JSON.match(head):
+    if _JSON.match(head) or head.startswith(LFS_POINTER):
         return _selected(_read_json(head + text.read()), selection)
     if qnn_log.CSV_MARK.search(head):
         return _selected(qnn_log.read_csv(lines), selection)

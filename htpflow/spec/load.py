@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from htpflow.engine.digests import digest_bytes
-from htpflow.errors import InputError, SpecError, did_you_mean
+from htpflow.errors import InputError, SpecError, missing
 from htpflow.spec.pipeline import Pipeline
 from htpflow.spec.sections import Section, read_pipeline
 
@@ -71,8 +71,7 @@ def _specs_at(path: Path) -> list[Path]:
             raise InputError(f"{path} holds no .yaml spec. `htpflow init MODEL` writes one.")
         return found
     if not path.is_file():
-        neighbours = (each.name for each in path.parent.glob("*") if each.suffix in SUFFIXES)
-        raise InputError(f"{path} does not exist.{did_you_mean(path.name, neighbours)}")
+        raise missing(path)
     return [path]
 
 
@@ -88,6 +87,8 @@ def _load(path: Path, remember: Remember) -> list[Pipeline]:
             f"{path}:1",
             "a pipeline's name cannot hold : @ = or *, or start with - or a dot. Rename the file.",
         )
+    if not path.exists():
+        raise missing(path)
     if path.stat().st_size > MAX_BYTES:
         raise SpecError.at(
             f"{path}:1", f"a spec is at most {MAX_BYTES // 10**6} MB. Keep encodings in encodings.file."

@@ -40,17 +40,20 @@ class ModelSource:
 
 @dataclass(frozen=True)
 class Data:
-    """Samples in a file or folder, which the generator script may have made.
+    """Samples, which the generator script may have made.
 
     Attributes:
+        paths: Files, folders and globs, relative to the spec.
         images: How photographs become tensors: any of resize, crop, mean, std and channels (rgb or bgr).
         labels: For images, a file that gives their classes, where folder names do not.
+        classes: For images, a file that lists the class names in the order of the model's scores.
         limit: Use this many samples at most.
     """
 
-    path: str
+    paths: tuple[str, ...]
     images: Mapping[str, Any] = field(default_factory=dict)
     labels: str | None = None
+    classes: str | None = None
     limit: int | None = None
 
 

@@ -232,7 +232,7 @@ def _data(section: Section, like: Data | None = None) -> Data | None:
     if not (section := section.expanded("path")):
         return None
     images = {**(like.images if like else {}), **section.given(*_IMAGE_KEYS)}
-    return Data(images=images, **section.given("path", "labels", "limit"))
+    return Data(section["path"].names(), images, **section.given("labels", "classes", "limit"))
 
 
 def _read_targets(spec: Section) -> tuple[Target, ...]:

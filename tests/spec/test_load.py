@@ -92,7 +92,10 @@ def test_scalars_mean_what_the_schema_expects(load):
         "  overrides: {007: {scale: 1e-3}, no: {bits: '16'}, 'é /a:0': {float: True}}"
     )
     assert pipeline.model.path == HubFile("a/b", "m.onnx", "0123456")
-    assert (pipeline.encodings.precision, pipeline.graphs[0].calibration) == ("w8a16", Data("data/calib.npz"))
+    assert (pipeline.encodings.precision, pipeline.graphs[0].calibration) == (
+        "w8a16",
+        Data(("data/calib.npz",)),
+    )
     assert pipeline.encodings.overrides == {
         "007": {"scale": 0.001},
         "no": {"bits": 16},

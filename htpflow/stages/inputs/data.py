@@ -2,59 +2,63 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from htpflow.data.labels import folder_classes, label, label_table
-from htpflow.engine.action import File, Files, within
+from htpflow.data import layout
+from htpflow.data.layout import Kind, Row
+from htpflow.engine.action import File, Files
 from htpflow.engine.task import Cause, Causes, Job
-from htpflow.errors import InputError
+from htpflow.errors import InputError, missing
 from htpflow.spec.pipeline import Data, Pipeline
+from htpflow.stages.inputs.files import checked_out
 from htpflow.stages.inputs.model import generated
-from htpflow.text import decode
+from htpflow.text import decode, listing
+
+if TYPE_CHECKING:
+    from htpflow.data.labels import Classes
 
 T = TypeVar("T")
-
-_KINDS = {
-    "arrays": (".npz", ".npy"),
-    "images": (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif"),
-    "raw": (".raw", ".bin"),
-}
-_LISTS = (".txt", ".list", ".lst", "")
 
 
 @dataclass(frozen=True)
 class DataSet:
     """Give an Action `files` as inputs, `params` among its params and `names` among its extras.
 
-    Files are numbered, so that renaming the user's runs nothing. `names` has their own names, and that of the
-    whole under "".
+    Attributes:
+        files: Numbered, so that renaming the user's files runs nothing.
+        names: The user's name for each file, and for the whole under "".
+        unread: Files among the samples that are of no known kind.
+        class_count: The number of classes, where they were numbered by their order.
     """
 
     files: Files
     params: Mapping[str, Any]
     names: Mapping[str, str]
+    unread: Sequence[str] = ()
+    class_count: int | None = None
 
 
 def find_file(job: Job, pipeline: Pipeline, path: str) -> File:
     """A file that the generator script made, or else one beside the spec."""
-    return generated(job, pipeline).get(posixpath.normpath(path)) or job.source(pipeline.resolve(path))
+    return _Tree(job, pipeline, generated(job, pipeline)).file(posixpath.normpath(path))
 
 
 def data_set(job: Job, pipeline: Pipeline, data: Data) -> DataSet:
-    return _Finder(job, pipeline, generated(job, pipeline)).data_set(data)
+    return _Finder(_Tree(job, pipeline, generated(job, pipeline)), data).data_set()
 
 
 def data_causes(job: Job, pipeline: Pipeline, data: Data, key: str) -> Causes:
     """What a script makes is left out: the model's own causes name the script."""
     causes = {f"{key}: {name}": Cause(value) for name, value in {**data.images, "limit": data.limit}.items()}
-    if pipeline.resolve(data.path).exists():
-        found = _Finder(job, pipeline, {}).data_set(data)
+    with suppress(InputError):  # The stage itself reports data that cannot be used.
+        found = _Finder(_Tree(job, pipeline, {}), data).data_set()
         causes |= {found.names[name]: Cause(file.digest, shown=False) for name, file in found.files.items()}
-    return causes
+    return {**causes, **file_causes(job, pipeline, data.labels), **file_causes(job, pipeline, data.classes)}
 
 
 def file_causes(job: Job, pipeline: Pipeline, path: str | None) -> Causes:
@@ -63,109 +67,174 @@ def file_causes(job: Job, pipeline: Pipeline, path: str | None) -> Causes:
     return {path: Cause(job.source(pipeline.resolve(path)).digest, shown=False)}
 
 
-class _Finder:
+class _Tree:
+    """The files that a spec can name: those that its script made, and else those on disk."""
+
     def __init__(self, job: Job, pipeline: Pipeline, made: Files) -> None:
-        self.job, self.pipeline, self.made = job, pipeline, made
+        self.job, self.resolve, self._made = job, pipeline.resolve, made
+        self._on_disk = cache(self._scan)
+
+    def file(self, path: str) -> File:
+        return self._made.get(path) or checked_out(self.job, self.resolve(path))
+
+    def text(self, path: str) -> str:
+        return decode(self.job.path(self.file(path)).read_bytes())
+
+    def is_file(self, path: str) -> bool:
+        # Unlike Path's, this one takes a name that is too long for a file.
+        return path in self._made or os.path.isfile(self.resolve(path))  # noqa: PTH113
+
+    def expand(self, path: str) -> tuple[str, list[str]]:
+        """The folder that a folder or a glob starts from, and the files that it takes."""
+        is_plain = path in self._made_folders or os.path.lexists(self.resolve(path))
+        root, glob = (path, []) if is_plain else layout.split_glob(path)
+        for entries in (lambda folder: self._made_folders.get(folder, {}), self._on_disk):
+            if found := sorted(set(layout.walk(entries, root, glob))):
+                return root, found
+        if not self.resolve(root).exists():
+            raise missing(self.resolve(root))
+        if glob:
+            raise InputError(f"no file matches {path!r}. Paths are relative to the spec.")
+        return root, []
+
+    def folders_in(self, root: str) -> list[str]:
+        entries = self._made_folders.get(root) or self._on_disk(root)
+        return [name for name, is_folder in entries.items() if is_folder and not layout.is_hidden(name)]
+
+    @cached_property
+    def _made_folders(self) -> dict[str, dict[str, bool]]:
+        folders: dict[str, dict[str, bool]] = {}
+        for path in self._made:
+            parts = path.split("/")
+            for depth, name in enumerate(parts):
+                folders.setdefault("/".join(parts[:depth]) or ".", {})[name] = depth < len(parts) - 1
+        return folders
+
+    def _scan(self, folder: str) -> dict[str, bool]:
+        path = self.resolve(folder)
+        try:
+            with os.scandir(path) as entries:
+                return {each.name: each.is_dir() for each in entries if not _leads_back(each, path)}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+
+def _leads_back(entry: os.DirEntry[str], folder: Path) -> bool:
+    """Whether this is a link to a folder that holds it, which would repeat every file without end."""
+    if not (entry.is_symlink() and entry.is_dir()):
+        return False
+    return any(above.samefile(entry) for above in (folder, *folder.absolute().parents))
+
+
+class _Finder:
+    def __init__(self, tree: _Tree, data: Data) -> None:
+        self.tree, self.data = tree, data
+        self.label = listing(map(posixpath.normpath, data.paths))
+        self.roots: dict[str, str] = {}  # Each sample file, and the folder that it was found in.
+        self.listed: list[Row] = []  # The samples of input lists.
+        self.globbed: list[str] = []  # The folders that globs start from.
+        self.unread: list[str] = []
         self.files: dict[str, File] = {}
-        self.names: dict[str, str] = {}
+        self.names = {"": self.label}
 
-    def data_set(self, data: Data) -> DataSet:
-        path = self.names[""] = posixpath.normpath(data.path)
-        params: dict[str, Any] = {"limit": data.limit}
-        members = self._members(path)
-        if members is None and _suffix(path) in _LISTS:
-            rows = self._input_list(path)[: data.limit]
-            params |= {
-                "kind": "raw",
-                "samples": [[[name, self._take(file)] for name, file in row] for row in rows],
-            }
-            return DataSet(self.files, params, self.names)
-
-        kind, paths = self._of_one_kind(path, members)
+    def data_set(self) -> DataSet:
+        for path in self.data.paths:
+            self._add(posixpath.normpath(path))
+        kind, paths, limit, count = self._kind(), list(self.roots), self.data.limit, None
+        params: dict[str, Any] = {"kind": kind, "limit": limit}
         if kind == "images":
-            classes = _spread(self._classes(path, paths, data.labels), data.limit)
-            params |= {"images": dict(data.images), "classes": classes}
-        taken = [
-            self._take(file)
-            for file in (_spread(paths, data.limit) if kind == "images" else paths[: data.limit])
-        ]
-        params |= {"kind": kind, "samples": [[[None, file]] for file in taken] if kind == "raw" else taken}
-        return DataSet(self.files, params, self.names)
+            classes = self._classes()
+            count = classes["count"]
+            params |= {"images": dict(self.data.images), "classes": _spread(classes["indices"], limit)}
+            params["samples"] = [self._take(path) for path in _spread(paths, limit)]
+        elif kind == "arrays":
+            params["samples"] = [self._take(path) for path in paths[:limit]]
+        elif kind == "tensors":
+            params["samples"] = [list(map(self._take, each)) for each in layout.tensor_sets(paths)[:limit]]
+        else:
+            loose: list[Row] = [[(None, path)] for path in paths]
+            rows = self.listed + loose
+            params["samples"] = [[[name, self._take(path)] for name, path in row] for row in rows[:limit]]
+        return DataSet(self.files, params, self.names, self.unread, count)
 
-    def _file(self, path: str) -> File:
-        return self.made.get(path) or self.job.source(self.pipeline.resolve(path))
+    def _add(self, path: str) -> None:
+        if not self.tree.is_file(path):
+            self._add_folder(path)
+        elif layout.is_input_list(path):
+            self._add_list(path)
+        elif layout.kind_of(path):
+            self.roots.setdefault(path, path)
+        else:
+            self.tree.file(path)
+            raise self._no_samples(path)
+
+    def _add_folder(self, path: str) -> None:
+        root, found = self.tree.expand(path)
+        if root not in (path, "."):
+            self.globbed.append(root)
+        samples = [each for each in found if layout.kind_of(each)]
+        if not samples and root != path and found and all(map(layout.is_input_list, found)):
+            for each in found:
+                self._add_list(each)
+            return
+        unread = [each for each in found if not layout.kind_of(each) and not layout.is_companion(each)]
+        for each in unread:
+            if not self.tree.is_file(each):  # A dangling link may stand for a folder of samples.
+                self.tree.file(each)
+        if not samples:
+            raise self._no_samples(path, found)
+        self.roots |= {each: root for each in samples if each not in self.roots}
+        self.unread += unread
+
+    def _add_list(self, path: str) -> None:
+        text = self.tree.job.remember(["text", self.tree.file(path).digest], lambda: self.tree.text(path))
+        rows = layout.read_input_list(text, path, self.tree.is_file)
+        if all(len(row) == 1 and layout.kind_of(row[0][1]) in ("images", "arrays") for row in rows):
+            self.roots |= {row[0][1]: row[0][1] for row in rows}
+        else:
+            self.listed += rows
+
+    def _no_samples(self, path: str, found: Sequence[str] = ()) -> InputError:
+        only = f", only {listing(found, 3)}" if found else ""
+        return InputError(
+            f"{self.tree.resolve(path)} holds no samples{only}. Give .npz, .npy or .raw files, images, "
+            "ONNX test_data_set folders, or a qnn-net-run input list."
+        )
+
+    def _kind(self) -> Kind:
+        kind = layout.only_kind(self.roots, self.label) if self.roots else "raw"
+        if self.listed and kind != "raw":
+            raise InputError(f"{self.label} mixes an input list with {next(iter(self.roots))}. Keep one.")
+        return kind
 
     def _take(self, path: str) -> str:
         name = f"data/{len(self.files):06}"
-        self.files[name], self.names[name] = self._file(path), path
+        self.files[name], self.names[name] = self.tree.file(path), path
         return name
 
-    def _members(self, path: str) -> list[str] | None:
-        """The files below a folder, without hidden ones. None for a file."""
-        names, root = list(within(path, self.made)), self.pipeline.resolve(path)
-        if not names and (path in self.made or not root.is_dir()):
-            return None
-        if not names:
-            for folder, _, files in os.walk(root, followlinks=True):
-                inside = Path(folder).relative_to(root).as_posix()
-                names += [name if inside == "." else f"{inside}/{name}" for name in files]
-        return sorted(f"{path}/{name}" for name in names if not re.search(r"(^|/)(\.|__MACOSX/)", name))
+    def _classes(self) -> "Classes":
+        from htpflow.data.labels import Image, Text, folder_classes, read_labels
 
-    def _of_one_kind(self, path: str, members: list[str] | None) -> tuple[str, list[str]]:
-        for kind, suffixes in _KINDS.items():
-            if found := [
-                name for name in ([path] if members is None else members) if _suffix(name) in suffixes
-            ]:
-                return kind, found
-        if members is None:
-            self._file(path)
-        raise InputError(
-            f"{self.pipeline.resolve(path)} holds no samples. Give an .npz, an .npy, a folder of those, "
-            "a folder of images, or a qnn-net-run input list."
-        )
+        images = [
+            Image(path, posixpath.basename(path) if path == root else path.removeprefix(f"{root}/"))
+            for path, root in self.roots.items()
+        ]
+        tables = [posixpath.normpath(path) for path in (self.data.labels, self.data.classes) if path]
+        if not tables:
+            return folder_classes(images, [name for at in self.globbed for name in self.tree.folders_in(at)])
 
-    def _lines(self, path: str) -> list[str]:
-        file = self._file(path)
-        text = self.job.remember(["text", file.digest], lambda: decode(self.job.path(file).read_bytes()))
-        return [line for line in map(str.strip, text.splitlines()) if line and line[0] not in "#%"]
+        def read() -> "Classes":
+            labels, *classes = (Text(path, self.tree.text(path)) for path in tables)
+            return read_labels(labels, images, *classes)
 
-    def _input_list(self, path: str) -> list[list[tuple[str | None, str]]]:
-        rows: list[list[tuple[str | None, str]]] = []
-        for line in self._lines(path):
-            if ":=" in line:
-                parts = re.split(r"(?:^|\s+)(\S+):=", line)[1:]
-                pairs = zip(parts[::2], parts[1::2], strict=True)
-                rows.append([(name, self._listed(path, file)) for name, file in pairs])
-            else:
-                files = [line] if self._exists(self._listed(path, line)) else line.split()
-                rows.append([(None, self._listed(path, file)) for file in files])
-        if not rows or not all(rows):
-            raise InputError(f"{path} lists no samples. Write one line for each, such as `input:=0.raw`.")
-        return rows
-
-    def _listed(self, listing: str, entry: str) -> str:
-        """qnn-net-run reads paths from where it runs. That is most often the list's folder, or the spec's."""
-        entry = entry.replace("\\", "/").replace("\0", "")
-        beside = posixpath.normpath(posixpath.join(posixpath.dirname(listing), entry))
-        return posixpath.normpath(entry) if self._exists(entry) and not self._exists(beside) else beside
-
-    def _exists(self, path: str) -> bool:
-        return posixpath.normpath(path) in self.made or os.path.isfile(self.pipeline.resolve(path))  # noqa: PTH113
-
-    def _classes(self, root: str, images: Sequence[str], labels: str | None) -> list[int | None]:
-        inside = [image.removeprefix(f"{root}/") for image in images]
-        folders = [name.partition("/")[0] if "/" in name and root not in images else "" for name in inside]
-        if not labels:
-            return folder_classes(folders)
-        table = label_table(self._lines(posixpath.normpath(labels)))
-        return [label(table, labels, name, folder) for name, folder in zip(inside, folders, strict=True)]
+        key = ["labels", [(path, self.tree.file(path).digest) for path in tables], images]
+        found: Classes = self.tree.job.remember(key, read)
+        return found
 
 
 def _spread(items: Sequence[T], limit: int | None) -> list[T]:
     """Evenly spaced, since the first few images of a folder of classes are all of one class."""
     count = min(limit or len(items), len(items))
     return [items[number * len(items) // count] for number in range(count)]
-
-
-def _suffix(path: str) -> str:
-    return PurePosixPath(path).suffix.lower()

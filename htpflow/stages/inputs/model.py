@@ -1,6 +1,7 @@
 """Where a pipeline's model comes from: a path, the Hub or a generator script. All are hashed inputs."""
 
 import glob
+import os
 import posixpath
 import sys
 import threading
@@ -15,6 +16,7 @@ from htpflow.engine.identity import installed, versions
 from htpflow.engine.task import Cause, Causes, Job
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import HubFile, Pipeline
+from htpflow.stages.inputs.files import beside, checked_out
 from htpflow.text import listing
 
 if TYPE_CHECKING:
@@ -37,17 +39,13 @@ class Source:
 def model_source(job: Job, pipeline: Pipeline) -> Source:
     path = pipeline.model.path
     if isinstance(path, HubFile):
-        download = job.run(hub_action(path))
-
-        def on_hub(name: str) -> File:
-            """From the model's own commit, since a branch may have moved."""
-            file = posixpath.join(posixpath.dirname(path.file), name)
-            return hub_file(job, replace(path, file=file, revision=download.evidence["commit"]))
-
-        return _with_weights(job, download.files["file"], f"{path.repo}/{path.file}", on_hub)
+        label = f"{path.repo}/{path.file}"
+        return _with_weights(job, hub_file(job, path), label, lambda name: beside_on_hub(job, path, name))
     if path:
         local = pipeline.resolve(path)
-        return _with_weights(job, job.source(local), str(local), lambda name: job.source(local.parent / name))
+        return _with_weights(
+            job, checked_out(job, local), str(local), lambda name: checked_out(job, beside(local, name))
+        )
     record = job.run(script_action(job, pipeline))
     made = within("made", record.files)
 
@@ -92,7 +90,7 @@ def weight_names(job: Job, pipeline: Pipeline) -> set[str]:
     return set(outline["weights"]).union(*outline["external"].values())
 
 
-def _with_weights(job: Job, model: File, label: str, beside: Callable[[str], File]) -> Source:
+def _with_weights(job: Job, model: File, label: str, find: Callable[[str], File]) -> Source:
     files = {MODEL: model}
     for location in _outline(job, model, label)["external"]:
         name = posixpath.normpath(location)
@@ -101,7 +99,7 @@ def _with_weights(job: Job, model: File, label: str, beside: Callable[[str], Fil
                 f"{label} keeps weights at {location}. Export it with its weights in a file beside it."
             )
         try:
-            files[name] = beside(name)
+            files[name] = find(name)
         except InputError as error:
             raise InputError(f"{label} keeps weights in {name}, but {error}") from None
     return Source(files, label)
@@ -143,6 +141,13 @@ def hub_action(file: HubFile) -> Action:
 
 def hub_file(job: Job, file: HubFile) -> File:
     return job.run(hub_action(file)).files["file"]
+
+
+def beside_on_hub(job: Job, model: HubFile, name: str) -> File:
+    """A file in the model's folder, from the model's own commit, since a branch may have moved."""
+    commit = job.run(hub_action(model)).evidence["commit"]
+    file = posixpath.join(posixpath.dirname(model.file), name)
+    return hub_file(job, replace(model, file=file, revision=commit))
 
 
 def script_action(job: Job, pipeline: Pipeline) -> Action:
@@ -195,12 +200,12 @@ def _placed(path: str) -> str:
 
 def _expand(pipeline: Pipeline, pattern: str) -> dict[str, Path]:
     root = pipeline.spec.parent
-    literal = pipeline.resolve(pattern).exists()
+    literal = os.path.lexists(pipeline.resolve(pattern))
     found = {}
     for match in [pattern] if literal else sorted(glob.glob(pattern, root_dir=root, recursive=True)):  # noqa: PTH207
         top = pipeline.resolve(match)
         for path in sorted(top.rglob("*")) if top.is_dir() else [top]:
-            if path.is_file() and "__pycache__" not in path.parts:
+            if not path.is_dir() and "__pycache__" not in path.parts:
                 found[(_placed(match) / path.relative_to(top)).as_posix()] = path
     return found
 
