@@ -1,6 +1,6 @@
 """What the Actions of this package report. Every run imports this module, so it is light."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 Fault = Literal["clipping", "wide range", "rounding"]
 # An entry of `encodings.overrides`, as in a spec.
@@ -13,6 +13,9 @@ class Samples(TypedDict):
     count: int
     labels: list[int | None]
     quantized_io: dict[str, list[float]]
+    # The stage adds these, from the DataSet.
+    unread: NotRequired[list[str]]
+    class_count: NotRequired[int | None]
 
 
 class CpuRun(TypedDict):

@@ -101,7 +101,7 @@ def _best_reading(labels: Text, images: Sequence[Image]) -> "_Table":
     for rows in readings(labels.content, labels.name):
         columns = range(max((len(row.cells) for row in rows), default=1))
         table = max((_Table.keyed_on(column, rows, images) for column in columns), key=lambda it: it.score)
-        if all(table.matches):
+        if all(table.matches) and not table.is_keyed_on_numbers:
             return table
         nearest.append(table)
     return max(nearest, key=lambda it: it.score)

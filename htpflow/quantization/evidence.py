@@ -41,6 +41,7 @@ class Calibrated(TypedDict):
     not_finite: list[str]
     constant_inputs: list[str]
     masks: dict[str, MaskConstant]
+    unread: NotRequired[list[str]]  # Files beside the samples that are of no known kind. The stage adds it.
 
 
 class Coverage(TypedDict):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from htpflow.checks import Check, failed, passed, warned
 from htpflow.engine.action import Action, named, total_size
@@ -11,6 +11,7 @@ from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.quantization.evidence import Calibrated, MaskConstant
 from htpflow.spec.pipeline import Data, Graph, Pipeline
+from htpflow.stages.checks.data import unread_files
 from htpflow.stages.inputs.data import data_causes, data_set
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
@@ -45,10 +46,11 @@ class Calibrate(Stage[Calibrated]):
                 memory_bytes=total_size(model) + _ACTIVATION_BYTES,
             )
         )
-        return Made(record.files, record.evidence)
+        return Made(record.files, {**cast(Calibrated, record.evidence), "unread": data.unread})
 
     def check(self, made: Made[Calibrated]) -> Iterator[Check]:
         yield _data_fits(made.evidence)
+        yield from unread_files(made.evidence.get("unread", ()))
         yield _finite(made.evidence)
         yield from _masks(made.evidence["masks"])
 

@@ -13,6 +13,7 @@ from htpflow.engine.identity import versions
 from htpflow.engine.task import Causes, Job, Made, Task
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.stages.checks.data import class_count, unread_files
 from htpflow.stages.checks.diagnosis import Diagnosis
 from htpflow.stages.checks.numeric import Measured, loses_accuracy, numeric_checks
 from htpflow.stages.checks.split import cuts_match
@@ -37,6 +38,7 @@ class VerifyEvidence(Measured):
 
     parts: dict[str, Io]
     soc: str | None
+    data: Samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +92,7 @@ class Verification(Stage[VerifyEvidence]):
             "ranking": diagnosis.ranking() if loses else None,
             "parts": {part: self._compiled_io(job, part) for part in self.pipeline.parts},
             "soc": None,
+            "data": samples.evidence,
         }
         return Made(files | dict(compared.files), evidence)
 
@@ -97,6 +100,8 @@ class Verification(Stage[VerifyEvidence]):
         if self.pipeline.split:
             yield cuts_match(made.evidence["parts"])
         yield from numeric_checks(made.evidence, self.pipeline, self.runner)
+        yield from class_count(made.evidence["data"], made.evidence["accuracy"])
+        yield from unread_files(made.evidence["data"].get("unread", ()))
 
     def causes(self, job: Job) -> Causes:
         inputs = self.graph.verify_inputs

@@ -39,8 +39,8 @@ class DataSet:
     files: Files
     params: Mapping[str, Any]
     names: Mapping[str, str]
-    unread: Sequence[str] = ()
-    class_count: int | None = None
+    unread: list[str]
+    class_count: int | None
 
 
 def find_file(job: Job, pipeline: Pipeline, path: str) -> File:

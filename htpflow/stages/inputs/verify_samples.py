@@ -1,7 +1,7 @@
 """The samples that verify runs and that a diagnosis studies."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, cast
 
 from htpflow.accuracy.evidence import Samples
 from htpflow.engine.action import Action, named
@@ -54,7 +54,10 @@ def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Made[Samples]:
         extras={"names": data.names if data else {}},
     )
     record = job.run(action)
-    return Made(record.files, record.evidence)
+    evidence = cast(Samples, record.evidence).copy()
+    if data and graph.verify_inputs:
+        evidence.update({"unread": data.unread, "class_count": data.class_count})
+    return Made(record.files, evidence)
 
 
 def input_list(declared: Io, compiled: Io, count: int) -> bytes:

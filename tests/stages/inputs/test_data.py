@@ -13,10 +13,11 @@ from htpflow.engine.action import File
 from htpflow.engine.cache.digest_cache import DigestCache
 from htpflow.engine.sources import Sources
 from htpflow.errors import InputError
+from htpflow.stages.checks.data import class_count
 from htpflow.stages.inputs import data as data_module
 from htpflow.stages.inputs.data import data_set, find_file
 from htpflow.stages.inputs.model import model_source
-from tests.support.quantizing import Build, conv_net
+from tests.support.quantizing import Build, conv_net, save
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 X = {"name": "x", "dtype": "float32", "shape": [1, 2]}
@@ -204,3 +205,26 @@ def test_a_list_of_images_is_read_as_images(project, monkeypatch):
     write(project, "list.txt", content="a.png\n")
     (sample,) = samples(project, "list.txt", [X | {"shape": [1, 1, 2, 2]}], monkeypatch)
     assert sample.arrays["x"].ravel() == pytest.approx([0.2] * 4)
+
+
+def test_files_that_were_left_out_get_a_warning(project):
+    np.save(project / "a.npy", save(project, conv_net())["x"])
+    write(project, "d/b.pt")
+    link(project / "d/a.npy", "../a.npy")
+    build = Build(project, encodings={"calibration": "d"})
+    check = build.checks(build.calibrate)["unread-files"]
+    assert (check.status, "d/b.pt" in check.message) == ("warn", True)
+
+
+@pytest.mark.parametrize(
+    ("labels", "count", "words"),
+    [
+        ([0, 2], 3, []),
+        ([0, 2], None, []),
+        ([0, 1], 2, ["2 classes were"]),
+        ([1, 3], None, ["An image has c"]),
+    ],
+)
+def test_labels_that_do_not_fit_the_scores_get_a_warning(labels, count, words):
+    checks = class_count({"labels": labels, "class_count": count}, {"output": "y", "classes": 3})
+    assert [check.message[:14] for check in checks] == words
