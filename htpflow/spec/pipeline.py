@@ -1,5 +1,6 @@
 """A spec after validation, with every default filled in."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -228,7 +229,8 @@ class Pipeline:
         return self.devices.folder.rstrip("/")
 
     def resolve(self, path: str) -> Path:
-        return self.spec.parent / Path(path).expanduser()
+        # Path's own method raises on a name such as Excel's ~$labels.xlsx.
+        return self.spec.parent / os.path.expanduser(path)  # noqa: PTH111
 
     def where(self, key: str) -> str:
         """The file and line of a dotted key, or of the nearest key above it, to start a message."""
