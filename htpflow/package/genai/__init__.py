@@ -1,10 +1,8 @@
 """The files with which ONNX Runtime GenAI runs a package: some made here, some that came with the model."""
 
 import json
-import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from htpflow.engine.action import Json
@@ -16,7 +14,8 @@ from htpflow.package.genai.host_steps import host_steps
 from htpflow.package.graphs import Choice, ShippedGraph
 from htpflow.package.wrappers import serialized
 from htpflow.spec.pipeline import HubFile, Pipeline
-from htpflow.stages.inputs.model import generated, hub_file
+from htpflow.stages.inputs.files import beside
+from htpflow.stages.inputs.model import beside_on_hub, generated
 from htpflow.text import json_bytes
 
 _CONFIG = "genai_config.json"
@@ -63,7 +62,7 @@ def _companions(job: Job, pipeline: Pipeline) -> dict[str, Path]:
     if isinstance(model, HubFile):
         return _on_hub(job, model)
     if model:
-        return _in_folder(pipeline.resolve(model).parent)
+        return {name: path for name in _NAMES if (path := beside(pipeline.resolve(model), name)).is_file()}
     return {name: job.path(file) for name, file in generated(job, pipeline).items() if name in _NAMES}
 
 
@@ -84,7 +83,6 @@ def _in_folder(folder: Path) -> dict[str, Path]:
 def _on_hub(job: Job, model: HubFile) -> dict[str, Path]:
     found = {}
     for name in _NAMES:
-        beside = replace(model, file=posixpath.join(posixpath.dirname(model.file), name))
         with suppress(InputError):  # The repository has no such file.
-            found[name] = job.path(hub_file(job, beside))
+            found[name] = job.path(beside_on_hub(job, model, name))
     return found
