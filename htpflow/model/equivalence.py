@@ -1,11 +1,25 @@
 """Runs the prepared model beside its source on the CPU."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+from onnx.helper import make_node
+
 from htpflow.model.evidence import Comparison
+from htpflow.model.masks import MASK_MAGNITUDE
 from htpflow.model.proto import pb
 from htpflow.model.runtime import open_session, seeded_inputs
 from htpflow.model.sqnr import agreement_db
-from htpflow.model.tensors import DTYPES
-from htpflow.model.topology import replace_all
+from htpflow.model.tensors import DTYPES, Array
+from htpflow.model.topology import fresh_name, replace_all, tensor_names
+
+Sample = Mapping[str, Array]
+
+# Reordered float32 arithmetic stays above this.
+_EQUAL_DB = 60
+# A class or a clipped value may survive one disturbance by chance.
+_DISTURBANCES = 4
 
 
 def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> Comparison:
@@ -13,20 +27,85 @@ def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> 
     if odd := [value.name for value in source.graph.input if value.type.tensor_type.elem_type not in DTYPES]:
         return {"source_error": f"numpy has no type for input {odd[0]}"}
     try:
-        sample = seeded_inputs(prepared, padded=padded)
-        types = {value.name: DTYPES[value.type.tensor_type.elem_type] for value in source.graph.input}
-        feeds = {name: array.astype(types[name]) for name, array in sample.items()}
-        expected = open_session(_exact(source)).run(None, feeds)
+        seeded = seeded_inputs(prepared, padded=padded)
+        # What the source sees, after any rounding to its own types.
+        sample = _typed(prepared, _typed(source, seeded))
+        [expected] = _run(_exact(source), [sample])
     except Exception as error:  # ONNX Runtime's errors share no base class.
         return {"source_error": _reason(error)}
     try:
-        # What the source saw, after any rounding to its own types.
-        same = {name: feeds[name].astype(array.dtype) for name, array in sample.items()}
-        actual = open_session(prepared).run(None, same)
+        [actual] = _run(prepared, [sample])
     except Exception as error:
         return {"error": _reason(error)}
     outputs = zip(prepared.graph.output, expected, actual, strict=True)
-    return {"sqnr_db": {value.name: agreement_db(want, got) for value, want, got in outputs}}
+    figures = {value.name: agreement_db(want, got) for value, want, got in outputs}
+    comparison: Comparison = {"sqnr_db": figures}
+    if min(figures.values()) < _EQUAL_DB and any(node.op_type == "Softmax" for node in source.graph.node):
+        with suppress(Exception):  # If a model does not run on the further inputs, the figures stand.
+            comparison = _without_padding(source, prepared, sample, figures)
+    return comparison
+
+
+def _without_padding(
+    source: pb.ModelProto, prepared: pb.ModelProto, sample: Sample, figures: Mapping[str, float]
+) -> Comparison:
+    """Compare again, leaving out the results of padding tokens whose attention rows are wholly masked.
+
+    Those are the results that move when such rows get random weights, and that do not move under some other
+    mask. So every result is compared at least once, and a row that no mask uncovers is never excused.
+    """
+    samples = [sample, _with_flags(sample, 1), _with_flags(sample, 0)]
+    expected, actual = _run(_exact(source), samples), _run(prepared, samples)
+    disturbed = _run(_disturbed(source), samples * _DISTURBANCES)
+    result: Comparison = {"sqnr_db": dict(figures), "padded": [], "from_masked_rows": []}
+    for index, name in enumerate(figures):
+        want, got = (np.stack([np.atleast_1d(run[index]) for run in runs]) for runs in (expected, actual))
+        moved = (np.reshape([run[index] for run in disturbed], (-1, *want.shape)) != want).any(axis=0)
+        # A token's features move together, though a Relu may hold some of them still.
+        tokens = np.broadcast_to(moved.any(axis=-1, keepdims=True), moved.shape)
+        counts = ~tokens | tokens.all(axis=0)
+        if figures[name] < _EQUAL_DB and not counts[0].all():
+            result["sqnr_db"][name] = max(figures[name], agreement_db(want[counts], got[counts]))
+            result["from_masked_rows" if moved[0].all() else "padded"].append(name)
+    return result
+
+
+def _with_flags(sample: Sample, flag: int) -> Sample:
+    """With every mask set to `flag`. One of 0 and 1 means no padding, whichever way a mask reads."""
+    return {
+        name: np.full_like(array, flag) if np.isin(array, (0, 1)).all() else array
+        for name, array in sample.items()
+    }
+
+
+def _disturbed(source: pb.ModelProto) -> pb.ModelProto:
+    """With a random floor under each Softmax's input, far below real scores and far above masked ones."""
+    model, floor = _exact(source), -MASK_MAGNITUDE / 2
+    names = set(tensor_names(model.graph))
+
+    def nodes() -> Iterator[pb.NodeProto]:
+        for seed, node in enumerate(model.graph.node):
+            if node.op_type == "Softmax":
+                scores, noise, raised = node.input[0], fresh_name("noise", names), fresh_name("raised", names)
+                yield make_node(
+                    "RandomUniformLike", [scores], [noise], low=floor - 20, high=floor, seed=float(seed)
+                )
+                yield make_node("Max", [scores, noise], [raised])
+                node.input[0] = raised
+            yield node
+
+    replace_all(model.graph.node, nodes())
+    return model
+
+
+def _run(model: pb.ModelProto, samples: Sequence[Sample]) -> list[list[Array]]:
+    session = open_session(model)
+    return [session.run(None, _typed(model, sample)) for sample in samples]
+
+
+def _typed(model: pb.ModelProto, sample: Sample) -> Sample:
+    types = {value.name: DTYPES[value.type.tensor_type.elem_type] for value in model.graph.input}
+    return {name: array.astype(types[name]) for name, array in sample.items()}
 
 
 def _exact(source: pb.ModelProto) -> pb.ModelProto:

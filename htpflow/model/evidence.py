@@ -27,6 +27,8 @@ class Comparison(TypedDict, total=False):
     """One of: the SQNR of each output, why the source did not run, and why model.onnx did not."""
 
     sqnr_db: dict[str, float]
+    padded: list[str]  # Outputs whose SQNR leaves out padding tokens with wholly masked attention rows.
+    from_masked_rows: list[str]  # Outputs that are wholly made from such tokens, in the padded sample.
     source_error: str
     error: str
 
@@ -44,6 +46,7 @@ class Prepared(TypedDict):
     constant_nodes: int  # How many nodes were folded.
     rewrites: dict[str, int]  # How often each pass fired.
     folded: list[str]  # The source's tensors that no longer exist.
+    dropped: list[str]  # Tensors and nodes that were not needed, and that a spec may still name.
     changed_weights: list[str]  # Weights that kept their name but not their values.
     clamped: list[str]  # Mask constants that were clamped.
     invalid: dict[str, str]  # What ONNX holds against a node.

@@ -85,6 +85,7 @@ def prepare(
         constant_nodes=folder.folded,
         rewrites=dict(outcome.counts),
         folded=sorted(exported_names - names),
+        dropped=sorted(outcome.dropped),
         changed_weights=sorted(outcome.changed_weights & exported_names & names),
         clamped=sorted(outcome.clamped),
         invalid=invalid,

@@ -22,7 +22,7 @@ from htpflow.quantization.op_rules import (
     takes_blocks,
 )
 from htpflow.quantization.overrides import Override, OverrideError, stated_encoding
-from htpflow.quantization.ties import failing_steps, find_owners, with_implied
+from htpflow.quantization.ties import clipped_inputs, failing_steps, find_owners, with_implied
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,17 @@ class _Assigner:
         for past in policy.kv:
             if past in self.ranges and (owner := self.owners.get(past)) in self.ranges:
                 self.ranges[owner] = union(self.ranges[owner], self.ranges[past])
+        # A file or pinned ranges may know an input, and not the Clip that the model stage put after it.
+        self.clipped_from = {clipped: name for name, clipped in clipped_inputs(graph).items()}
+        for clipped, name in self.clipped_from.items():
+            if name in self.ranges:
+                self.ranges.setdefault(clipped, self.ranges[name])
         self.result: dict[str, Encoding] = {}
 
     def run(self) -> dict[str, Encoding]:
         for name in self.graph.activations:
-            self._set(name, self._operand(name, self.policy.activation_bits))
+            encoding = self._operand(name, self.policy.activation_bits)
+            self._set(name, encoding or self.result.get(self.clipped_from.get(name, name)))
         for name in self.graph.parameters:
             self._set(name, self._parameter(name))
         for name in self.graph.parameters:

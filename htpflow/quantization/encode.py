@@ -33,6 +33,7 @@ def encode(
     overrides: Mapping[str, Override],
     kv: Mapping[str, str],
     folded: Sequence[str],
+    dropped: Sequence[str],
     changed_weights: Sequence[str],
     passes: Sequence[Selected],
     labels: Mapping[str, str],
@@ -67,9 +68,13 @@ def encode(
     names = {name: None for graph in graphs for name in (*graph.activations, *graph.parameters)}
     encodings: dict[str, Encoding] = {}
     try:
-        rules = match_overrides(overrides, names, _unencodable(graphs, folded))
+        rules = match_overrides(overrides, names, _unencodable(graphs, folded), {*folded} & {*dropped})
         for graph, known in zip(graphs, given, strict=True):
-            encodings = assign(graph, known, rules, policy) | encodings
+            for name, encoding in assign(graph, known, rules, policy).items():
+                if name not in encodings or (
+                    name in graph.activations and _is_wider(encoding, encodings[name])
+                ):
+                    encodings[name] = encoding
     except OverrideError as error:
         raise SpecError.at(places[error.key], str(error)) from None
 
@@ -95,8 +100,13 @@ def encode(
         overflows={step.node.name: found for g, step in biased if (found := findings.bias_overflow(g, step))},
         weight_bytes=findings.weight_bytes(shapes, encodings),
         file=findings.names_in_file(graphs, listed, folded, policy.stale) if file else None,
-        pinned=findings.pinned_fit(graphs, measured[0]) if pinned else None,
+        pinned=findings.pinned_fit(graphs, measured[0], dropped) if pinned else None,
     )
+
+
+def _is_wider(one: Encoding, other: Encoding) -> bool:
+    """A tensor may share an encoding in one graph only, as masked scores do where the mask hides nothing."""
+    return not (one.is_float or other.is_float) and one.span[1] - one.span[0] > other.span[1] - other.span[0]
 
 
 def _usual_bitwidths(graph: QuantGraph, given: Mapping[str, Encoding]) -> tuple[int, int]:

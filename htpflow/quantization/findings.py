@@ -20,6 +20,7 @@ from htpflow.quantization.formats.aimet import ACTIVATIONS, PARAMETERS, Encoding
 from htpflow.quantization.graph import QuantGraph, op_of
 from htpflow.quantization.lpbq import channel_scale
 from htpflow.quantization.op_rules import Encodings, Step, bias_steps
+from htpflow.quantization.ties import clipped_inputs, find_owners
 
 _INT32_MAX = 2**31 - 1
 # Finding the nearest name takes time in proportion to the model, so only the first few get one.
@@ -93,16 +94,20 @@ def _nearest(name: str, known: Sequence[str]) -> str | None:
     return nearest(name, known) or max(filter(name.startswith, known), key=len, default=None)
 
 
-def pinned_fit(graphs: Sequence[QuantGraph], pinned: Ranges) -> PinnedFit:
+def pinned_fit(graphs: Sequence[QuantGraph], pinned: Ranges, dropped: Collection[str]) -> PinnedFit:
     activations = {name: None for graph in graphs for name in graph.activations}
     moved = {
         name: round(drift(pinned.weights[name], sketch), 3)
         for name, sketch in sketch_weights(graphs[0]).items()
         if name in pinned.weights
     }
+    # A tensor that a pass added needs no range if it takes that of a tensor which has one.
+    sources: dict[str, str] = {}
+    for graph in graphs:
+        sources |= find_owners(graph, {}) | {clip: name for name, clip in clipped_inputs(graph).items()}
     return PinnedFit(
-        unknown=[name for name in pinned.tensors if name not in activations],
-        missing=[name for name in activations if name not in pinned.tensors],
+        unknown=[name for name in pinned.tensors if name not in activations and name not in dropped],
+        missing=[name for name in activations if pinned.tensors.keys().isdisjoint((name, sources.get(name)))],
         drift={name: share for name, share in moved.items() if share},
     )
 

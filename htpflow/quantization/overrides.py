@@ -23,17 +23,22 @@ class OverrideError(InputError):
 
 
 def match_overrides(
-    overrides: Mapping[str, Override], names: Collection[str], reasons: Mapping[str, str]
+    overrides: Mapping[str, Override],
+    names: Collection[str],
+    reasons: Mapping[str, str],
+    dropped: Collection[str],
 ) -> dict[str, dict[str, Any]]:
     """The rule for each of `names` that has one, with the override that gave it under "key".
 
-    `reasons` says why other tensors that the user knows take no override.
+    `reasons` says why other tensors that the user knows take no override. An override of `dropped` tensors is
+    accepted, and has no effect.
     """
     exact = {key: {**rule, "key": key} for key, rule in overrides.items() if key in names}
     rules: dict[str, dict[str, Any]] = {}
     for key in sorted(overrides.keys() - exact.keys()):
-        matches = list(filter(re.compile(fnmatch.translate(key)).match, names))
-        if not matches:
+        fits = re.compile(fnmatch.translate(key)).match
+        matches = list(filter(fits, names))
+        if not (matches or key in dropped or any(map(fits, dropped))):
             why = f" {reasons[key]}" if key in reasons else did_you_mean(key, names)
             raise OverrideError(key, f"the override {key!r} matches no tensor that takes an encoding.{why}")
         for name in matches:

@@ -36,6 +36,12 @@ def _owner(shares: dict[str, str], name: str) -> str:
     return name
 
 
+def clipped_inputs(graph: QuantGraph) -> dict[str, str]:
+    """The output of the Clip for each graph input that is read through one, as an additive mask is."""
+    readers = {name: graph.only_reader(name) for name in graph.inputs if graph.is_float(name)}
+    return {name: node.output[0] for name, node in readers.items() if node and node.op_type == "Clip"}
+
+
 def failing_steps(graph: QuantGraph, owners: Mapping[str, str]) -> dict[str, float]:
     """The owners whose encoding is written by a kernel that fails at fine steps, with that step."""
     found: dict[str, float] = {}

@@ -128,7 +128,9 @@ def sources_of(job: Job, graphs: Sequence[Quantize]) -> Sources:
 
 def _unknown_nodes(job: Job, pipeline: Pipeline, names: Sequence[str]) -> dict[str, str]:
     """A part lacks the other parts' nodes, so the whole model is asked."""
-    models = [job.made(Model(pipeline, graph=graph)).files["model.onnx"] for graph in pipeline.graphs]
+    prepared = [job.made(Model(pipeline, graph=graph)) for graph in pipeline.graphs]
+    models = [each.files["model.onnx"] for each in prepared]
+    names = [name for name in names if all(name not in each.evidence["dropped"] for each in prepared)]
 
     def search() -> dict[str, str]:
         from htpflow.model.proto import read_model

@@ -1,5 +1,6 @@
 """The convert stage: the model with its encodings applied, and the form of its inputs and outputs."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.passes import select, switched
 from htpflow.quantization.evidence import OVERRIDES, STORED, Conversion, Converted, Exported
+from htpflow.spec.pipeline import Target
 from htpflow.stages.checks.passes import passes_applied, passes_keep_function
 from htpflow.stages.encodings import Encodings
 from htpflow.stages.split import part_files, part_needs
@@ -69,7 +71,7 @@ class Convert(Stage[Converted]):
         yield _applied(evidence)
         yield _no_fallback(evidence, self.pipeline.gates.allow_float)
         yield _conversions(evidence["conversions"])
-        yield _narrowing(evidence["narrowed"])
+        yield _narrowing(evidence["narrowed"], self.pipeline.targets)
         yield passes_applied(evidence["passes"])
         yield passes_keep_function(evidence["pass_checks"])
         if evidence["blockwise"]:
@@ -124,13 +126,18 @@ def _conversions(rows: list[Conversion]) -> Check:
     return passed("conversions", message, dict.fromkeys(row["tensor"] for row in rows), conversions=rows)
 
 
-def _narrowing(narrowed: Mapping[str, str]) -> Check:
+def _narrowing(narrowed: Mapping[str, str], targets: Iterable[Target]) -> Check:
     if not narrowed:
         return passed("operand-narrowed", "No operand of a product loses bits.")
+    if all(target.soc.wide_weights for target in targets):
+        override, effect = "symmetric: true", "To keep 16 bits (`bits: 8` accepts the loss instead)"
+    else:
+        override, effect = "bits: 8", "Targets before v73 have no other way. To accept the loss"
+    names = (json.dumps(name, ensure_ascii=False) for name in dict.fromkeys(narrowed.values()))
+    entries = ", ".join(f"{name}: {{{override}}}" for name in names)
     message = (
-        f"The HTP takes an asymmetric second operand in 8 bits only, so a conversion narrows "
-        f"{listing(f'{tensor} at {node}' for node, tensor in narrowed.items())}. Under encodings.overrides, "
-        "symmetric: true keeps 16 bits on v73 and later, and bits: 8 accepts the loss."
+        f"HTP reads an asymmetric second operand in 8 bits, so one is narrowed at {listing(narrowed, 3)}. "
+        f"{effect}, add under encodings: `overrides: {{{entries}}}`"
     )
     return warned("operand-narrowed", message, [*narrowed, *dict.fromkeys(narrowed.values())])
 

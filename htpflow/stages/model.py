@@ -173,7 +173,16 @@ def _equal_to_source(evidence: Prepared) -> Check:
     if wrong := [name for name, sqnr in comparison["sqnr_db"].items() if sqnr < bound]:
         message = f"{listing(wrong)} moved from the source: {lowest} dB, where {bound} is needed. {advice}"
         return failed("equal-to-source", message, wrong, sqnr_db=lowest)
+    if leaking := comparison.get("from_masked_rows"):
+        message = (
+            f"With padding, {listing(leaking)} reads tokens whose attention rows are wholly masked, and so "
+            "differs from the source. It matches without padding. If you use it with padded inputs, set "
+            "`masked_rows: {padding: true}` under model.rewrites."
+        )
+        return warned("equal-to-source", message, leaking, sqnr_db=lowest)
     message = f"Every output matches the source on a seeded input, to {lowest} dB or better."
+    if padded := comparison.get("padded"):
+        message += f" In {listing(padded)}, that leaves out padding whose attention rows are wholly masked."
     return passed("equal-to-source", message, sqnr_db=lowest)
 
 

@@ -48,10 +48,12 @@ class Prepared:
     def run(self, **feeds):
         return open_session(self.model).run(None, seeded_inputs(self.model, 7) | feeds)
 
+    def run_source(self, **feeds):
+        return open_session(self.source).run(None, seeded_inputs(self.model, 7) | feeds)
+
     def assert_equal_to_source(self, **feeds):
         """On another input than the gate's."""
-        expected = open_session(self.source).run(None, seeded_inputs(self.model, 7) | feeds)
-        for want, got in zip(expected, self.run(**feeds), strict=True):
+        for want, got in zip(self.run_source(**feeds), self.run(**feeds), strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5)
 
     def assert_fired(self, rule, times=1, **feeds):

@@ -13,6 +13,7 @@ class Outcome:
         declined: Why a rule left a node alone, by node name.
         changed_weights: The weights that kept their name but not their values.
         clamped: The mask constants that were clamped.
+        dropped: The constants, tensors and nodes that only bypassed nodes needed. A spec may still name them.
         kv: The present output for each past input of a fixed-size cache.
     """
 
@@ -20,4 +21,5 @@ class Outcome:
     declined: dict[str, str] = field(default_factory=dict)
     changed_weights: set[str] = field(default_factory=set)
     clamped: set[str] = field(default_factory=set)
+    dropped: set[str] = field(default_factory=set)
     kv: dict[str, str] = field(default_factory=dict)

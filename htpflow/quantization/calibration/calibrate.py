@@ -24,6 +24,7 @@ from htpflow.quantization.calibration.statistics import Statistics, measure
 from htpflow.quantization.evidence import Calibrated, MaskConstant
 from htpflow.quantization.formats.qdq_import import load
 from htpflow.quantization.graph import QuantGraph, read_graph
+from htpflow.quantization.ties import clipped_inputs
 
 _MODEL = Path("model.onnx")
 # Samples run side by side while their activations fit in this.
@@ -66,6 +67,8 @@ class _Meter:
         self.tensors = [name for name in graph.activations if source.is_float(name)]
         types = [(name, source.types[name]) for name in source.inputs]
         self.inputs = [{"name": n, "dtype": DTYPES[t.code].name, "shape": list(t.shape)} for n, t in types]
+        # An additive mask may hold minus infinity. What the Clip cuts off does not count.
+        self._clipped = clipped_inputs(source)
         self._opening = threading.Lock()
 
     def measure_all(self, samples: Iterator[Sample]) -> Iterator[Statistics]:
@@ -103,7 +106,7 @@ class _Meter:
             reason = str(error).strip().splitlines()[-1].rpartition("Status Message: ")[2]
             raise InputError(f"the model does not run on a sample of {sample.origin}: {reason}") from None
         values = {**sample.arrays, **dict(zip(computed, results, strict=True))}
-        return [values[name] for name in self.tensors]
+        return [values[self._clipped.get(name, name)] for name in self.tensors]
 
     @cached_property
     def _session(self) -> Any:

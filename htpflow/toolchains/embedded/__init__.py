@@ -27,6 +27,7 @@ class EmbeddedToolchain:
         "batch_norm_as_conv",
         "prelu_on_rows",
         "edge_pad_as_gather",
+        "equal_as_bounds",
     )
 
     def compiled_name(self, tensor: str) -> str:

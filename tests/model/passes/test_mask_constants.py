@@ -31,6 +31,11 @@ def test_a_temperature_or_a_mild_bias_stays(steps, value):
     assert masked(steps, big=value).assert_abstained("mask_constants").weights["big"] == value
 
 
+def test_a_mask_that_is_scaled_with_the_scores_arrives_as_the_usual_one():
+    result = masked("f = Cast<to=9>(mask)  m = Where(f, x, big)  s = Div(m, root)", big=-1e20, root=8.0)
+    assert result.assert_fired("mask_constants").weights["big"] == -800
+
+
 def test_another_reader_keeps_the_sentinel():
     text = """(float[2,8] x, bool[2,8] mask) => (float[2,8] y, float[2,8] z) {
         s = Where(mask, x, big)  y = Softmax(s)  z = Where(mask, x, big) }"""
