@@ -1,46 +1,66 @@
-"""The commands, which turn errors into exit codes."""
+"""The commands, which turn errors into exit codes.
 
-import argparse
+This module imports nearly nothing at its top, so that Ctrl-C is handled from the first moment.
+"""
+
 import gc
-import importlib
+import os
+import signal
 import sys
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from htpflow import __version__
-from htpflow.report.progress import exit_code, print_any_name
+
+if TYPE_CHECKING:
+    import argparse
 
 # Each is a module here, with a docstring, `add_arguments(parser)` and `run(args)`.
 COMMANDS = (
     "init", "run", "status", "watch", "freeze", "accept", "debug", "tune", "profile", "diff", "report",
     "inspect", "package", "lock", "check", "repro", "cache", "worker", "devices", "doctor",
 )  # fmt: skip
+_INTERRUPTED = 130
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _EPILOG = "Exit codes: 0 success, 1 a gate failed, 2 a bad spec or input, 3 a tool or device broke."
 
 
 def program() -> int:
     """`main` as a whole process, which has no use for collecting garbage as it starts or ends."""
+    signal.signal(signal.SIGINT, _exit_at_once)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = main()
+    signal.signal(signal.SIGINT, _exit_at_once)
     gc.freeze()
     return status
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: list[str] | tuple[str, ...] | None = None) -> int:
+    from htpflow.report.progress import exit_code, print_any_name
+
     print_any_name()
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         args = _parser(arguments).parse_args(arguments)
+        if signal.getsignal(signal.SIGINT) is _exit_at_once:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         status: int = args.run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except Exception as exception:
         return exit_code(exception)
 
 
-def _parser(arguments: list[str]) -> argparse.ArgumentParser:
+def _exit_at_once(*_: object) -> None:
+    """Before a command starts there is nothing to clean up, and an import may swallow an exception."""
+    os._exit(_INTERRUPTED)
+
+
+def _parser(arguments: list[str]) -> "argparse.ArgumentParser":
+    import argparse
+    import importlib
+
     description = "Incremental, gated builds from ONNX to Qualcomm Hexagon NPU contexts."
     parser = argparse.ArgumentParser(prog="htpflow", description=description, epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"htpflow {__version__}")

@@ -16,8 +16,9 @@ from htpflow.engine.result import Result
 from htpflow.engine.task import Task
 from htpflow.errors import InputError, did_you_mean
 
-DOIT_SETTINGS = {"backend": "sqlite3", "dep_file": ":memory:", "par_type": "thread"}
-_UNCAPTURED = {"capture": False}  # With threads, capturing leaves sys.stdout swapped for good.
+IN_MEMORY = ":memory:"
+# Otherwise doit swaps sys.stdout around each action, and actions that overlap in threads never swap it back.
+QUIET = {"io": {"capture": False}, "verbosity": 0}
 
 
 class Builder(Protocol):
@@ -52,7 +53,7 @@ def members(tasks: Iterable[str]) -> dict[str, list[str]]:
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
     """As doit selects, except that a pattern which matches nothing is an error."""
-    found = fnmatch.filter(names, pattern) if "*" in pattern else [pattern] * (pattern in names)
+    found = fnmatch.filter(names, pattern) if "*" in pattern else [name for name in names if name == pattern]
     if not found:
         raise InputError(
             f"no task matches {pattern!r}.{did_you_mean(pattern, names)} `doit list` shows them."
@@ -76,7 +77,7 @@ def doit_tasks(
                 "actions": [_action(builder, task, escaped)],
                 "uptodate": [_IsCurrent(builder, [task])],
                 "task_dep": needs,
-                "io": _UNCAPTURED,
+                **QUIET,
             }
         else:
             current = _IsCurrent(builder, [tasks[member] for member in within])
@@ -88,23 +89,28 @@ def schedule(tasks: Mapping[str, Task], builder: Builder, *, jobs: int, keep_goi
     escaped: list[Exception] = []
     control = TaskControl([dict_to_task(it) for it in doit_tasks(tasks, builder, escaped) if it["actions"]])
     control.process(list(tasks))
-    state = Dependency(SqliteDB, DOIT_SETTINGS["dep_file"])
+    state = Dependency(SqliteDB, IN_MEMORY)
     runner = MThreadRunner(state, ZeroReporter(sys.stderr, {}), continue_=keep_going, num_process=jobs)
     runner.run_all(control.task_dispatcher())
     if escaped:
         raise escaped[0]
 
 
+def head_start_name(task: Task) -> str:
+    """The underscore keeps it out of `doit list`."""
+    return f"_ahead:{task.name}"
+
+
 def _head_start(builder: Builder, task: Task) -> dict[str, Any]:
-    """It is due when the tasks that `task` awaits are. The underscore keeps it out of `doit list`."""
+    """Runs `task`'s Actions early. It is ready as soon as the gates that `task` awaits are."""
     awaited = {gate.name for gate in task.awaits()}
     needs = (need.name for each in (task, *task.awaits()) for need in each.needs())
     return {
-        "name": f"_ahead:{task.name}",
+        "name": head_start_name(task),
         "actions": [lambda: builder.start_ahead(task)],
         "uptodate": [lambda: not builder.can_start_ahead(task)],
         "task_dep": [name for name in dict.fromkeys(needs) if name not in awaited],
-        "io": _UNCAPTURED,
+        **QUIET,
     }
 
 

@@ -35,19 +35,29 @@ class Session:
     """
 
     def __init__(self, tasks: Iterable[Task], store: Store, build: Path, *, strict: bool = False) -> None:
-        self.tasks = with_needs(tasks)
         self.store = store
         self.sources = Sources(store.digests)
+        self.tasks: dict[str, Task] = {}
         self.groups: dict[str, list[Task]] = {}
-        for task in self.tasks.values():
-            self.groups.setdefault(task.group, []).append(task)
-        self.outputs = {group: OutputFolder(build / group, store) for group in self.groups}
+        self.outputs: dict[str, OutputFolder] = {}
+        self._build = build
+        self.add(tasks)
         self.results: dict[str, Result] = {}
         self.head_starts: dict[str, tuple[Attempt, float]] = {}
         self._failing = {"fail", "warn"} if strict else {"fail"}
         self._records = Records(store, self.sources)
         self._rebuilding = threading.Lock()
         self._drops_handled = 0
+
+    def add(self, tasks: Iterable[Task]) -> dict[str, Task]:
+        """Add the tasks of new groups, even while others are building. Returns them with their needs."""
+        added = with_needs(tasks)
+        for task in added.values():
+            if task.group not in self.groups:
+                self.outputs[task.group] = OutputFolder(self._build / task.group, self.store)
+            self.groups.setdefault(task.group, []).append(task)
+        self.tasks = self.tasks | added  # A new dict, since another thread may be iterating over the old one
+        return added
 
     def ask_shared_caches(self) -> None:
         """For a session that builds nothing: `probe` counts on their records too, and sends them none."""

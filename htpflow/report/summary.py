@@ -6,11 +6,13 @@ from pathlib import Path
 from htpflow.checks import worst
 from htpflow.engine.action import named, total_size
 from htpflow.engine.result import Result
+from htpflow.stages.stage import ARTIFACTS
 from htpflow.text import byte_size, printable
 
 
 def stage_table(pipeline: str, results: Iterable[Result]) -> str:
-    rows = [(pipeline, "status", "time", "size", "key figure"), *map(_row, results)]
+    heading = f"pipeline {pipeline}" if pipeline in ARTIFACTS else pipeline  # Or it would read as a stage
+    rows = [(heading, "status", "time", "size", "key figure"), *map(_row, results)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     layout = "{:<{}}  {:<{}}  {:>{}}  {:>{}}  {:<{}}"
     cells = ([item for pair in zip(row, widths, strict=True) for item in pair] for row in rows)

@@ -29,10 +29,9 @@ class Run:
     def __init__(
         self, workspace: Workspace, pipelines: Sequence[Pipeline], tasks: Iterable[Task] = ()
     ) -> None:
-        self.pipelines = {pipeline.name: pipeline for pipeline in pipelines}
+        self.pipelines: dict[str, Pipeline] = {}
         self.options = options = workspace.options
-        stages = (stage for pipeline in pipelines for stage in final_stages(pipeline))
-        self.session = self._session(workspace.store, (*stages, *tasks))
+        self.session = self._session(workspace.store, tasks)
         self.reasons = Reasons(self.session)
         self._executor, self._progress = workspace.executor, Progress(workspace.stream)
         self._forced = set(self.tasks if options.force else ())
@@ -44,10 +43,19 @@ class Run:
         self._stopping = False
         # One job is always left for the gates that a head start awaits.
         self._spare_jobs = threading.Semaphore(options.jobs - 1)
+        self._finalized: set[str] = set()
+        self.add(pipelines)
 
     @property
     def tasks(self) -> dict[str, Task]:
         return self.session.tasks
+
+    def add(self, pipelines: Sequence[Pipeline]) -> dict[str, Task]:
+        """Returns their tasks. A spec that another task generates is added while the run goes on."""
+        tasks = self.session.add(stage for pipeline in pipelines for stage in final_stages(pipeline))
+        self.pipelines = self.pipelines | {pipeline.name: pipeline for pipeline in pipelines}
+        self._forced |= set(tasks if self.options.force else ())
+        return tasks
 
     def select(self, stage: str | None) -> dict[str, Task]:
         """A stage, or a prefix within it such as "context:SM8650", with all that it needs.
@@ -126,26 +134,41 @@ class Run:
         with self._idle:
             self._idle.wait_for(lambda: not self._building)
 
-    def finish(self, selected: Iterable[Task] = ()) -> list[Result]:
-        """Finalize the pipelines that took part, and give a result for every task that did."""
+    def finish(self, selected: Iterable[Task] = (), *, recheck: bool = False) -> list[Result]:
+        """Finalize the pipelines that took part, and give a result for every task that did.
+
+        Args:
+            recheck: Something other than this run's tasks may have changed their inputs.
+        """
         self._progress.close()
         taking_part = with_needs([*selected, *self._asked.values()])
-        results = [self._result(task) for name, task in self.tasks.items() if name in taking_part]
-        # Files may have changed while tools ran, so after any work the folders are judged afresh.
-        judge = self._session(self.session.store, self.tasks.values()) if self.built else self.session
-        results = [_unless_overtaken(result, judge) for result in results]
-        groups: dict[str, list[Result]] = {}
-        for result in results:
-            groups.setdefault(result.task.group, []).append(result)
         try:
-            for group, own in groups.items():
-                if worked := any(result.status != "fresh" or result.outdated for result in own):
-                    self.reasons.save(group)
-                self.moved[group] = finalize(self.pipelines[group], judge, own, worked=worked)
-            for stem in {self.pipelines[group].spec.stem for group in groups}:
-                remove_dropped_variants(self.options.build, stem, self.pipelines)
+            return self._finalize([task for name, task in self.tasks.items() if name in taking_part], recheck)
         finally:
             self.session.store.close()
+
+    def finalize_early(self, group: str) -> list[Result]:
+        """Finalize one built pipeline while the run goes on, for a task that reads its manifest."""
+        results = self._finalize(self.session.groups[group], recheck=False)
+        self._finalized.add(group)
+        return results
+
+    def _finalize(self, tasks: Sequence[Task], recheck: bool) -> list[Result]:
+        results = [self._result(task) for task in tasks]
+        groups = dict.fromkeys(task.group for task in tasks)
+        judge = self.session
+        if self.built or recheck:  # Files may have changed meanwhile, so the folders are judged afresh.
+            judge = self._session(judge.store, (task for group in groups for task in judge.groups[group]))
+        results = [_unless_overtaken(result, judge) for result in results]
+        for group in groups:
+            own = [result for result in results if result.task.group == group]
+            worked = group not in self._finalized and any(it.status != "fresh" or it.outdated for it in own)
+            if worked:
+                self.reasons.save(group)
+            moved = finalize(self.pipelines[group], judge, own, worked=worked)
+            self.moved[group] = moved or self.moved.get(group, "")
+        for stem in {self.pipelines[group].spec.stem for group in groups}:
+            remove_dropped_variants(self.options.build, stem, self.pipelines)
         return results
 
     def _schedule(self, tasks: dict[str, Task], *, keep_going: bool) -> None:

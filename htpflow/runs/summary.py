@@ -21,7 +21,7 @@ def print_summary(run: Run, results: list[Result], stream: TextIO, *, tables: bo
         print(f"\n{block}", file=stream)
     if run.options.strict and any(worst(result.checks) == "warn" for result in results):
         print("With --strict, a warning fails its gate.", file=stream)
-    if any(result.why == NOT_STARTED for result in results):
+    if not run.options.keep_going and any(result.why == NOT_STARTED for result in results):
         print("The run stopped at the first failure. --keep-going (doit: --continue) does not.", file=stream)
     stream.flush()
     for error in errors(results, run.options.build):

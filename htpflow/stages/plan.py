@@ -1,8 +1,9 @@
 """A pipeline's tasks. They derive from the spec alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
-from htpflow.spec.pipeline import Graph, Pipeline, ProfileEntry
+from htpflow.spec.pipeline import Data, Graph, Pipeline, ProfileEntry
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.context import Context
 from htpflow.stages.profile import HostProfile, ProfileStage, SummedProfile
@@ -47,3 +48,21 @@ def _route(pipeline: Pipeline, entry: ProfileEntry, graph: Graph, part: str) -> 
 
         kind = DeviceProfile
     return kind(pipeline, target=entry.target, graph=graph, part=part, entry=entry)
+
+
+def declared_inputs(stage: Stage) -> list[Path]:
+    """The user's files, folders and globs that the spec names for a stage. They need not exist yet."""
+    pipeline, options = stage.pipeline, stage.pipeline.encodings
+    if isinstance(stage, ProfileStage):
+        return [stage.baseline_path] if stage.baseline_path else []
+    paths: dict[str, Sequence[object]] = {
+        "model": [pipeline.model.path, pipeline.model.script, *pipeline.model.inputs],
+        "calibrate": _data_paths(graph.calibration for graph in pipeline.graphs),
+        "encodings": [options.file, options.ranges],
+        "verify": _data_paths(graph.verify_inputs or graph.calibration for graph in pipeline.graphs),
+    }
+    return [pipeline.resolve(path) for path in paths.get(stage.stage, ()) if isinstance(path, str)]
+
+
+def _data_paths(data_sets: Iterable[Data | None]) -> list[str | None]:
+    return [path for data in data_sets if data for path in (*data.paths, data.labels, data.classes)]

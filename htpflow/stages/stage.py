@@ -23,6 +23,19 @@ ARTIFACTS = {
     "bundle": "bundle.dlc",
     "profile": "profile.json",
 }
+# For `doit list`.
+PURPOSES = {
+    "model": "Prepare the float model",
+    "calibrate": "Measure the activation ranges",
+    "encodings": "Assign the encodings",
+    "split": "Split the model into parts",
+    "convert": "Convert the model with its encodings",
+    "quantize": "Quantize to a DLC",
+    "context": "Compile a context binary",
+    "verify": "Compare the compiled model's outputs with the float model's",
+    "bundle": "Bundle the contexts into an FCB",
+    "profile": "Profile the compiled model",
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,14 @@
 """doit's own commands, from the dodo.py that the repository ships."""
 
+import re
+import shutil
+import sys
+import tarfile
+
+import numpy as np
 import pytest
 
+from tests.support.project import ROOT, Project
 from tests.support.small import TWO_TARGETS
 
 
@@ -63,15 +70,6 @@ def test_a_failed_gate_and_a_bad_spec_fail_doit(built):
     assert (outcome.code, "unknown SoC" in outcome.err) == (2, True)
 
 
-def test_a_dodo_may_have_tasks_of_its_own(built):
-    with (built / "dodo.py").open("a") as dodo:
-        dodo.write(
-            "\ndef task_ship():\n    return {'actions': ['touch shipped'], 'task_dep': ['net:bundle']}\n"
-        )
-    built.doit("ship").ok()
-    assert (built / "shipped").exists()
-
-
 def test_its_own_tasks_keep_their_state_in_a_dep_file(built):
     with (built / "dodo.py").open("a") as dodo:
         dodo.write(
@@ -109,3 +107,50 @@ def test_doits_process_pool_is_refused(built):
 def test_an_argument_that_is_spelt_like_a_command_is_not_taken_for_one(built):
     outcome = built.doit("-a", "--output-file", "list", "net:model")
     assert (ran(outcome), "key figure" in outcome.out) == ({"net:model"}, True)
+
+
+def test_the_manuals_example_gives_the_new_app_in_one_run(built):
+    dodo, spec = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/doit.md").read_text(), re.DOTALL)
+    (built / "dodo.py").write_text(dodo.replace("python ", f"{sys.executable} "))
+    (built / "net.yaml").write_text(spec)
+    (built / "export.py").write_text(
+        "import sys, numpy, onnx\nfrom tests.support.small import small_model\n"
+        "onnx.save(small_model(numpy.load(sys.argv[1])['gain']), sys.argv[2])"
+    )
+    (built / "model.onnx").unlink()
+    shutil.rmtree(built / "build")
+
+    def packed(gain, *arguments):
+        np.savez(built / "checkpoint.npz", gain=gain)
+        built.doit(*arguments).ok()
+        with tarfile.open(built / "app.tar") as app:
+            return app.extractfile("bundle.dlc").read()
+
+    old, new = packed(1.0, "app"), packed(2.0)
+    assert old != new == (built.build / "bundle/bundle.dlc").read_bytes()
+    again = built.doit().ok()
+    assert not ran(again) and {"-- export", "-- app"} <= set(again.out.splitlines())
+
+
+def test_a_dodo_in_another_folder_builds_there_with_the_settings_of_this_one(built):
+    (built / "elsewhere").mkdir()
+    (built / "dodo.py").rename(built / "elsewhere/tasks.py")
+    (built / "elsewhere/doit.cfg").write_text("[GLOBAL]\ndep_file = own.json\nbackend = json\n")
+    shutil.rmtree(built / "build")
+    Project(built / "elsewhere").doit("-f", "tasks.py", "--dir", "..", "net:model").ok()
+    assert (built.build / "model/model.onnx").exists() and (built / "own.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "module"),
+    [("htpflow", "argparse"), ("htpflow", "htpflow.engine.store"), ("doit", "htpflow.engine.store")],
+)
+def test_ctrl_c_while_modules_load_gives_no_traceback(built, command, module):
+    (built / "interrupted.py").write_text(
+        "import os, runpy, signal, sys\n"
+        f"sys.addaudithook(lambda event, args: event == 'import' and args[0] == {module!r} "
+        "and os.kill(os.getpid(), signal.SIGINT))\n"
+        "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    )
+    arguments = ["run", "net.yaml"] if command == "htpflow" else []
+    assert built.htpflow(command, *arguments, module="interrupted").code == 130
