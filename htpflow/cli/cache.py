@@ -1,27 +1,23 @@
 """Show the store's size and hit rate, or prune it.
 
-The store is .htpflow/ in the working directory, or $HTPFLOW_CACHE. Pruning is safe while builds run.
+The store is .htpflow/ in the working directory, or $HTPFLOW_CACHE. Runs prune it to its limit, which
+$HTPFLOW_CACHE_SIZE sets. Pruning is safe while builds run.
 """
 
 import argparse
 import json
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from htpflow.engine.cache.pruning import entries, prune, size_of
+from htpflow.engine.cache.pruning import Contents, entries, prune, size_of
 from htpflow.engine.cache.store import FORMAT
 from htpflow.engine.remote.address import Address
-from htpflow.engine.store import Store, default_root
+from htpflow.engine.settings import BYTES, quantity
+from htpflow.engine.store import SIZE_VARIABLE, Store, default_root
 from htpflow.errors import InputError
 from htpflow.text import byte_size, counted, printable
 
-_BYTES = {"b": 1} | {
-    f"{letter}{suffix}": base**power
-    for power, letter in enumerate("kmgt", start=1)
-    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
-}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
@@ -45,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def size(text: str) -> float:
-    return _quantity(text, {"": 1, **_BYTES}, "a size such as 500MB or 5GB")
+    return _quantity(text, BYTES, "a size such as 500MB or 5GB")
 
 
 def _age(text: str) -> float:
@@ -53,8 +49,7 @@ def _age(text: str) -> float:
 
 
 def _quantity(text: str, units: Mapping[str, float], expected: str) -> float:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([a-z]*)", text.strip().lower())
-    if not match or match[2] not in units or math.isinf(amount := float(match[1]) * units[match[2]]):
+    if (amount := quantity(text, units)) is None:
         raise argparse.ArgumentTypeError(f"give {expected}")
     return amount
 
@@ -63,11 +58,15 @@ def _facts(store: Store) -> dict[str, Any]:
     totals = store.usage.totals()
     counts = {name: totals[name] for name in ("local_hits", "shared_hits", "misses")}
     others = (path for path in store.root.glob("v*") if path.name[1:].isdecimal() and path.name != FORMAT)
-    shared = Address.in_force()
+    shared, contents = Address.in_force(), Contents(store)
+    limit = contents.limit(store.stated_limit)
     return {
         "schema": 1,
         "store": str(store.root),
-        "bytes": size_of(store.blobs, store.records, store.memos),
+        "bytes": contents.size,
+        "pinned_bytes": contents.pinned_bytes,
+        "limit_bytes": None if math.isinf(limit) else int(limit),
+        "limit_is_default": store.stated_limit is None,
         "records": sum(1 for _ in entries(store.records)),
         **counts,
         "hit_rate": 1 - totals["misses"] / totals.total() if totals else None,
@@ -82,6 +81,10 @@ def _lines(facts: Mapping[str, Any]) -> list[str]:
         kept = "; running builds still use the rest" if facts["in_use"] else ""
         rows["freed"] = byte_size(facts["freed_bytes"]) + kept
     rows["size"] = f"{byte_size(facts['bytes'])}, {counted(facts['records'], 'result')}"
+    rows["pinned"] = f"{byte_size(facts['pinned_bytes'])}, for each pipeline's present and previous build"
+    limit = "none" if facts["limit_bytes"] is None else byte_size(facts["limit_bytes"])
+    origin = f"the default; {SIZE_VARIABLE} sets another" if facts["limit_is_default"] else SIZE_VARIABLE
+    rows["limit"] = f"{limit} ({origin})"
     counts = "{local_hits:,} from the store, {shared_hits:,} from a shared cache, {misses:,} run"
     rate = facts["hit_rate"]
     rows["hit rate"] = "nothing built yet" if rate is None else f"{rate:.0%} ({counts.format_map(facts)})"

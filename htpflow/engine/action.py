@@ -1,16 +1,20 @@
 """The plain data that the engine runs and stores."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from htpflow.engine.code import code_digest
 from htpflow.engine.digests import digest_json
-from htpflow.engine.identity import code_digest
 from htpflow.errors import HtpflowError
 
 Json = Any
+# Every Action runs in this code, under the environment that it sets.
+HARNESS = ("htpflow.engine.execution.worker", "htpflow.engine.execution.processes")
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,9 @@ class Action:
     Every file that it leaves outside `scratch/` is an output. It raises InputError or ToolError to fail,
     and then nothing is cached.
 
-    The key covers `function`, `inputs`, `params`, `tools` and htpflow's own source. The other fields must
-    not shape the outputs or the evidence.
+    The key covers `function`, `inputs`, `params`, `tools` and the source that the function can reach. A
+    module that it imports by name must be in `params`, under the key "module", as a pass's is. The other
+    fields must not shape the outputs or the evidence.
 
     Attributes:
         tools: The version of each library or program that shapes the result.
@@ -62,9 +67,15 @@ class Action:
     preload: tuple[str, ...] = ()
 
     @cached_property
+    def code(self) -> dict[str, str]:
+        """The modules that the Action starts from, each with the digest of all the source that it reaches."""
+        named = re.findall(r'"module": "(\w+(?:\.\w+)*)[:"]', json.dumps(dict(self.params)))
+        return {module: code_digest(module) for module in (*HARNESS, self.function.partition(":")[0], *named)}
+
+    @cached_property
     def key(self) -> str:
         inputs = {name: file.digest for name, file in self.inputs.items()}
-        return digest_json([code_digest(), self.function, inputs, dict(self.params), dict(self.tools)])
+        return digest_json([self.code, self.function, inputs, dict(self.params), dict(self.tools)])
 
     @property
     def devices(self) -> set[str]:

@@ -1,14 +1,14 @@
 """Why a task runs: its causes now, against its causes when it was last built."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from htpflow.engine.action import Json
+from htpflow.engine.action import HARNESS, Action, Json
 from htpflow.engine.cache.memo import Memo
+from htpflow.engine.cache.pruning import relative_to_store
+from htpflow.engine.code import code_digest, is_ours
 from htpflow.engine.digests import digest_json
-from htpflow.engine.identity import code_digest
 from htpflow.engine.job import Stale
 from htpflow.engine.result import Result
 from htpflow.engine.session import Session
@@ -20,6 +20,7 @@ from htpflow.text import listing
 Lineage = Mapping[str, Causes]
 
 _UNKNOWN = "(unknown)"
+_OUR_CODE = "htpflow version"
 _SHOWN = 3
 
 
@@ -67,16 +68,23 @@ class History:
 
 
 def note_name(kind: str, folder: Path, store: Path) -> str:
-    """Tells apart the projects that share a store, and survives the move of a project with its own."""
-    try:
-        return f"{kind} {os.path.relpath(folder, store)}"
-    except ValueError:  # On Windows, another drive
-        return f"{kind} {folder.absolute()}"
+    """The name of a note about the pipeline that is built in `folder`."""
+    return f"{kind} {relative_to_store(folder, store)}"
 
 
 def tool_causes(tools: Mapping[str, str]) -> Causes:
     """Tools that a task did not reach are unknown, not removed, so only a change of version is reported."""
     return {f"{name} version": Cause(version, default=_UNKNOWN) for name, version in tools.items()}
+
+
+def _code_causes(actions: Iterable[Action]) -> Causes:
+    """A cause for each module, since a task may stop before some Actions. Ours are all reported as one."""
+    causes = {_OUR_CODE: Cause([*map(code_digest, HARNESS)], shown=False)}
+    for action in actions:
+        for module, digest in action.code.items():
+            label = f"{_OUR_CODE}\0{module}" if is_ours(module) else f"the code of {module}"
+            causes[label] = Cause(digest, shown=False, default=_UNKNOWN)
+    return causes
 
 
 def _differences(before: Causes, after: Mapping[str, Json]) -> Iterator[str]:
@@ -91,8 +99,10 @@ def _differences(before: Causes, after: Mapping[str, Json]) -> Iterator[str]:
             yield f"{label} added"
         elif new is None and either.default is None:
             yield f"{label} removed"
+        elif either.shown:
+            yield f"{label} {_text(values[0])} -> {_text(values[1])}"
         else:
-            yield f"{label} {_text(values[0])} -> {_text(values[1])}" if either.shown else label
+            yield label.partition("\0")[0]
 
 
 def _text(value: Json) -> str:
@@ -147,8 +157,8 @@ class Reasons:
         lineage = {}
         for name, ancestor in reversed(with_needs([task]).items()):
             if (causes := self._own_causes(ancestor)) is not None:
-                code = {"htpflow version": Cause(code_digest(), shown=False)}
-                lineage[name] = {**causes, **tool_causes(self._session.probe(ancestor).tools), **code}
+                result = self._session.probe(ancestor)
+                lineage[name] = {**causes, **tool_causes(result.tools), **_code_causes(result.actions)}
         return lineage
 
     def _own_causes(self, task: Task) -> Causes | None:

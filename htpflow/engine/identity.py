@@ -1,4 +1,4 @@
-"""What made a result: htpflow's own source, and the versions of installed libraries."""
+"""The versions of installed libraries, which are part of an Action's key."""
 
 import os
 import re
@@ -6,23 +6,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-import xxhash
-
 NOT_INSTALLED = "not installed"
-_PACKAGE = Path(__file__).parent.parent
-
-
-@cache
-def code_digest() -> str:
-    """The same in a checkout and in a wheel, which also carries the schemas."""
-    hasher = xxhash.xxh3_128()
-    for folder, subfolders, names in os.walk(_PACKAGE):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-        for name in sorted(names):
-            if name.endswith((".py", ".csv")):
-                with open(f"{folder}/{name}", "rb", buffering=0) as source:  # noqa: PTH123 (pathlib is slow)
-                    hasher.update(name.encode() + b"\0" + source.read().replace(b"\r\n", b"\n"))
-    return hasher.hexdigest()
 
 
 @cache

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from htpflow.engine.action import Action, Failure, File, Json, Record
+from htpflow.engine.code import package_digest
 from htpflow.engine.digests import digest_json
-from htpflow.engine.identity import code_digest
 from htpflow.engine.sources import Sources
 from htpflow.engine.store import Store
 from htpflow.engine.task import Made, Task
@@ -65,7 +65,7 @@ class TaskJob:
 
     def remember(self, key: Json, compute: Callable[[], Json]) -> Json:
         """A value computed from blobs alone is shared, so that others need not download them for it."""
-        name, cache = digest_json([code_digest(), key]), self.store.shared.get(self.group)
+        name, cache = digest_json([package_digest(), key]), self.store.shared.get(self.group)
 
         def learn() -> Json:
             if cache and self.remote_hits and not self.distrust_remote:

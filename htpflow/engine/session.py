@@ -130,6 +130,12 @@ class Session:
         job = TaskJob(self.store, self.sources, lambda task: self.probe(task).made, obtain, group)
         return replace(job, remote_hits=records.remote_hits, distrust_remote=bool(records.dropped))
 
+    def pin(self, group: str) -> None:
+        """Tell the store what the group's tasks need now, so that it keeps that."""
+        results = [self.probe(task) for task in self.groups[group]]
+        actions = (action for result in results for action in result.actions)
+        self.store.pin(self.outputs[group].folder, actions, complete=all(each.made for each in results))
+
     def recovering(self, work: Callable[[], T], attempt: Attempt) -> T:
         """`work()`, repeated until it passes without any record being dropped.
 

@@ -64,7 +64,7 @@ class Job(Protocol):
         """A small file made without an Action."""
 
     def remember(self, key: Json, compute: Callable[[], Json]) -> Json:
-        """`compute()`, kept under `key` and htpflow's source: for pure work that is too slow to repeat."""
+        """`compute()`, kept under `key` and all of htpflow's source: for pure work that is slow."""
 
 
 class Task(ABC, Generic[E]):

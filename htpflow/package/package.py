@@ -34,10 +34,9 @@ class Package:
 
 def write_package(run: Run, results: Sequence[Result], choice: Choice, folder: Path) -> Package:
     """`results` are those of a whole build with no failure."""
-    job, pipeline = run.job(choice.pipeline), choice.pipeline
-    graphs = shipped_graphs(job, choice)
-    contents, notes = _contents(job, choice, graphs)
-    own = [result for result in results if result.task.group == pipeline.name]
+    pipeline = choice.pipeline
+    graphs, contents, notes = run.with_job(pipeline, lambda job: _gather(job, choice))
+    own = [run.session.probe(result.task) for result in results if result.task.group == pipeline.name]
     built = manifest(pipeline, own, run.session)
     with replacing(folder) as new:
         entries = {name: _write(new / name, content) for name, content in sorted(contents.items())}
@@ -47,7 +46,8 @@ def write_package(run: Run, results: Sequence[Result], choice: Choice, folder: P
     return Package({name: entry["size"] for name, entry in entries.items()}, notes)
 
 
-def _contents(job: Job, choice: Choice, graphs: Sequence[ShippedGraph]) -> tuple[PackageFiles, list[str]]:
+def _gather(job: Job, choice: Choice) -> tuple[list[ShippedGraph], PackageFiles, list[str]]:
+    graphs = shipped_graphs(job, choice)
     wrappers = {g.wrapper: wrapper(g.io, g.name, g.artifact.name, multi_soc=choice.fcb) for g in graphs}
     listed, copies, about_libraries = libraries(choice, graphs[0].artifact)
     contents: PackageFiles = {**wrappers, **copies, "libraries.json": json_bytes(listed)}
@@ -55,7 +55,8 @@ def _contents(job: Job, choice: Choice, graphs: Sequence[ShippedGraph]) -> tuple
         contents[graph.artifact.name] = job.path(graph.artifact.file)
         contents[graph.io_file] = json_bytes({"schema": 1, **graph.io})
     genai, about_genai = ({}, []) if choice.pipeline.genai is None else genai_files(job, choice, graphs)
-    return contents | genai, [try_wrappers(job, choice, graphs, wrappers), about_libraries, *about_genai]
+    notes = [try_wrappers(job, choice, graphs, wrappers), about_libraries, *about_genai]
+    return graphs, contents | genai, notes
 
 
 def _write(path: Path, content: bytes | Path) -> Json:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from htpflow.engine.code import package_digest
 from htpflow.engine.digests import digest_json
 from htpflow.engine.history import note_name
 from htpflow.engine.outputs import GATE, MANIFEST, REPORT, content_digest
@@ -58,7 +59,7 @@ def _sync(pipeline: Pipeline, session: Session, broken: Sequence[Result]) -> boo
 
 
 def _report_stamp(pipeline: Pipeline, session: Session) -> bytes:
-    """A digest of report.html and of the build that it shows, so an idle run loads no report code.
+    """A digest of report.html, the build that it shows and its code, so an idle run loads no report code.
 
     The report is written last, so a killed run can leave the old one in a folder that is otherwise right.
     """
@@ -69,7 +70,9 @@ def _report_stamp(pipeline: Pipeline, session: Session) -> bytes:
         if result.artifacts_in_place
         for name, content in result.contents.items()
     ]
-    return digest_json([session.store.digests.digest(report), shown]).encode() if report.is_file() else b""
+    if not report.is_file():
+        return b""
+    return digest_json([session.store.digests.digest(report), shown, package_digest()]).encode()
 
 
 def remove_dropped_variants(build: Path, stem: str, current: Collection[str]) -> None:

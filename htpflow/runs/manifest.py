@@ -7,8 +7,8 @@ from pathlib import Path
 
 from htpflow import __version__
 from htpflow.engine.action import File, Json
+from htpflow.engine.code import package_digest
 from htpflow.engine.digests import sha256_of
-from htpflow.engine.identity import code_digest
 from htpflow.engine.result import Result
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
@@ -26,7 +26,7 @@ def manifest(pipeline: Pipeline, results: list[Result], session: Session) -> Jso
     return {
         "schema": 1,
         "pipeline": pipeline.name,
-        "htpflow": {"version": __version__, "source": code_digest()},
+        "htpflow": {"version": __version__, "source": package_digest()},
         "tools": dict(sorted(tools.items())),
         "inputs": [{"path": names[0], **_entry(file, store)} for names, file in inputs(pipeline, results)],
         "hub": [

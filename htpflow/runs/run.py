@@ -1,9 +1,10 @@
 """One run over some pipelines, whether `doit` or a command schedules it."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 from htpflow.engine.history import Reasons
 from htpflow.engine.outputs import Contents, OutputFolder
@@ -20,6 +21,7 @@ from htpflow.runs.workspace import Workspace
 from htpflow.spec.pipeline import Pipeline
 from htpflow.stages.plan import final_stages
 
+T = TypeVar("T")
 NOT_STARTED = "not started, because the run stopped"
 
 
@@ -82,9 +84,16 @@ class Run:
             results = self.finish(tasks.values())
         return results
 
-    def job(self, pipeline: Pipeline) -> Job:
-        """For work after the tasks. It sees what they made, and runs Actions of its own."""
-        return self.session.job(group=pipeline.name, attempt=Attempt(self._executor))
+    def with_job(self, pipeline: Pipeline, work: Callable[[Job], T]) -> T:
+        """Do work after the tasks. Its job sees what they made, and runs Actions of its own.
+
+        If a blob proves to be lost, the tasks are brought up to date and `work` is called again.
+        """
+        session, attempt, before = self.session, Attempt(self._executor), dict(self.session.results)
+        done = session.recovering(lambda: work(session.job(group=pipeline.name, attempt=attempt)), attempt)
+        if any(session.results[name].made != result.made for name, result in before.items()):
+            self.finish()
+        return done
 
     def is_current(self, task: Task) -> bool:
         self._asked[task.name] = task
@@ -167,6 +176,7 @@ class Run:
                 self.reasons.save(group)
             moved = finalize(self.pipelines[group], judge, own, worked=worked)
             self.moved[group] = moved or self.moved.get(group, "")
+            judge.pin(group)
         for stem in {self.pipelines[group].spec.stem for group in groups}:
             remove_dropped_variants(self.options.build, stem, self.pipelines)
         return results
@@ -213,21 +223,29 @@ def build_in_cache(workspace: Workspace, tasks: Iterable[Task]) -> dict[str, Res
 
     Returns them by name, with all that they need, except those that a failed gate blocks. Raises any error.
     """
-    return _CacheOnlyRun(workspace, [], tasks).build_all()
+    tasks = list(tasks)
+    return _CacheOnlyRun(workspace, [], tasks).build_all(tasks)
 
 
 class _CacheOnlyRun(Run):
-    def build_all(self) -> dict[str, Result]:
+    def build_all(self, wanted: Sequence[Task]) -> dict[str, Result]:
         self.session.outputs = {
             group: _NoOutputs(outputs.folder, self.session.store)
             for group, outputs in self.session.outputs.items()
         }
         with closing(self._progress):
             self._schedule(self.tasks, keep_going=True)
+        self.session.recovering(lambda: self._download(wanted), Attempt(self._executor))
         results = [self.session.probe(task) for task in self.tasks.values()]
         if error := next((result.error for result in results if result.error), None):
             raise error
         return {result.task.name: result for result in results if result.made}
+
+    def _download(self, tasks: Sequence[Task]) -> None:
+        """Fetch their files now, while a lost one can still be made again."""
+        for made in filter(None, (self.session.probe(task).made for task in tasks)):
+            for file in made.files.values():
+                self.session.store.path(file)
 
     def _why_built(self, result: Result) -> str:
         return ""  # Reasons compare with the last build in build/.

@@ -1,9 +1,12 @@
 """A real S3 server, rclone's, on loopback."""
 
+import http.client
+import http.server
 import os
 import shutil
 import socket
 import subprocess
+import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,3 +74,41 @@ def s3_server(program, folder):
             yield S3(folder / "bucket/cache", s3_environment(port))
         finally:
             server.kill()
+
+
+@contextmanager
+def without_list_bucket(s3):
+    """The same server under a policy that lacks s3:ListBucket, which rclone cannot express.
+
+    As on S3, a listing is denied, and so is a request for a missing key. Gives the client's environment.
+    """
+
+    class Policy(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # An upload waits for "100 Continue".
+
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            server = http.client.HTTPConnection(s3.env["AWS_ENDPOINT_URL"].removeprefix("http://"))
+            server.request(self.command, self.path, body or None, dict(self.headers))
+            reply = server.getresponse()
+            status, headers, body = reply.status, reply.getheaders(), reply.read()
+            server.close()
+            if status == 404 or (status == 200 and "list-type" in self.path):
+                status, headers, body = 403, [], b"<Error><Code>AccessDenied</Code></Error>"
+            self.send_response_only(status)
+            for name, value in (*headers, ("Connection", "close")):
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_GET = do_HEAD = do_PUT = do_POST = relay
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Policy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01]).start()
+        try:
+            yield s3_environment(proxy.server_port)
+        finally:
+            proxy.shutdown()

@@ -71,7 +71,7 @@ class Reader(Step):
         return Made(record.files, record.evidence)
 
 
-def build(folder, *tasks, force=False, remote=None, scheduler=None):
+def build(folder, *tasks, force=False, remote=None, scheduler=None, pin=False):
     """Build the tasks and what they need, in order, as a new process would. Gives results by word.
 
     `remote` is a shared cache's URL or Address. Its warnings, and a cluster's, go to stderr.
@@ -86,6 +86,8 @@ def build(folder, *tasks, force=False, remote=None, scheduler=None):
         for task in session.tasks.values():
             if session.probe(task).status != "blocked":
                 session.build(task, executor, force=force)
+        if pin:
+            session.pin("toy")
         return {task.word: session.probe(task) for task in session.tasks.values()}
     finally:
         executor.close()

@@ -2,11 +2,11 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from htpflow.engine.digests import digest_bytes
 
+BLOCK_BYTES = 4096
 _DIGEST_LENGTH = 32
 
 
@@ -33,11 +33,18 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-@dataclass(frozen=True)
 class Memo:
-    """A cache by name, such as the statistics of each calibration sample."""
+    """A cache by name, such as the statistics of each calibration sample.
 
-    folder: Path
+    Attributes:
+        used: The names of the files that were asked for or written.
+        written_bytes: About how much disk the writes took.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.used: set[str] = set()
+        self.written_bytes = 0
 
     def get(self, name: str) -> bytes | None:
         mark_used(path := self._path(name))
@@ -47,7 +54,8 @@ class Memo:
         """Does nothing on a full or read-only disk, where all that needs no writing should still work."""
         with suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._path(name).write_bytes(seal(data))
+            self.written_bytes += self._path(name).write_bytes(seal(data)) + BLOCK_BYTES
 
     def _path(self, name: str) -> Path:
-        return self.folder / digest_bytes(os.fsencode(name))
+        self.used.add(file := digest_bytes(os.fsencode(name)))
+        return self.folder / file

@@ -1,40 +1,39 @@
-"""Takes the least recently used records and memos out of a store, with the blobs that only they name."""
+"""Bounds the store: the least recently used records and memos go, with the blobs that only they name.
 
+Each pipeline pins what its present and its previous build need. The store's own limit never takes those.
+"""
+
+import json
 import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from htpflow.engine.cache.memo import Memo, read_sealed
 from htpflow.engine.cache.store import LocalStore, read_record
+
+# By default, older results get as much room as the pinned ones take, within these bounds.
+MIN_SPARE_BYTES = 100_000_000
+MAX_SPARE_BYTES = 20_000_000_000
+# A full store frees this share of its spare room, so that the next few runs need not look at it.
+_SLACK = 0.25
+# How long the pins of a pipeline outlive its folder in the build folder.
+_PIN_GRACE_S = 7 * 86_400
 
 
 class Entry(NamedTuple):
-    """`used` is its modification time, which the store renews whenever it reads a record or a memo."""
+    """A file. `size` counts its disk blocks. `used` is its modification time, which every read renews."""
 
     path: Path
     size: int
     used: float
 
 
-def entries(folder: Path) -> Iterator[Entry]:
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(FileNotFoundError):
-                stat = (path := Path(parent, name)).lstat()
-                yield Entry(path, stat.st_size, stat.st_mtime)
-
-
-def size_of(*folders: Path) -> int:
-    return sum(entry.size for folder in folders for entry in entries(folder))
-
-
-@dataclass(frozen=True)
-class Pruned:
+class Pruned(NamedTuple):
     """`in_use`: whether running builds kept something that would have gone."""
 
     freed_bytes: int = 0
@@ -42,44 +41,108 @@ class Pruned:
     in_use: bool = False
 
 
+def entries(folder: Path) -> Iterator[Entry]:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                stat = (path := Path(parent, name)).lstat()
+                size = 512 * stat.st_blocks if hasattr(stat, "st_blocks") else stat.st_size
+                yield Entry(path, size, stat.st_mtime)
+
+
+def size_of(*folders: Path) -> int:
+    return sum(entry.size for folder in folders for entry in entries(folder))
+
+
+def relative_to_store(folder: Path, root: Path) -> str:
+    """Tells apart the projects that share a store, and survives the move of a project with its own."""
+    try:
+        return os.path.relpath(folder, root)
+    except ValueError:  # On Windows, another drive
+        return str(folder.absolute())
+
+
+def pin(store: LocalStore, folder: Path, names: Iterable[str], *, complete: bool) -> None:
+    """Make `names`, of records and memo folders, the present build of the pipeline that is built in `folder`.
+
+    A build that stopped early never displaces the previous one. The notes that this run used are pinned too.
+    """
+    pins, place = Memo(store.pins), relative_to_store(folder.resolve(), store.root.resolve())
+    before = json.loads(pins.get(place) or b"{}")
+    if (present := sorted(set(names))) != before.get("present"):
+        previous = before["present"] if before.get("complete") else before.get("previous", [])
+        builds = {"present": present, "complete": complete, "previous": previous}
+        pins.put(place, json.dumps({"folder": place, **builds, "notes": sorted(store.notes.used)}).encode())
+
+
 def prune(store: LocalStore, *, max_bytes: float = math.inf, max_age_s: float = math.inf) -> Pruned:
+    """Prune on request. Pinned results go too if they must, but last."""
     if not store.tmp.parent.is_dir():
         return Pruned()
     store.sweep()
     with store.lease.pruning() as leased:
-        contents = _Contents(store)
+        contents = Contents(store)
         before, oldest, in_use = contents.size, time.time() - max_age_s, False
-        for entry in sorted(contents.roots, key=lambda entry: entry.used):
-            if entry.used >= oldest and contents.size <= max_bytes:
-                break
-            if entry.path.name in leased:
-                in_use = True
-            else:
-                contents.remove(entry, leased)
-    for folder in store.memos.glob("*"):
-        with suppress(OSError):
-            folder.rmdir()
+        for entry in (*contents.unpinned, *contents.pinned):
+            if entry.used < oldest or contents.size > max_bytes:
+                in_use |= not contents.remove(entry, leased)
     return Pruned(before - contents.size, contents.size, in_use)
 
 
-class _Contents:
-    """`roots` are the records, the memos, and the blobs that no record names."""
+def enforce_limit(store: LocalStore, stated: float | None) -> float:
+    """Prune a store that is over its limit. Returns how many bytes it may grow by."""
+    with store.lease.pruning() as leased:
+        contents = Contents(store)
+        if contents.size > (limit := contents.limit(stated)):
+            target = limit - _SLACK * max(limit - contents.pinned_bytes, 0)
+            for entry in contents.unpinned:
+                if contents.size > target:
+                    contents.remove(entry, leased)
+    return limit - contents.size
+
+
+class Contents:
+    """What a store holds.
+
+    Attributes:
+        pinned, unpinned: The records, the memos, and the blobs that no record names, oldest first.
+    """
 
     def __init__(self, store: LocalStore) -> None:
         records, memos = list(entries(store.records)), list(entries(store.memos))
+        self._store = store
         self._blobs = {entry.path.name: entry for entry in entries(store.blobs)}
         self._named = {entry: _digests(entry) & self._blobs.keys() for entry in records}
         self._namings = Counter(digest for digests in self._named.values() for digest in digests)
         loose = [entry for digest, entry in self._blobs.items() if digest not in self._namings]
-        self.roots = [*records, *memos, *loose]
         self.size = sum(entry.size for entry in (*records, *memos, *self._blobs.values()))
+        self.pinned: list[Entry] = []
+        self.unpinned: list[Entry] = []
+        names = set(_pinned_names(store))
+        for entry in sorted((*records, *memos, *loose), key=lambda entry: entry.used):
+            (self.pinned if names & {*entry.path.parts[-2:]} else self.unpinned).append(entry)
+        blobs = {self._blobs[digest] for entry in self.pinned for digest in self._named.get(entry, ())}
+        self.pinned_bytes = sum(entry.size for entry in (*self.pinned, *blobs))
 
-    def remove(self, root: Entry, leased: set[str]) -> None:
+    def limit(self, stated: float | None) -> float:
+        """A store with no pins, such as a cluster worker's, gets the most spare room."""
+        spare = min(max(self.pinned_bytes, MIN_SPARE_BYTES), MAX_SPARE_BYTES)
+        default = self.pinned_bytes + spare if self.pinned else MAX_SPARE_BYTES
+        return default if stated is None else stated
+
+    def remove(self, root: Entry, leased: set[str]) -> bool:
+        """Returns False for an entry that a running build holds."""
+        if leased & {*root.path.parts[-2:]}:
+            return False
         self._unlink(root)
         for digest in self._named.get(root, ()):
             self._namings[digest] -= 1
             if not self._namings[digest] and digest not in leased:
                 self._unlink(self._blobs[digest])
+        if root.path.parent.parent == self._store.memos:
+            with suppress(OSError):
+                root.path.parent.rmdir()
+        return True
 
     def _unlink(self, entry: Entry) -> None:
         try:
@@ -88,6 +151,17 @@ class _Contents:
             entry.path.chmod(0o644)
             entry.path.unlink()
         self.size -= entry.size
+
+
+def _pinned_names(store: LocalStore) -> Iterator[str]:
+    for entry in entries(store.pins):
+        if data := read_sealed(entry.path):
+            pins = json.loads(data)
+            if (store.root / pins["folder"]).exists() or entry.used > time.time() - _PIN_GRACE_S:
+                yield from (*pins["present"], *pins["previous"], *pins["notes"])
+            else:
+                with suppress(OSError):
+                    entry.path.unlink()
 
 
 def _digests(entry: Entry) -> set[str]:

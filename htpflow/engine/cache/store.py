@@ -3,6 +3,7 @@
     v1/blobs/<digest>     every output, read-only
     v1/records/<key>      an Action's result; written after its blobs
     v1/memos/<scope>/     caches that only save time
+    v1/pins/<name>        what a pipeline's present and previous build need
     v1/tmp/<name>.*       locks, and the private folders that they guard
     v1/usage              hits and misses
 
@@ -24,9 +25,9 @@ import xxhash
 from htpflow.engine.action import Action, File, Json, Record
 from htpflow.engine.cache.digest_cache import DigestCache
 from htpflow.engine.cache.locks import Lease, locked
-from htpflow.engine.cache.memo import Memo, mark_used, read_sealed, seal
+from htpflow.engine.cache.memo import BLOCK_BYTES, Memo, mark_used, read_sealed, seal
+from htpflow.engine.code import known_imports, package_digest, package_files
 from htpflow.engine.digests import digest_json, fingerprint_file
-from htpflow.engine.identity import code_digest
 from htpflow.errors import ToolError
 
 FORMAT = "v1"
@@ -49,18 +50,27 @@ class MissingBlob(ToolError):
 
 
 class LocalStore:
-    """`on_miss` is called before `remember` computes a value that it does not hold."""
+    """
+    Attributes:
+        on_miss: Called before `remember` computes a value that it does not hold.
+        added_bytes: About how much disk this run's results took.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.blobs, self.records, self.memos, self.tmp = (
-            root / FORMAT / name for name in ("blobs", "records", "memos", "tmp")
+        self.blobs, self.records, self.memos, self.pins, self.tmp = (
+            root / FORMAT / name for name in ("blobs", "records", "memos", "pins", "tmp")
         )
         self.notes = Memo(self.memos / "notes")
         self.digests = DigestCache(self.notes.get("hashes"))
         self.lease = Lease(self.tmp, self.private_folder)
         self.usage = Usage(root / FORMAT / "usage", self.tmp / "usage.lock")
         self.on_miss: Callable[[], None] = lambda: None
+        self.added_bytes = 0
+        # Named for the code that finds imports, since another release's may find others.
+        self._imports_note = f"imports {package_files()['htpflow/engine/code.py']}"
+        self._saved_imports: dict[str, list[str]] = json.loads(self.notes.get(self._imports_note) or b"{}")
+        known_imports.update(self._saved_imports)
 
     def find(self, key: str) -> Record | None:
         """The record, unless it or a blob that should be here is missing or damaged."""
@@ -97,6 +107,7 @@ class LocalStore:
         if not self.holds(file):
             self.blobs.mkdir(parents=True, exist_ok=True)
             path.chmod(0o444)
+            self.added_bytes += file.size + BLOCK_BYTES
             self.digests.note(path.replace(self.blobs / file.digest), file.digest)
 
     def put(self, data: bytes) -> File:
@@ -111,7 +122,8 @@ class LocalStore:
         """Publish a record whose blobs are in. `folder` is the key's private folder."""
         self.lease.keep(key)
         self.records.mkdir(parents=True, exist_ok=True)
-        (folder / "record").write_bytes(seal(json.dumps(record.to_json()).encode()))
+        written = (folder / "record").write_bytes(seal(json.dumps(record.to_json()).encode()))
+        self.added_bytes += written + BLOCK_BYTES
         (folder / "record").replace(self.records / key)
 
     def forget(self, action: Action) -> None:
@@ -122,10 +134,10 @@ class LocalStore:
     def memo_folder(self, action: Action) -> Path | None:
         if action.memo is None:
             return None
-        return self.memos / digest_json([code_digest(), action.function, action.memo, dict(action.tools)])
+        return self.memos / digest_json([action.code, action.function, action.memo, dict(action.tools)])
 
     def remember(self, key: Json, compute: Callable[[], Json], *, again: bool = False) -> Json:
-        name = digest_json([code_digest(), key])
+        name = digest_json([package_digest(), key])
         if again or (data := self.notes.get(name)) is None:
             self.on_miss()
             data = json.dumps(compute()).encode()
@@ -149,6 +161,10 @@ class LocalStore:
         """Keep what was learnt, and let a prune have what the run used. The store can be used again."""
         if updated := self.digests.updated():
             self.notes.put("hashes", updated)
+        if learnt := known_imports.keys() - self._saved_imports.keys():
+            self._saved_imports, current = dict(known_imports), learnt | set(package_files().values())
+            kept = {digest: names for digest, names in self._saved_imports.items() if digest in current}
+            self.notes.put(self._imports_note, json.dumps(kept).encode())
         self.usage.save()
         self.lease.end()
         self.sweep()

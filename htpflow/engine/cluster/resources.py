@@ -1,15 +1,16 @@
 """What Actions ask for and workers offer, as Dask resources.
 
-Versions are resources too, such as "numpy==2.3.1" and htpflow's own source. So the scheduler itself never
-gives an Action to a worker whose result would not belong under the Action's key.
+Versions are resources too, such as "numpy==2.3.1" and the digest of what each of htpflow's modules can
+reach. So the scheduler never gives an Action to a worker whose result would not belong under its key.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from htpflow.engine.action import Action
+from htpflow.engine.code import PACKAGE, code_digest, is_ours, package_modules
 from htpflow.engine.execution.admission import WORKER_BYTES
-from htpflow.engine.identity import NOT_INSTALLED, code_digest, installed
+from htpflow.engine.identity import NOT_INSTALLED, installed
 from htpflow.text import byte_size
 
 Resources = Mapping[str, float]
@@ -24,15 +25,17 @@ def offered(
     memory_bytes: float, toolchains: Iterable[str], devices: Iterable[str], tools: Mapping[str, str]
 ) -> Resources:
     """`tools` are those that are not Python distributions. A device serves one Action at a time."""
-    lasting = [*_versions({**installed(), **tools}), *(f"toolchain:{name}" for name in toolchains)]
+    code = {module: code_digest(module) for module in package_modules()}
+    lasting = [*_versions({**installed(), **tools, **code}), *(f"toolchain:{name}" for name in toolchains)]
     attached = Counter(f"device:{name}" for name in devices)
     return {MEMORY: int(memory_bytes), **dict.fromkeys(lasting, _PLENTY), **attached}
 
 
 def wanted(action: Action) -> Resources:
     tools = {name: version for name, version in action.tools.items() if is_declared(name, version)}
+    code = {module: digest for module, digest in action.code.items() if is_ours(module)}
     return {
-        **dict.fromkeys([*_versions(tools), *action.needs], 1),
+        **dict.fromkeys([*_versions(tools | code), *action.needs], 1),
         MEMORY: WORKER_BYTES + action.memory_bytes,
     }
 
@@ -50,7 +53,7 @@ def mismatch(want: Resources, offer: Resources) -> str | None:
     if _CODE not in theirs:
         return "was not started with `htpflow worker`"
     for tool, version in (name.split("==", 1) for name in lacking):
-        if tool == _CODE:
+        if tool == _CODE or tool.startswith(f"{PACKAGE}."):
             return "runs other htpflow code"
         if tool in theirs:
             return f"has {tool} {theirs[tool]}, not {version}"
@@ -72,4 +75,5 @@ def shortfall(want: Resources, offer: Resources) -> str | None:
 
 
 def _versions(tools: Mapping[str, str]) -> list[str]:
-    return [f"{name}=={version}" for name, version in {_CODE: code_digest(), **tools}.items()]
+    protocol = {_CODE: code_digest("htpflow.engine.cluster.service")}
+    return [f"{name}=={version}" for name, version in {**protocol, **tools}.items()]

@@ -6,7 +6,7 @@ Requests and replies travel as JSON, which Dask does not look into.
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -28,11 +28,16 @@ _LOG_BYTES = 1_000_000
 
 @dataclass(frozen=True)
 class Request:
-    """`cache` is the shared cache's URL, unless that holds credentials."""
+    """
+    Attributes:
+        cache: The shared cache's URL, unless that holds credentials.
+        code: Once decoded, the Action's `code` on the machine that sent it.
+    """
 
     action: Action
     force: bool
     cache: str | None
+    code: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def encode(self) -> str:
         action = self.action
@@ -42,13 +47,13 @@ class Request:
             **{name: dict(getattr(action, name)) for name in ("params", "tools", "extras")},
             **{name: getattr(action, name) for name in ("memo", "memory_bytes", "needs")},
         }
-        return json.dumps([fields, self.force, self.cache])
+        return json.dumps([fields, self.force, self.cache, action.code])
 
     @classmethod
     def decode(cls, text: str) -> "Request":
-        fields, force, cache = json.loads(text)
+        fields, force, cache, code = json.loads(text)
         inputs = {name: File(**file) for name, file in fields["inputs"].items()}
-        return cls(Action(**fields | {"inputs": inputs, "needs": tuple(fields["needs"])}), force, cache)
+        return cls(Action(**fields | {"inputs": inputs, "needs": tuple(fields["needs"])}), force, cache, code)
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,9 @@ class Service:
 
     def _serve(self, request: Request, name: str, transfers: Transfers) -> Reply:
         action = self._localise(request.action)
+        for module, digest in request.code.items():
+            if action.code[module] != digest:
+                raise ToolError(f"{module} is missing or differs from the run's. Install the same one there.")
         for tool, version in action.tools.items():
             if version == NOT_INSTALLED and tool in installed():
                 raise ToolError(f"{tool} is installed here, but not where the run started. Install it there.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from htpflow.engine.action import Action, Failure, File, Record
+from htpflow.engine.cache.pruning import size_of
 from htpflow.engine.execution.admission import Admission
 from htpflow.engine.execution.processes import Processes
 from htpflow.engine.settings import number_from_environment
@@ -51,6 +52,8 @@ class LocalExecutor:
                 return Executed(record, ran=False)
             self._lay_out(action, inputs, folder, force)
             outcome = self._call(action, folder)
+            if memo := self._store.memo_folder(action):
+                self._store.added_bytes += size_of(memo)
             confirm_inputs()
             if isinstance(outcome, Record):
                 self._store.commit(action.key, outcome, folder)
@@ -66,6 +69,8 @@ class LocalExecutor:
         for name, path in inputs.items():
             _link(path, _inside(folder / "work", name))
         memo = self._store.memo_folder(action)
+        if memo:
+            self._store.lease.keep(memo.name)
         if memo and force:
             shutil.rmtree(memo, ignore_errors=True)
         # Sorted, because the key does not depend on the order of a mapping, so the result must not.

@@ -4,6 +4,7 @@ Those words may quote a password, a key or a signed URL, so only the kind of an 
 """
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -39,6 +40,7 @@ class Transport:
         self._transfers = threading.Semaphore(_TRANSFERS)
         self._files: Any = None
         self._root = ""
+        self._credentials_accepted = False
 
     def size(self, name: str) -> int | None:
         """None when there is no such file."""
@@ -46,8 +48,8 @@ class Transport:
         def ask(_: Tick) -> int | None:
             try:
                 return int(self._files.size(self._path(name)))
-            except FileNotFoundError as error:
-                _raise_unless_absent(error)
+            except (FileNotFoundError, PermissionError) as error:
+                self._raise_unless_absent(name, error)
                 return None
 
         return self._call(ask, "read")
@@ -65,8 +67,8 @@ class Transport:
                         tick()
                         take(chunk)
                         left -= len(chunk)
-            except FileNotFoundError as error:
-                _raise_unless_absent(error)
+            except (FileNotFoundError, PermissionError) as error:
+                self._raise_unless_absent(name, error)
                 return False
             return True
 
@@ -118,6 +120,30 @@ class Transport:
     def _path(self, name: str) -> str:
         root, mark, query = self._root.partition("?") if "http" in self._protocols else (self._root, "", "")
         return f"{root.rstrip('/')}/{name}{mark}{query}"
+
+    def _raise_unless_absent(self, name: str, error: OSError) -> None:
+        """S3 answers 403 for a missing key to anyone who may not list the bucket."""
+        cause = error.__cause__
+        if isinstance(error, PermissionError):
+            if "s3" not in self._protocols:
+                raise error
+            self._require_valid_credentials(name)
+        elif isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+            raise cause  # fsspec reports every failure of a web server as a missing file.
+        elif cause and (status := getattr(cause, "status", 404)) != 404:
+            public_bucket = "x-amz-request-id" in (getattr(cause, "headers", None) or ())
+            if status != 403 or not public_bucket or self._address.holds_secrets:
+                raise cause
+
+    def _require_valid_credentials(self, name: str) -> None:
+        """Bad credentials get a 403 too. Only the reply to a GET has a body, whose code tells them apart."""
+        if not self._credentials_accepted:
+            try:
+                self._files.cat_file(self._path(name), 0, 1)
+            except OSError as error:
+                if _s3_code(error) not in ("AccessDenied", "NoSuchKey"):
+                    raise
+            self._credentials_accepted = True
 
     def _create(self, path: str) -> Any:
         try:
@@ -174,15 +200,15 @@ def _protocols(files: Any) -> tuple[str, ...]:
     return (files.protocol,) if isinstance(files.protocol, str) else tuple(files.protocol)
 
 
-def _raise_unless_absent(error: FileNotFoundError) -> None:
-    """fsspec reports every failure of a web server as a missing file."""
-    cause = error.__cause__
-    refused = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
-    if cause and (refused or getattr(cause, "status", 404) != 404):
-        raise cause
+def _s3_code(error: BaseException) -> object:
+    """Such as "AccessDenied" or "ExpiredToken"."""
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 
 
 def _kind(error: Exception) -> str:
+    if re.fullmatch(r"[A-Z][A-Za-z]+", code := str(_s3_code(error) or "")):
+        return code
     if isinstance(status := getattr(error, "status", None), int):
         return f"HTTP {status}"
     if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:

@@ -4,13 +4,13 @@ import glob
 import os
 import posixpath
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from htpflow.engine.action import Action, File, Files, under, within
+from htpflow.engine.code import imports_of
 from htpflow.engine.digests import digest_bytes, digest_json
 from htpflow.engine.identity import installed, versions
 from htpflow.engine.task import Cause, Causes, Job
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 MODEL = "model.onnx"
 DOWNLOAD = "htpflow.stages.inputs.actions:download"
-_PARSING = threading.Lock()  # `ast` is not thread-safe in 3.11.
 
 
 @dataclass(frozen=True)
@@ -211,18 +210,9 @@ def _expand(pipeline: Pipeline, pattern: str) -> dict[str, Path]:
 
 
 def _imported_distributions(job: Job, code: Files) -> list[str]:
-    import ast
     from importlib.metadata import packages_distributions
 
-    modules = set()
-    for file in code.values():
-        try:
-            with _PARSING:
-                nodes = list(ast.walk(ast.parse(job.path(file).read_bytes())))
-        except (SyntaxError, ValueError):  # Running it gives the better message.
-            continue
-        modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-        modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module}
+    modules = {module for file in code.values() for module in imports_of(job.path(file).read_bytes())}
     packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
     owners = packages_distributions()
     return sorted({name for package in packages for name in owners.get(package, ())})

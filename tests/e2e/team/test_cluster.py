@@ -27,14 +27,19 @@ pytestmark = pytest.mark.xdist_group("cluster")
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """`good` can work, and `forked` has other code."""
+    """`good` differs only in code that no Action reaches, and `forked` in code that all do."""
     folder = tmp_path_factory.mktemp("cluster")
     for name in ("htpflow", "schemas"):
         shutil.copytree(ROOT / name, folder / "fork" / name)
-    with (folder / "fork/htpflow/errors.py").open("a") as source:
-        source.write("# changed\n")
+    shutil.copytree(folder / "fork", folder / "restyled")
+    for path in ("fork/htpflow/errors.py", "restyled/htpflow/report/html/page.py"):
+        with (folder / path).open("a") as source:
+            source.write("# changed\n")
+    (folder / "restyled/tests").symlink_to(ROOT / "tests")
     with running_cluster(folder) as cluster:
-        cluster.start("good", "--jobs", "2", "--memory", "2GB", "--device", "phone")
+        cluster.start(
+            "good", "--jobs", "2", "--memory", "2GB", "--device", "phone", PYTHONPATH=str(folder / "restyled")
+        )
         cluster.start("forked", "--memory", "64GB", PYTHONPATH=str(folder / "fork"))
         cluster.wait_for("good", "forked")
         yield cluster
@@ -77,6 +82,13 @@ def test_a_crash_fails_its_task_with_its_log_and_the_worker_goes_on(tmp_path, te
     assert "before the end" in (tmp_path / "build/toy/segfault/error.log").read_text()
     assert type(results["refuse"].error) is InputError
     assert results["after"].status == "ran"
+
+
+def test_a_worker_that_lacks_a_module_of_the_users_does_not_run_the_action(tmp_path, text, run, monkeypatch):
+    (tmp_path / "my_pass.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    error = run(Step("mine", text, params={"module": "my_pass"}))["mine"].error
+    assert "on worker good, my_pass is missing or differs" in str(error)
 
 
 def test_a_device_result_comes_back_but_gets_no_shared_record(text, remote, run):

@@ -9,9 +9,10 @@ import time
 
 import pytest
 
+from htpflow.engine.cache.memo import unseal
 from tests.support.cluster import running_cluster
 from tests.support.project import ROOT, Project
-from tests.support.s3 import KEY, SECRET
+from tests.support.s3 import KEY, SECRET, without_list_bucket
 from tests.support.small import TWO_TARGETS, deliverables, small_project
 
 
@@ -56,6 +57,7 @@ def test_wrong_s3_credentials_give_one_warning_and_are_told_nowhere(built, s3):
     outcome = built.run().ok()
     (warning,) = warnings(outcome)
     assert "s3://bucket/cache cannot be" in warning
+    assert "(SignatureDoesNotMatch)" in warning
     written = [path.read_bytes() for path in built.folder.rglob("*") if path.is_file()]
     for text in (outcome.out.encode(), outcome.err.encode(), *written):
         assert KEY.encode() not in text
@@ -136,3 +138,41 @@ def test_two_workers_give_the_bytes_of_a_local_build_though_one_is_killed(tmp_pa
     assert {task["status"] for task in json.loads(out)["tasks"]} == {"ran"}
     assert deliverables(project) == deliverables(built)
     assert project.json("manifest.json") == built.json("manifest.json")
+
+
+def test_without_the_right_to_list_a_miss_on_s3_is_a_miss(tmp_path, built, s3):
+    with without_list_bucket(s3) as env:
+        first, second = (checkout(built, tmp_path / name, **env) for name in ("first", "second"))
+        made, restored = (each.run("--stage", "calibrate").ok() for each in (first, second))
+    assert (made.ran, restored.having("restored")) == ({"model", "calibrate"},) * 2
+    assert warnings(made) == warnings(restored) == []
+
+
+def lose(remote, name):
+    """Remove the blob of each output with this name, and keep its record."""
+    outputs = [
+        json.loads(unseal(path.read_bytes()))["value"]["files"] for path in remote.glob("v1/records/*")
+    ]
+    digests = {files[name]["sha256"] for files in outputs if name in files}
+    assert digests
+    for digest in digests:
+        (remote / "v1/blobs" / digest).unlink()
+
+
+def test_a_blob_that_only_a_new_target_needs_may_have_expired(tmp_path, built, remote):
+    built.env = {"HTPFLOW_REMOTE": str(remote)}
+    built.run().ok()
+    lose(remote, "names.json")
+    second = checkout(built, tmp_path / "second", **built.env)
+    outcome = second.spec(**TWO_TARGETS | {"targets": ["SM8550", "SM8650", "SM8750"]}).run().ok()
+    assert (outcome.ran, len(warnings(outcome))) == ({"context:SM8750", "bundle"}, 1)
+    second.htpflow("check", "build/net").ok()
+
+
+def test_a_cache_only_command_makes_a_lost_file_again(tmp_path, built, remote):
+    built.env = {"HTPFLOW_REMOTE": str(remote)}
+    built.run().ok()
+    lose(remote, "ranges.json")
+    second = checkout(built, tmp_path / "second", **built.env)
+    assert len(warnings(second.htpflow("freeze", "net.yaml").ok())) == 1
+    assert json.loads((second / "net.ranges.json").read_bytes())["samples"] == 3

@@ -7,7 +7,7 @@ import shutil
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -15,9 +15,14 @@ import pytest
 
 from htpflow.engine.cache.memo import unseal
 from htpflow.engine.digests import digest_bytes
+from htpflow.engine.execution.executor import LocalExecutor
+from htpflow.engine.records import Attempt
 from htpflow.engine.remote.address import Address
+from htpflow.engine.remote.cache import SharedCache
 from htpflow.engine.remote.entries import Damaged, pack, record_from_json
 from htpflow.engine.remote.transport import Transport
+from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from tests.support.s3 import free_port
 from tests.support.toy import Chain, Reader, Step, build, statuses
 
@@ -67,11 +72,16 @@ def edit_entries(folder, edit):
 
 
 @contextmanager
-def web_server(folder, delay_s=0.0, status=None):
+def web_server(folder, delay_s=0.0, status=None, headers=()):
     class Handler(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
             time.sleep(delay_s)
             return self.send_error(status) if status else super().send_head()
+
+        def end_headers(self):
+            for header in headers:
+                self.send_header(*header)
+            super().end_headers()
 
         def log_message(self, *_):
             pass
@@ -164,6 +174,22 @@ def test_when_a_lost_intermediate_comes_out_differently_all_that_used_it_follows
     assert all(result.usable for result in build(b, reader, remote=remote).values())
     assert shown(b, "chain")[:-2] == shown(b, "reader")[:-1] != shown(a, "chain")[:-2]
     assert statuses(build(b, reader, remote=remote)) == ["fresh", "fresh"]
+
+
+def test_work_after_the_tasks_sees_a_lost_blob_made_again(a, b, remote, chain, capsys):
+    """As `package` does. The blob comes out differently, so the task's artifact must follow it."""
+    chain = replace(chain, function="roll")
+    build(a, chain, remote=remote)
+    blob(remote, shown(a, "chain").removesuffix("??")).unlink()
+    store = Store(b / "store")
+    store.shared = {"toy": SharedCache(Address(str(remote)), store, print)}
+    session = Session([chain], store, b / "build")
+    with closing(LocalExecutor(store)) as executor:
+        assert session.build(chain, executor).status == "restored"
+        job = session.job(group="toy", attempt=Attempt(executor))
+        path = session.recovering(lambda: job.path(job.made(chain).kept["first"]), Attempt(executor))
+    assert f"{path.read_text()}??" == shown(b, "chain") != shown(a, "chain")
+    assert len(capsys.readouterr().out.splitlines()) == 1
 
 
 FILE = {"digest": "0" * 32, "size": 5, "sha256": "0" * 64}
@@ -303,6 +329,13 @@ def test_an_unreachable_cache_gives_one_warning_with_no_password(
     assert words in warning
     assert "sesame" not in warning
     assert not any(b"sesame" in path.read_bytes() for path in a.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(("query", "count"), [("", 0), ("?signature=old", 1)])
+def test_a_public_buckets_403_is_a_miss_unless_the_url_is_signed(a, remote, chain, warnings, query, count):
+    with web_server(remote, status=403, headers=[("x-amz-request-id", "1")]) as host:
+        assert statuses(build(a, chain, remote=Address(f"http://{host}/{query}", read_only=True))) == ["ran"]
+    assert len(warnings()) == count
 
 
 def test_a_cache_that_answers_every_time_but_slowly_is_given_up(a, remote, text, warnings, monkeypatch):
