@@ -115,3 +115,13 @@ class Ranking(TypedDict):
 class Search(TypedDict):
     overrides: dict[str, Override]
     sqnr_db: float
+
+
+class WholeOutput(TypedDict):
+    """An output of the model with its CPU steps. `shapes` has each sample's, in float and as compiled.
+
+    There is no `sqnr_db` where those differ.
+    """
+
+    sqnr_db: float | None
+    shapes: list[list[list[int]]]

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from htpflow.accuracy.evidence import Samples
+from htpflow.data.cpu_steps import after_cpu_before
 from htpflow.data.samples import Input, Sample, read_samples
 from htpflow.errors import InputError
+from htpflow.model.evidence import CPU_AFTER, CPU_BEFORE
 from htpflow.model.proto import read_model
 from htpflow.model.runtime import seeded_inputs
 from htpflow.model.tensors import Array
@@ -28,10 +30,18 @@ def write_samples(
     inputs: list[Input],
     entries: list[IoEntry],
     integer_io: list[Input],
+    carried: Sequence[str] = (),
 ) -> Samples:
-    """Each sample as "<sample>/<index in entries>.raw": in float/ for the source, in native/ as compiled."""
+    """Each sample as "<sample>/<index in entries>.raw": in float/ for the source, in native/ as compiled.
+
+    The tensors that pass HTP by, to a CPU step or an output, are "carried/<sample>/<index in carried>.npy".
+    """
     labels, quantized_io = [], _quantization(integer_io) if integer_io else {}
-    for number, sample in enumerate(read_samples(data, names, inputs) if data else [_seeded()]):
+    samples = read_samples(data, names, inputs) if data else [_seeded(inputs)]
+    for number, sample in enumerate(after_cpu_before(samples)):
+        for index, name in enumerate(carried):
+            Path(f"carried/{number}").mkdir(parents=True, exist_ok=True)
+            np.save(f"carried/{number}/{index}.npy", sample.arrays[name])
         for index, entry in enumerate(entries):
             array, name = sample.arrays[entry["name"]], f"{number}/{index}.raw"
             _write(Path("float", name), array)
@@ -50,19 +60,30 @@ def real(values: Array, quantization: Sequence[float] | None) -> Array:
     return np.asarray((values.astype(np.float32) - zero_point) * scale)
 
 
+def stored(values: Array, quantization: Sequence[float] | None, dtype: str) -> Array:
+    """The inverse of `real`, in the source's type."""
+    if quantization is not None:
+        limits = np.iinfo(dtype)
+        values = (np.rint(values / quantization[0]) + quantization[1]).clip(limits.min, limits.max)
+    return values.astype(dtype)
+
+
 def _quantization(declared: Sequence[Input]) -> dict[str, list[float]]:
     encodings = load(_MODEL).source_encodings
-    stored = {
+    own = {
         each["name"]: replace(encodings[each["name"]], signed=np.dtype(each["dtype"]).kind == "i")
         for each in declared
         if each["name"] in encodings
     }
-    return {name: [float(each.scale), int(each.zero_point)] for name, each in stored.items()}
+    return {name: [float(each.scale), int(each.zero_point)] for name, each in own.items()}
 
 
-def _seeded() -> Sample:
+def _seeded(inputs: Sequence[Input]) -> Sample:
     """A quantized input is normal around the middle of its range. Uniform ones saturate inner tensors."""
-    arrays, random = seeded_inputs(read_model(_MODEL)), np.random.default_rng(0)
+    arrays = {each["name"]: np.zeros(each["shape"], each["dtype"]) for each in inputs}
+    for path in filter(Path.exists, (Path(CPU_AFTER), _MODEL, Path(CPU_BEFORE))):
+        arrays |= {name: each for name, each in seeded_inputs(read_model(path)).items() if name in arrays}
+    random = np.random.default_rng(0)
     encodings = read_stored(Path(STORED))
     for name, array in arrays.items():
         if array.dtype.kind == "f" and name in encodings and not encodings[name].is_float:

@@ -2,6 +2,7 @@
 
 from typing import TypedDict
 
+CPU_BEFORE, CPU_AFTER = "cpu_before.onnx", "cpu_after.onnx"
 Shapes = dict[str, list[int]]
 
 
@@ -33,9 +34,21 @@ class Comparison(TypedDict, total=False):
     error: str
 
 
+class CpuStep(TypedDict):
+    """`continuous` if it computes only floats, so that a small error in an input sorts or selects nothing."""
+
+    ops: dict[str, int]
+    inputs: list[str]
+    outputs: list[str]
+    continuous: bool
+
+
 class Prepared(TypedDict):
-    inputs: list[Port]
+    inputs: list[Port]  # Of model.onnx, which is what HTP runs.
     outputs: list[Port]
+    whole_inputs: list[Port]  # Of the whole model, with its CPU steps.
+    whole_outputs: list[Port]
+    cpu_steps: dict[str, CpuStep]  # By file.
     kv: dict[str, str]  # The present output for each past input of the KV cache.
     quantized: bool
     weight_bytes: int

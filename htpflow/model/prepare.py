@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from htpflow.errors import HtpflowError
 from htpflow.model import opset
+from htpflow.model.cpu_steps import cut_cpu_steps, end_at
 from htpflow.model.dims import bind_dims
 from htpflow.model.equivalence import compare
-from htpflow.model.evidence import Comparison, Port, Prepared
+from htpflow.model.evidence import Comparison, CpuStep, Port, Prepared
 from htpflow.model.external_data import Spill
 from htpflow.model.float32 import make_float32
 from htpflow.model.graph import static_shape, subgraphs, to_proto, value_names
@@ -36,16 +37,25 @@ def prepare(
     dims: Mapping[str, int],
     rewrites: Sequence[Selected],
     switched_off: Sequence[Selected] = (),
+    outputs: Sequence[str] = (),
+    before: Sequence[str] = (),
+    after: Sequence[str] = (),
     label: str,
+    places: Mapping[str, str] | None = None,
     dims_key: str = "model.dims",
 ) -> Prepared:
-    """Reads source/model.onnx and writes model.onnx. `rewrites` are the passes that are on."""
+    """Reads source/model.onnx, and writes model.onnx and any CPU steps.
+
+    `rewrites` are the passes that are on. `places` has the spec's lines for "model.outputs" and "cpu".
+    """
     Path("scratch").mkdir(exist_ok=True)
     spill = Spill(Path("scratch/weights"))
     model = load(Path("source/model.onnx"), label, spill)
     modules = take_modules(model)
     bind_dims(model.graph, dims, label, dims_key)
     exported_opset, exported_names = opset.opset_of(model), value_names(model.graph)
+    if outputs:
+        end_at(model, outputs, (places or {}).get("model.outputs", label))
     remove_dead_code(model)
     opset.declare_opsets(model)
     if exported_opset > opset.MAX_OPSET:
@@ -54,6 +64,13 @@ def prepare(
 
     float_types = make_float32(model, spill)
     folder = _settled_at_min_opset(model, spill, label)
+    whole = [[*map(_port, values)] for values in (folder.model.graph.inputs, folder.model.graph.outputs)]
+    cpu_steps: dict[str, CpuStep] = {}
+    if (before or after) and not folder.invalid:
+        # Before the passes, which are for HTP alone and may remove the tensors that the spec names.
+        settled = opset.runnable(to_proto(folder.model))
+        source, cpu_steps = cut_cpu_steps(settled, before, after, (places or {}).get("cpu", label))
+        folder = _settled_at_min_opset(ir.serde.deserialize_model(source), spill, label, folder.folded)
     invalid = dict(folder.invalid)
     model = folder.model
     outcome = rewrite(folder, rewrites, spill)
@@ -75,6 +92,9 @@ def prepare(
     evidence = Prepared(
         inputs=[_port(value) for value in model.graph.inputs],
         outputs=[_port(value) for value in model.graph.outputs],
+        whole_inputs=whole[0],
+        whole_outputs=whole[1],
+        cpu_steps=cpu_steps,
         kv=cache_pairs(model.graph) | outcome.kv,
         quantized=quantized,
         weight_bytes=sum(t.nbytes for t in model.graph.initializers.tensors()),
@@ -107,10 +127,10 @@ def prepare(
     return evidence
 
 
-def _settled_at_min_opset(model: ir.Model, spill: Spill, label: str) -> Folder:
+def _settled_at_min_opset(model: ir.Model, spill: Spill, label: str, folded: int = 0) -> Folder:
     """Shapes come first: without them, the version converter wraps each old Softmax in Reshapes."""
     opset.set_aside_unconvertible(model)
-    folder = Folder(model, spill)
+    folder = Folder(model, spill, folded)
     if opset.opset_of(model) < opset.MIN_OPSET:
         folder.settle()
         if folder.invalid:

@@ -35,7 +35,8 @@ class Splitter:
         self._constant = set(self._weights)
         self._steps: list[int] = []
         for index, node in enumerate(self._nodes):
-            if self._constant.issuperset(self._reads[index]) and self._outputs.isdisjoint(node.output):
+            is_fixed = self._constant.issuperset(self._reads[index]) and not node.op_type.startswith("Random")
+            if is_fixed and self._outputs.isdisjoint(node.output):
                 self._constant.update(node.output)
             else:
                 self._steps.append(index)
@@ -47,7 +48,7 @@ class Splitter:
         """
         part_of: dict[int, int] = {}
         for part, group in enumerate(cuts):
-            pending = [self._step_of(name) for name in group]
+            pending = [self._step_of(name, "split.at") for name in group]
             if all(index in part_of for index in pending):
                 raise InputError(
                     f"split.at: an earlier part already computes {listing(group)}. List the cuts in order."
@@ -93,6 +94,42 @@ class Splitter:
             first = bisect_left(levels, loads[edges[-1]]) + 1
         return [self._steps[start:end] for start, end in pairwise([*edges, len(self._steps)])]
 
+    def around_cpu(self, before: Sequence[str], after: Sequence[str]) -> Plan:
+        """Three parts: all that makes the `before` tensors, the rest, and all that follows the `after` ones.
+
+        A QDQ model's Q and DQ nodes at a cut stay in the middle, so that it keeps their encoding.
+        """
+        first: set[int] = set()
+        pending = [self._step_of(name, "cpu.before") for name in before]
+        cut = set(pending)
+        while pending:
+            if (index := pending.pop()) not in first:
+                first.add(index)
+                pending += self._feeders(index)
+        for index in reversed(self._steps):
+            if index in cut and self._is_qdq(index):
+                first.discard(index)
+                cut.update(self._feeders(index))
+
+        inputs = {value.name for value in self._model.graph.input}
+        for name in set(after) - inputs:
+            self._step_of(name, "cpu.after")
+        if unread := [name for name in after if not any(name in names for names in self._reads)]:
+            raise InputError(f"cpu.after: no node reads {listing(unread)}. Name an earlier tensor.")
+        last, edge, beyond = [], set(after), set[str]()
+        for index in self._steps:
+            if self._is_qdq(index) and self._reads[index][0] in edge and self._reads[index][0] not in beyond:
+                edge.update(self._nodes[index].output)
+            elif not (edge.isdisjoint(self._reads[index]) and beyond.isdisjoint(self._reads[index])):
+                last.append(index)
+                beyond.update(self._nodes[index].output)
+        if both := [self._nodes[index].name for index in last if index in first]:
+            raise InputError(f"{listing(both, 3)} would run both before and after HTP. Move cpu.after later.")
+        on_cpu = first.union(last)
+        if not (rest := [index for index in self._steps if index not in on_cpu]):
+            raise InputError("cpu.before and cpu.after leave nothing for HTP. Name tensors further apart.")
+        return [sorted(first), rest, last]
+
     def like(self, places: Mapping[str, int], count: int) -> Plan:
         """The plan of another graph of the same model, which `places` gives as the part of each node.
 
@@ -129,14 +166,24 @@ class Splitter:
         graph = pb.GraphProto(
             name="part",
             node=nodes,
-            input=[self._values[name] for name in inputs],
-            output=[self._values[name] for name in outputs],
+            input=[self._value(name) for name in inputs],
+            output=[self._value(name) for name in outputs],
             initializer=[self._weights[name] for name in used if name in self._weights],
-            value_info=[self._values[n] for node in nodes for n in node.output if n and n not in exposed],
+            value_info=[
+                self._values[n]
+                for node in nodes
+                for n in node.output
+                if n in self._values and n not in exposed
+            ],
         )
         return pb.ModelProto(
             ir_version=self._model.ir_version, opset_import=self._model.opset_import, graph=graph
         )
+
+    def _value(self, name: str) -> pb.ValueInfoProto:
+        if name not in self._values:
+            raise InputError(f"the type of {name} is unknown, so it cannot pass a cut. Cut elsewhere.")
+        return self._values[name]
 
     def _with_constants(self, steps: Sequence[int]) -> list[int]:
         """Each step, after the constant nodes that it needs."""
@@ -152,12 +199,12 @@ class Splitter:
             visit(index)
         return list(order)
 
-    def _step_of(self, name: str) -> int:
+    def _step_of(self, name: str, key: str) -> int:
         if name in self._writer and name not in self._constant:
             return self._writer[name]
         if name in tensor_names(self._model.graph):
-            raise InputError(f"split.at: {name} is an input or a weight. Name a tensor that a node computes.")
-        raise InputError(f"split.at: no tensor is named {name!r}.{did_you_mean(name, self._writer)}")
+            raise InputError(f"{key}: {name} is an input or a weight. Name a tensor that a node computes.")
+        raise InputError(f"{key}: no tensor is named {name!r}.{did_you_mean(name, self._writer)}")
 
     def _feeders(self, index: int) -> list[int]:
         return [self._writer[n] for n in self._reads[index] if n in self._writer and n not in self._constant]
@@ -183,7 +230,10 @@ class Splitter:
         return loads
 
     def _data_inputs(self, index: int) -> list[str]:
-        return self._reads[index][: 1 if self._nodes[index].op_type.endswith("uantizeLinear") else None]
+        return self._reads[index][: 1 if self._is_qdq(index) else None]
+
+    def _is_qdq(self, index: int) -> bool:
+        return self._nodes[index].op_type in ("QuantizeLinear", "DequantizeLinear")
 
     def _widths(self) -> list[int]:
         """For the place before each step, how many computed values are still to be read."""

@@ -1,6 +1,7 @@
 """The compiled graphs that a package holds, and what each one's files are called."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from htpflow.engine.action import File
 from htpflow.engine.task import Job
@@ -36,12 +37,16 @@ class Artifact:
 
 @dataclass(frozen=True)
 class ShippedGraph:
-    """One part of one graph. `name` and the names in `io` are those that the artifact knows."""
+    """One part of one graph. `name` and the names in `io` are those that the artifact knows.
+
+    `source_names` has the model's own name for each of those.
+    """
 
     name: str
     part: str
     io: Io
     artifact: Artifact
+    source_names: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def stem(self) -> str:
@@ -91,7 +96,10 @@ def shipped_graphs(job: Job, choice: Choice) -> list[ShippedGraph]:
                 inputs=_as_compiled(declared["inputs"], compiled[name]["inputs"]),
                 outputs=_as_compiled(declared["outputs"], compiled[name]["outputs"]),
             )
-            shipped.append(ShippedGraph(name, part, io, artifact))
+            sides = ((declared["inputs"], io["inputs"]), (declared["outputs"], io["outputs"]))
+            pairs = (match_names(names_of(own), names_of(found)).items() for own, found in sides)
+            sources = {found: own for each in pairs for own, found in each}
+            shipped.append(ShippedGraph(name, part, io, artifact, sources))
     return shipped
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from htpflow.engine.action import Json
+from htpflow.engine.action import Files, Json
 from htpflow.engine.digests import sha256_of
 from htpflow.engine.outputs import MANIFEST
 from htpflow.engine.result import Result
@@ -14,6 +14,7 @@ from htpflow.errors import InputError, ToolError
 from htpflow.package.folder import replacing
 from htpflow.package.genai import genai_files
 from htpflow.package.graphs import Artifact, Choice, ShippedGraph, shipped_graphs
+from htpflow.package.whole_model import whole_models
 from htpflow.package.wrappers import try_wrappers, wrapper
 from htpflow.runs.manifest import manifest
 from htpflow.runs.run import Run
@@ -48,14 +49,20 @@ def write_package(run: Run, results: Sequence[Result], choice: Choice, folder: P
 
 def _gather(job: Job, choice: Choice) -> tuple[list[ShippedGraph], PackageFiles, list[str]]:
     graphs = shipped_graphs(job, choice)
-    wrappers = {g.wrapper: wrapper(g.io, g.name, g.artifact.name, multi_soc=choice.fcb) for g in graphs}
-    listed, copies, about_libraries = libraries(choice, graphs[0].artifact)
-    contents: PackageFiles = {**wrappers, **copies, "libraries.json": json_bytes(listed)}
+    wrappers: dict[str, Files] = {}
     for graph in graphs:
-        contents[graph.artifact.name] = job.path(graph.artifact.file)
+        own = job.put(wrapper(graph.io, graph.name, graph.artifact.name, multi_soc=choice.fcb))
+        wrappers[graph.wrapper] = {graph.wrapper: own, graph.artifact.name: graph.artifact.file}
+    wrappers |= whole_models(job, choice, graphs)
+    listed, copies, about_libraries = libraries(choice, graphs[0].artifact)
+    contents: PackageFiles = {
+        name: job.path(file) for files in wrappers.values() for name, file in files.items()
+    }
+    contents |= {**copies, "libraries.json": json_bytes(listed)}
+    for graph in graphs:
         contents[graph.io_file] = json_bytes({"schema": 1, **graph.io})
     genai, about_genai = ({}, []) if choice.pipeline.genai is None else genai_files(job, choice, graphs)
-    notes = [try_wrappers(job, choice, graphs, wrappers), about_libraries, *about_genai]
+    notes = [try_wrappers(job, choice, wrappers), about_libraries, *about_genai]
     return graphs, contents | genai, notes
 
 

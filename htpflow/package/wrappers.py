@@ -4,35 +4,45 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
+from htpflow.engine.action import Files
 from htpflow.engine.task import Job
-from htpflow.package.graphs import Choice, ShippedGraph
+from htpflow.package.graphs import Choice
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Io
 from htpflow.toolchains.names import names_of
 
-_DOMAIN = "com.microsoft"
+DOMAIN = "com.microsoft"
 # From an FCB, the emulator takes this SoC's context or none.
 _EMULATED_SOC = "SM8350"
 
 
-def wrapper(io: Io, graph: str, file: str, *, multi_soc: bool = False) -> bytes:
-    """`io` and `graph` are as the context reports them. `file` is relative to the wrapper's folder."""
+def context_node(
+    io: Io, graph: str, file: str, *, multi_soc: bool, names: Mapping[str, str] | None = None
+) -> NodeProto:
+    """`names` has the node's own name for each input and output, if those are not the context's."""
     attributes: dict[str, Any] = {"ep_cache_context": file, "partition_name": graph}
     attributes |= {"source": "QNNExecutionProvider", "embed_mode": 0, "main_context": 1}
     attributes |= {"is_multi_soc_ep_context": 1} if multi_soc else {}
-    node = helper.make_node(
-        "EPContext", names_of(io["inputs"]), names_of(io["outputs"]), graph, domain=_DOMAIN, **attributes
-    )
+    inputs, outputs = names_of(io["inputs"]), names_of(io["outputs"])
+    if names:
+        attributes["io_name_overrides"] = "".join(f"{own}={name};" for name, own in names.items())
+        inputs, outputs = ([names[name] for name in side] for side in (inputs, outputs))
+    return helper.make_node("EPContext", inputs, outputs, graph, domain=DOMAIN, **attributes)
+
+
+def wrapper(io: Io, graph: str, file: str, *, multi_soc: bool = False) -> bytes:
+    """`io` and `graph` are as the context reports them. `file` is relative to the wrapper's folder."""
+    node = context_node(io, graph, file, multi_soc=multi_soc)
     inputs, outputs = (
         [value(each["name"], each["dtype"], each["shape"]) for each in side]
         for side in (io["inputs"], io["outputs"])
     )
-    return serialized(helper.make_graph([node], graph, inputs, outputs), {_DOMAIN: 1})
+    return serialized(helper.make_graph([node], graph, inputs, outputs), {DOMAIN: 1})
 
 
-def value(name: str, dtype: str, shape: Sequence[int | str]) -> ValueInfoProto:
+def value(name: str, dtype: str, shape: Sequence[int | str] | None) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
@@ -42,15 +52,15 @@ def serialized(graph: GraphProto, domains: Mapping[str, int] | None = None) -> b
     return model.SerializeToString(deterministic=True)
 
 
-def try_wrappers(job: Job, choice: Choice, graphs: Sequence[ShippedGraph], wrappers: dict[str, bytes]) -> str:
-    """Load each on the emulator, if x86 can, and say what was tried. Raises ToolError if one fails."""
-    toolchain = toolchain_for(choice.pipeline)
+def try_wrappers(job: Job, choice: Choice, wrappers: Mapping[str, Files]) -> str:
+    """Load each on the emulator, if x86 can, and say what was tried. Raises ToolError if one fails.
 
-    def load(graph: ShippedGraph) -> str | None:
-        files = {graph.wrapper: job.put(wrappers[graph.wrapper]), graph.artifact.name: graph.artifact.file}
-        return toolchain.load_wrapper(job, graph.wrapper, files)
-
-    if obstacle := _obstacle(choice) or next(filter(None, map(load, graphs)), None):
+    `wrappers` has the files that each needs, itself among them.
+    """
+    loads = (
+        toolchain_for(choice.pipeline).load_wrapper(job, name, files) for name, files in wrappers.items()
+    )
+    if obstacle := _obstacle(choice) or next(filter(None, loads), None):
         return f"The wrappers were not loaded, because {obstacle}. Load them on a device before you ship."
     which = f", with the FCB's {_EMULATED_SOC} context" if choice.fcb else ""
     return f"ONNX Runtime loaded each wrapper on the x86 emulator{which}."

@@ -30,6 +30,7 @@ class ModelSource:
 
     Attributes:
         rewrites: Passes switched on or off by name, or given options.
+        outputs: The tensors at which the model ends, if not at its own outputs.
     """
 
     path: str | HubFile | None = None
@@ -37,6 +38,15 @@ class ModelSource:
     args: tuple[str, ...] = ()
     inputs: tuple[str | HubFile, ...] = ()
     rewrites: Switches = field(default_factory=dict)
+    outputs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CpuSteps:
+    """All that makes the `before` tensors, and all that follows the `after` tensors, runs on the CPU."""
+
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -200,6 +210,7 @@ class Pipeline:
     command: Command | None = None
     graphs: tuple[Graph, ...] = (Graph(),)
     split: Split | None = None
+    cpu: CpuSteps = CpuSteps()
     encodings: EncodingOptions = field(default_factory=EncodingOptions)
     io: IoOptions = IoOptions()
     targets: tuple[Target, ...] = ()

@@ -11,6 +11,7 @@ from htpflow.errors import InputError, SpecError, did_you_mean
 from htpflow.spec.pipeline import (
     BundleOptions,
     Command,
+    CpuSteps,
     Data,
     Devices,
     EncodingOptions,
@@ -102,6 +103,7 @@ def read_pipeline(spec: Section, variant: str) -> Pipeline:
         command=_read_command(spec["command"]) if spec["command"] else None,
         graphs=_read_graphs(spec),
         split=_read_split(spec["split"]),
+        cpu=_read_cpu(spec),
         encodings=_read_encodings(spec["encodings"]),
         io=IoOptions(**spec.get("io", {})),
         targets=targets,
@@ -119,7 +121,7 @@ def read_pipeline(spec: Section, variant: str) -> Pipeline:
 
 def _require_subject(spec: Section) -> None:
     if spec["command"]:
-        if others := spec.given("model", "encodings", "graphs", "split", "verify", "matrix"):
+        if others := spec.given("model", "encodings", "graphs", "split", "cpu", "verify", "matrix"):
             key = next(iter(others))
             raise spec[key].error(
                 f"a spec with `command` builds no model, so it has no {key}. Remove one of them."
@@ -154,7 +156,15 @@ def _read_model(section: Section) -> ModelSource:
         args=section["args"].names(),
         inputs=tuple(map(_file, section["inputs"].entries())),
         rewrites=section.get("rewrites", {}),
+        outputs=section["outputs"].names(),
     )
+
+
+def _read_cpu(spec: Section) -> CpuSteps:
+    steps = CpuSteps(spec["cpu"]["before"].names(), spec["cpu"]["after"].names())
+    if steps != CpuSteps() and spec["genai"]:
+        raise spec["cpu"].error("ONNX Runtime GenAI cannot run CPU steps. Remove cpu or genai.")
+    return steps
 
 
 def _read_command(section: Section) -> Command:

@@ -9,6 +9,7 @@ from htpflow.engine.action import Action, named, total_size
 from htpflow.engine.digests import digest_json
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
+from htpflow.model.evidence import CPU_BEFORE
 from htpflow.quantization.evidence import Calibrated, MaskConstant
 from htpflow.spec.pipeline import Data, Graph, Pipeline
 from htpflow.stages.checks.data import unread_files
@@ -33,13 +34,14 @@ class Calibrate(Stage[Calibrated]):
         return [Model(self.pipeline, graph=self.graph)]
 
     def make(self, job: Job) -> Made[Calibrated]:
-        model = named("model.onnx", job.made(Model(self.pipeline, graph=self.graph)).files)
+        prepared = job.made(Model(self.pipeline, graph=self.graph))
+        model = named("model.onnx", prepared.files)
         data = data_set(job, self.pipeline, self._data)
         record = job.run(
             Action(
                 "htpflow.quantization.calibration.calibrate:calibrate",
-                inputs={**model, **data.files},
-                params={"data": data.params, **self._method},
+                inputs={**model, **named(CPU_BEFORE, prepared.files), **data.files},
+                params={"data": data.params, "inputs": prepared.evidence["whole_inputs"], **self._method},
                 tools=versions("numpy", "onnxruntime", "pillow"),
                 extras={"names": data.names},
                 memo=digest_json(["statistics", {name: file.digest for name, file in model.items()}]),

@@ -10,6 +10,7 @@ from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made
 from htpflow.model.evidence import Prepared, Ranks
 from htpflow.passes import PASSES, Selected, select, switched
+from htpflow.stages.checks.cpu_steps import placement
 from htpflow.stages.inputs.model import model_causes, model_source
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
@@ -21,6 +22,8 @@ _CONTROL_FLOW_ADVICE = {
     "Scan": "Export a Scan unrolled, or export its body and repeat that on the host.",
 }
 
+_CUT_KEYS = {"outputs": "model.outputs", "before": "cpu.before", "after": "cpu.after"}
+
 
 @dataclass(frozen=True, eq=False)
 class Model(Stage[Prepared]):
@@ -28,18 +31,19 @@ class Model(Stage[Prepared]):
 
     def make(self, job: Job) -> Made[Prepared]:
         source = model_source(job, self.pipeline)
+        places = {key: self.pipeline.where(key) for key in ("model.outputs", "cpu")}
         record = job.run(
             Action(
                 "htpflow.model.prepare:prepare",
                 inputs=under("source", source.files),
-                params={"dims": dict(self.graph.dims), **self.passes()},
+                params={"dims": dict(self.graph.dims), **self.passes(), **self._cuts},
                 tools=versions("numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "protobuf"),
-                extras={"label": source.label, "dims_key": self._dims_key},
+                extras={"label": source.label, "dims_key": self._dims_key, "places": places},
                 memory_bytes=2 * total_size(source.files),
             )
         )
         logs = {"model.log": record.log} | ({"generator.log": source.log} if source.log else {})
-        return Made(named("model.onnx", record.files) | logs, record.evidence)
+        return Made(named("model.onnx", record.files) | named("cpu_", record.files) | logs, record.evidence)
 
     def check(self, made: Made[Prepared]) -> Iterator[Check]:
         evidence = made.evidence
@@ -48,6 +52,8 @@ class Model(Stage[Prepared]):
         yield _standard_ops(evidence)
         yield from _control_flow(evidence)
         yield from _random_ops(evidence)
+        if evidence["cpu_steps"]:
+            yield placement(evidence)
         yield _rewritten(evidence)
         yield _equal_to_source(evidence)
         lowered = self.pipeline.model.rewrites.get("high_rank") is not False
@@ -57,12 +63,16 @@ class Model(Stage[Prepared]):
         switches = switched("import", self.pipeline.model.rewrites)
         return {
             **model_causes(job, self.pipeline),
+            **{_CUT_KEYS[key]: Cause(names, shown=False) for key, names in self._cuts.items() if names},
             **{f"model.dims: {name}": Cause(size) for name, size in self.graph.dims.items()},
             **{f"model.rewrites: {name}": Cause(on, default=True) for name, on in switches.items()},
         }
 
     def figure(self, made: Made[Prepared]) -> str:
-        return counted(made.evidence["node_count"], "node")
+        on_cpu = sum(count for step in made.evidence["cpu_steps"].values() for count in step["ops"].values())
+        return counted(made.evidence["node_count"], "node") + (
+            f", and {on_cpu:,} on the CPU" if on_cpu else ""
+        )
 
     def passes(self) -> dict[str, list[Selected]]:
         """The import passes that are on and those that are off, as the Action's parameters."""
@@ -70,6 +80,11 @@ class Model(Stage[Prepared]):
         on = select("import", self.pipeline.model.rewrites, where)
         others = {each.name: True for each in PASSES} | {each["name"]: False for each in on}
         return {"rewrites": on, "switched_off": select("import", others, where)}
+
+    @property
+    def _cuts(self) -> dict[str, list[str]]:
+        model, cpu = self.pipeline.model, self.pipeline.cpu
+        return {"outputs": list(model.outputs), "before": list(cpu.before), "after": list(cpu.after)}
 
     @property
     def _dims_key(self) -> str:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar, cast
 
-from htpflow.accuracy.evidence import Compared, CpuRun, Samples
+from htpflow.accuracy.evidence import Compared, CpuRun, Samples, WholeOutput
 from htpflow.checks import Check
 from htpflow.engine.action import Action, File, Files, Record, named, total_size, under, within
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Causes, Job, Made, Task
+from htpflow.model.evidence import CPU_AFTER, Prepared
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.stages.checks.cpu_steps import whole_model
 from htpflow.stages.checks.data import class_count, unread_files
 from htpflow.stages.checks.diagnosis import Diagnosis
 from htpflow.stages.checks.numeric import Measured, loses_accuracy, numeric_checks
@@ -20,7 +22,7 @@ from htpflow.stages.checks.split import cuts_match
 from htpflow.stages.context import Context, runnable_context
 from htpflow.stages.convert import Convert
 from htpflow.stages.inputs.data import data_causes
-from htpflow.stages.inputs.verify_samples import input_list, raw_samples, sample_data, whole_io
+from htpflow.stages.inputs.verify_samples import carried, input_list, raw_samples, sample_data, whole_io
 from htpflow.stages.model import Model
 from htpflow.stages.split import part_files
 from htpflow.stages.stage import Stage
@@ -38,6 +40,8 @@ class VerifyEvidence(Measured):
 
     parts: dict[str, Io]
     soc: str | None
+    whole: dict[str, WholeOutput]
+    selects: bool
     data: Samples
 
 
@@ -80,7 +84,20 @@ class Verification(Stage[VerifyEvidence]):
             ran = _advance(compiled, own, count, partial(self.execute, job, part))
             files[f"{part or self.stage}.log"] = ran.log
         results = {"float": floats, "oracle": oracle, "compiled": compiled}
-        compared = self._compare(job, results, scores, io, scales, samples.evidence)
+        outputs = {
+            f"{source}/{name}": file
+            for source, tensors in results.items()
+            for name, file in _pack(tensors, io["outputs"], count).items()
+        }
+        compared = self._compare(job, outputs, scores, io, scales, samples.evidence)
+        files |= compared.files
+        model = job.made(Model(self.pipeline, graph=self.graph))
+        whole: dict[str, WholeOutput] = {}
+        if model.evidence["cpu_steps"]:
+            finished = _finish(job, model, outputs, io, samples)
+            files |= {"htp_outputs.npz": files["outputs.npz"], **finished.files}
+            whole = finished.evidence
+        after = model.evidence["cpu_steps"].get(CPU_AFTER)
         diagnosis = Diagnosis(job, self.pipeline, self.graph, samples)
         loses = loses_accuracy(compared.evidence, self.pipeline.gates)
         evidence: VerifyEvidence = {
@@ -92,14 +109,19 @@ class Verification(Stage[VerifyEvidence]):
             "ranking": diagnosis.ranking() if loses else None,
             "parts": {part: self._compiled_io(job, part) for part in self.pipeline.parts},
             "soc": None,
+            "whole": whole,
+            "selects": bool(after and not after["continuous"]),
             "data": samples.evidence,
         }
-        return Made(files | dict(compared.files), evidence)
+        return Made(files, evidence)
 
     def check(self, made: Made[VerifyEvidence]) -> Iterator[Check]:
         if self.pipeline.split:
             yield cuts_match(made.evidence["parts"])
         yield from numeric_checks(made.evidence, self.pipeline, self.runner)
+        if whole := made.evidence["whole"]:
+            least = None if made.evidence["selects"] else self.pipeline.gates.min_sqnr_db
+            yield whole_model(whole, least, self.runner)
         yield from class_count(made.evidence["data"], made.evidence["accuracy"])
         yield from unread_files(made.evidence["data"].get("unread", ()))
 
@@ -132,18 +154,13 @@ class Verification(Stage[VerifyEvidence]):
     def _compare(
         self,
         job: Job,
-        results: Mapping[str, Tensors],
+        outputs: Files,
         scores: Files,
         io: Io,
         scales: Mapping[str, float],
         samples: Samples,
     ) -> Made[Compared]:
         count = samples["count"]
-        outputs = {
-            f"{source}/{name}": file
-            for source, tensors in results.items()
-            for name, file in _pack(tensors, io["outputs"], count).items()
-        }
         action = Action(
             "htpflow.accuracy.comparison:compare",
             inputs={**outputs, **scores},
@@ -200,6 +217,27 @@ def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io, *, with_score
         memory_bytes=5 * total_size(model),
     )
     return job.run(action)
+
+
+def _finish(job: Job, model: Made[Prepared], outputs: Files, io: Io, samples: Made[Samples]) -> Record:
+    """Take the float and the compiled outputs of HTP's part on to the whole model's."""
+    step = named(CPU_AFTER, model.files)
+    return job.run(
+        Action(
+            "htpflow.accuracy.whole_model:finish",
+            inputs={**step, **outputs, **named("carried/", samples.files)},
+            params={
+                "entries": io["outputs"],
+                "float_outputs": model.evidence["outputs"],
+                "quantized_io": samples.evidence["quantized_io"],
+                "carried": carried(model.evidence),
+                "outputs": [each["name"] for each in model.evidence["whole_outputs"]],
+                "count": samples.evidence["count"],
+            },
+            tools=versions("numpy", "onnxruntime"),
+            memory_bytes=2 * total_size(step),
+        )
+    )
 
 
 def _advance(tensors: Tensors, io: Io, count: int, run: Callable[[Files, Io], Record]) -> Record:

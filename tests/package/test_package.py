@@ -15,7 +15,7 @@ from htpflow.engine.records import Attempt
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
-from htpflow.package.graphs import Artifact, ShippedGraph, choose
+from htpflow.package.graphs import choose
 from htpflow.package.package import libraries
 from htpflow.package.wrappers import try_wrappers, wrapper
 from htpflow.quantization.graph_io import from_native
@@ -81,7 +81,7 @@ def test_onnx_runtime_gets_the_verified_numbers_from_a_packaged_context(built):
 def test_an_unshared_fcb_is_loaded_only_if_it_has_the_context_that_x86_takes(built):
     unshared = {"bundle": {"weight_sharing": False}, "verify": {"targets": ["SM8550"]}}
     built.spec(targets=["SM8550", "SM8650"], **unshared)
-    assert "not loaded, because x86 can load only the SM8350" in try_wrappers(None, choice_of(built), [], {})
+    assert "not loaded, because x86 can load only the SM8350" in try_wrappers(None, choice_of(built), {})
     outcome = package(built.spec(targets=["SM8550", "SM8350"], **unshared)).ok()
     assert "loaded each wrapper on the x86 emulator, with the FCB's SM8350 context" in outcome.out
 
@@ -90,11 +90,12 @@ def test_a_wrapper_that_does_not_load_is_an_error(built):
     store = Store(built / ".htpflow")
     executor, io = LocalExecutor(store), built.json("convert/io.json")
     job = Session([], store, built / "build").job(attempt=Attempt(executor))
-    graph = ShippedGraph("model", "", io, Artifact("context.bin", store.put(b"junk" * 99), "", ""))
+    files = {
+        "context.bin": store.put(b"junk" * 99),
+        "model_ctx.onnx": store.put(wrapper(io, "model", "context.bin")),
+    }
     with pytest.raises(ToolError, match=r"does not load model_ctx\.onnx"):
-        try_wrappers(
-            job, choice_of(built, "SM8650"), [graph], {graph.wrapper: wrapper(io, "model", "context.bin")}
-        )
+        try_wrappers(job, choice_of(built, "SM8650"), {"model_ctx.onnx": files})
     executor.close()
 
 

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from htpflow.data.samples import Sample, read_samples
+from htpflow.data.cpu_steps import after_cpu_before
+from htpflow.data.samples import Input, Sample, read_samples
 from htpflow.engine.cache.memo import Memo
 from htpflow.errors import InputError
 from htpflow.model.masks import MASK_MAGNITUDE, is_masked
 from htpflow.model.runtime import open_session
-from htpflow.model.tensors import DTYPES
 from htpflow.quantization.calibration.ranges import Ranges, sketch_weights, write_ranges
 from htpflow.quantization.calibration.statistics import Statistics, measure
 from htpflow.quantization.evidence import Calibrated, MaskConstant
@@ -32,12 +33,19 @@ _ACTIVATION_BUDGET_BYTES = 320_000_000
 
 
 def calibrate(
-    data: Mapping[str, Any], method: str, percentile: float, names: Mapping[str, str], memo: Memo
+    data: Mapping[str, Any],
+    inputs: list[Input],
+    method: str,
+    percentile: float,
+    names: Mapping[str, str],
+    memo: Memo,
 ) -> Calibrated:
     graph = load(_MODEL)
     meter = _Meter(graph, memo, histograms=method != "minmax")
     total, count = None, 0
-    for statistics in meter.measure_all(read_samples(data, names, meter.inputs)):
+    samples = after_cpu_before(read_samples(data, names, inputs))
+    fed = (replace(each, arrays={name: each.arrays[name] for name in graph.inputs}) for each in samples)
+    for statistics in meter.measure_all(fed):
         total, count = total.merged(statistics) if total else statistics, count + 1
     if total is None:
         raise InputError(f"{names['']} holds no samples.")
@@ -65,8 +73,6 @@ class _Meter:
         self.memo, self.histograms = memo, histograms
         self.source = source = read_graph(_MODEL)
         self.tensors = [name for name in graph.activations if source.is_float(name)]
-        types = [(name, source.types[name]) for name in source.inputs]
-        self.inputs = [{"name": n, "dtype": DTYPES[t.code].name, "shape": list(t.shape)} for n, t in types]
         # An additive mask may hold minus infinity. What the Clip cuts off does not count.
         self._clipped = clipped_inputs(source)
         self._opening = threading.Lock()

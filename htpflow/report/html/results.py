@@ -8,7 +8,7 @@ from htpflow.profiles.figures import written
 from htpflow.report.diff import diff_snapshots
 from htpflow.report.html.markup import Content, Number, bars, plain_table, remark, table, tag
 from htpflow.report.snapshot import Gate, Snapshot, finite
-from htpflow.text import byte_size, counted
+from htpflow.text import byte_size, counted, listing
 
 _CHARTED = 10
 # The accuracy table's columns. One that no task has a figure for is left out.
@@ -45,6 +45,21 @@ def accuracy(snapshot: Snapshot) -> Content:
     worst = min(gates, key=lambda gate: math.inf if gate.sqnr_db is None else gate.sqnr_db)
     figures = table(("Task", *columns), rows, range(1, len(columns) + 1))
     return figures, (_tensors(gate, unfolded=gate is worst) for gate in gates)
+
+
+def placement(snapshot: Snapshot) -> Content:
+    """None for a model that runs wholly on HTP."""
+    rows = [
+        (
+            tag("code", gate.name),
+            step["backend"],
+            f"{step['nodes']:,}",
+            *(listing(step[end]) for end in ("inputs", "outputs")),
+        )
+        for gate in snapshot.current("model")
+        for step in gate.data("cpu-steps").get("steps", ())
+    ]
+    return table(("Task", "Runs on", "Nodes", "From", "To"), rows, {2}) if rows else None
 
 
 def sizes(snapshot: Snapshot) -> Content:

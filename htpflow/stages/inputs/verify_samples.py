@@ -7,6 +7,7 @@ from htpflow.accuracy.evidence import Samples
 from htpflow.engine.action import Action, named
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Job, Made
+from htpflow.model.evidence import CPU_AFTER, CPU_BEFORE, Prepared
 from htpflow.spec.pipeline import Data, Graph, Pipeline
 from htpflow.stages.convert import Convert
 from htpflow.stages.encodings import Encodings
@@ -33,6 +34,14 @@ def whole_io(job: Job, pipeline: Pipeline, graph: Graph) -> Io:
     return Io(inputs=entries("inputs"), outputs=entries("outputs"))
 
 
+def carried(model: Prepared) -> list[str]:
+    """The inputs and results of the CPU step before HTP that are needed again after it."""
+    after = model["cpu_steps"].get(CPU_AFTER)
+    needed = [*(after["inputs"] if after else ()), *(each["name"] for each in model["whole_outputs"])]
+    made = {*(after["outputs"] if after else ()), *(each["name"] for each in model["outputs"])}
+    return [name for name in dict.fromkeys(needed) if name not in made]
+
+
 def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Made[Samples]:
     model, wanted = job.made(Model(pipeline, graph=graph)), sample_data(graph)
     data = data_set(job, pipeline, wanted) if wanted else None
@@ -41,12 +50,14 @@ def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Made[Samples]:
     inputs = dict(data.files if data else job.made(Encodings(pipeline)).kept)
     if integer_io or not data:
         inputs |= named("model.onnx", model.files)
+    inputs |= named(CPU_BEFORE if data else "cpu_", model.files)
     action = Action(
         "htpflow.accuracy.samples:write_samples",
         inputs=inputs,
         params={
             "data": data.params if data else None,
-            "inputs": model.evidence["inputs"],
+            "inputs": model.evidence["whole_inputs"],
+            "carried": carried(model.evidence),
             "entries": whole_io(job, pipeline, graph)["inputs"],
             "integer_io": integer_io,
         },

@@ -27,8 +27,10 @@ class Source:
     config: Mapping[str, str] = field(default_factory=dict)
 
 
-def use_provider(options: ort.SessionOptions, provider_options: Mapping[str, str]) -> None:
-    """Make a session run on HTP alone."""
+def use_provider(
+    options: ort.SessionOptions, provider_options: Mapping[str, str], *, alone: bool = True
+) -> None:
+    """Make a session run on HTP. With `alone`, no node may fall back to the CPU."""
     if not any(device.ep_name == PROVIDER for device in ort.get_ep_devices()):
         ort.register_execution_provider_library(
             PROVIDER, str(library_path("libonnxruntime_providers_qnn.so"))
@@ -36,7 +38,8 @@ def use_provider(options: ort.SessionOptions, provider_options: Mapping[str, str
     devices = [device for device in ort.get_ep_devices() if device.ep_name == PROVIDER]
     if not devices:
         raise ToolError("ONNX Runtime's QNN provider does not start. Reinstall onnxruntime-qnn.")
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    if alone:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     options.add_provider_for_devices(
         devices, {"backend_path": str(library_path(HTP_LIBRARY)), **provider_options}
     )
@@ -88,7 +91,7 @@ def load_wrapper(wrapper: str) -> None:
     for path in filter(Path.is_file, Path().iterdir()):
         shutil.copyfile(path, "scratch" / path)
     options = ort.SessionOptions()
-    use_provider(options, {})
+    use_provider(options, {}, alone=False)  # The CPU may take CPU steps. It has no EPContext kernel.
     try:
         ort.InferenceSession(Path("scratch", wrapper), options, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no base class.
