@@ -113,12 +113,13 @@ class _WholeModel:
         x, dtype = name, self._ports[name]["dtype"]
         if grid := self._quantized_io.get(name):
             x = self._add("DequantizeLinear", x, np.float32(grid[0]), np.array(grid[1], dtype))
-        if entry.get("layout") == "channel_last":
-            x = self._add("Transpose", x, perm=[0, 2, 3, 1])
         if entry["scale"] is not None:
             x = self._add("QuantizeLinear", x, *_quantizer(entry))
         else:
             x = self._add("Cast", x, to=CODES[np.dtype(entry["dtype"])])
+        # After the QuantizeLinear. ONNX Runtime would move that past it and round a shared tensor.
+        if entry.get("layout") == "channel_last":
+            x = self._add("Transpose", x, perm=[0, 2, 3, 1])
         # QNN has no scalars: it gives them the shape [1].
         return self._add("Reshape", x, np.array(entry["shape"], np.int64))
 
