@@ -54,6 +54,10 @@ class Selected(TypedDict):
 
 # In the order in which they run: a pass may rewrite what an earlier one wrote.
 PASSES = [
+    Pass("loops", "import", options={"max_steps": 512}, module=".decompositions.loops:Loops"),
+    Pass("sequences", "import", module=".decompositions.sequences:Sequences"),
+    Pass("recurrent", "import", options={"max_steps": 512}, module=".decompositions.recurrent:Recurrent"),
+    Pass("function_body", "import", module=".decompositions.function_body:FunctionBody"),
     Pass("float_cast", "import", module=".leftovers:FloatCast"),
     Pass("dropout", "import", module=".leftovers:Dropout"),
     Pass("old_group_norm", "import", module=".norm_forms:OldGroupNorm"),
@@ -83,6 +87,16 @@ PASSES = [
     Pass("gather_nd", "import"),
     Pass("integer_arithmetic", "import"),
     Pass("no_op", "import"),
+    Pass("einsum", "import", module=".decompositions.einsum:Einsum"),
+    Pass("fourier", "import", module=".decompositions.fourier:Fourier"),
+    Pass("normalizations", "import", module=".decompositions.normalizations:Normalizations"),
+    Pass("layers", "import", module=".decompositions.layers:Layers"),
+    Pass("pooling", "import", module=".decompositions.pooling:Pooling"),
+    Pass("padding", "import", module=".decompositions.padding:Padding"),
+    Pass("resampling", "import", module=".decompositions.resampling:Resampling"),
+    Pass("indexing", "import", module=".decompositions.indexing:Indexing"),
+    Pass("reductions", "import", module=".decompositions.reductions:Reductions"),
+    Pass("elementwise", "import", module=".decompositions.elementwise:Elementwise"),
     Pass("mask_inputs", "import"),
     Pass("masked_rows", "import", options={"padding": False}),
     Pass("mask_constants", "import"),

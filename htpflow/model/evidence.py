@@ -68,6 +68,7 @@ class Prepared(TypedDict):
     control_flow: dict[str, str]  # The operator of each If, Loop and Scan that is left.
     nonstandard: dict[str, str]  # The operator of each node that is not standard ONNX.
     declined: dict[str, str]  # Why a pass left a node alone.
+    differs_at: list[str]  # The other kinds of activations for which the passes would write another model.
     helpful: list[str]  # Passes that are off, and would replace a node in `nonstandard`.
     ranks: Ranks
     comparison: Comparison  # Empty if neither model was run.

@@ -47,6 +47,13 @@ def set_aside_unconvertible(model: ir.Model) -> None:
             node.domain = WITHDRAWN
 
 
+def spell_out_defaults(model: ir.Model) -> None:
+    """ONNX's shape inference fails on a MeanVarianceNormalization that leaves its axes to their default."""
+    for node in model.graph:
+        if node.op_type == "MeanVarianceNormalization" and "axes" not in node.attributes:
+            node.attributes.add(ir.AttrInt64s("axes", [0, 2, 3]))
+
+
 def adopt_contrib_ops(model: ir.Model) -> None:
     """Move into ONNX's domain the operators of ONNX Runtime that are standard by MIN_OPSET."""
     for node in model.graph:

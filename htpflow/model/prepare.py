@@ -23,6 +23,7 @@ from htpflow.model.passes.outcome import Outcome
 from htpflow.model.ranks import rank_findings
 from htpflow.model.shapes import Folder, random_nodes, remove_dead_code
 from htpflow.model.tensors import write_model
+from htpflow.operators.op import Activations
 from htpflow.passes import Selected
 from htpflow.text import counted
 
@@ -40,6 +41,7 @@ def prepare(
     outputs: Sequence[str] = (),
     before: Sequence[str] = (),
     after: Sequence[str] = (),
+    activations: Activations = "16-bit",
     label: str,
     places: Mapping[str, str] | None = None,
     dims_key: str = "model.dims",
@@ -73,7 +75,7 @@ def prepare(
         folder = _settled_at_min_opset(ir.serde.deserialize_model(source), spill, label, folder.folded)
     invalid = dict(folder.invalid)
     model = folder.model
-    outcome = rewrite(folder, rewrites, spill)
+    outcome = rewrite(folder, rewrites, spill, activations)
     result, names = to_proto(model), value_names(model.graph)
 
     changed = float_types or outcome.counts or _computation(source) != _computation(result)
@@ -86,7 +88,7 @@ def prepare(
     invalid = {} if "error" in comparison else folder.invalid
 
     def is_right_without(off: Collection[str]) -> bool:
-        trial = _trial(source, [each for each in rewrites if each["name"] not in off], label)
+        trial = _trial(source, [each for each in rewrites if each["name"] not in off], label, activations)
         return _is_right(trial, min_sqnr_db)
 
     evidence = Prepared(
@@ -114,6 +116,7 @@ def prepare(
         dynamic=folder.dynamic(),
         nonstandard=opset.nonstandard_nodes(model),
         declined=outcome.declined,
+        differs_at=sorted(outcome.differs_at),
         helpful=helpful_passes(model, switched_off, spill),
         ranks=rank_findings(model.graph),
         comparison=comparison,
@@ -130,6 +133,7 @@ def prepare(
 def _settled_at_min_opset(model: ir.Model, spill: Spill, label: str, folded: int = 0) -> Folder:
     """Shapes come first: without them, the version converter wraps each old Softmax in Reshapes."""
     opset.set_aside_unconvertible(model)
+    opset.spell_out_defaults(model)
     folder = Folder(model, spill, folded)
     if opset.opset_of(model) < opset.MIN_OPSET:
         folder.settle()
@@ -151,13 +155,15 @@ def _compare(
     return comparison
 
 
-def _trial(source: onnx.ModelProto, passes: Sequence[Selected], label: str) -> Comparison:
+def _trial(
+    source: onnx.ModelProto, passes: Sequence[Selected], label: str, activations: Activations
+) -> Comparison:
     """Prepare the source again with other passes, and compare."""
     model, spill = ir.serde.deserialize_model(source), Spill(Path("scratch/trial"))
     try:
         make_float32(model, spill)
         folder = _settled_at_min_opset(model, spill, label)
-        outcome = rewrite(folder, passes, spill)
+        outcome = rewrite(folder, passes, spill, activations)
         return _compare(source, to_proto(folder.model), folder, outcome)
     except HtpflowError as error:
         return Comparison(error=str(error))

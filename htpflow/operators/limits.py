@@ -73,6 +73,18 @@ WEIGHT_SCALES = (
         "Give those weights symmetric: true under encodings.overrides.",
     ),
 )
+NO_16_BIT_KERNEL = Limit(
+    "no 16-bit kernel",
+    lambda form: form.outputs[0] if form.bits == 16 else None,
+    "that operator has no 16-bit kernel",
+    "Give the node's input and output bits: 8 under encodings.overrides.",
+)
+NO_FLOAT_VOLUMES = Limit(
+    "float volumes",
+    lambda form: x if not form.bits and (x := form.inputs[0]) and len(x.shape) == 5 else None,
+    "that operator takes three spatial axes only in integers",
+    "Quantize the model, and leave the node's tensors out of any float override.",
+)
 FINE_LOGARITHM = Limit(
     "fine logarithm",
     _fine_logarithm,

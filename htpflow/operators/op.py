@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 Attributes = Mapping[str, Any]
 # What runs an operator on floats: an integer kernel, only an fp16 one, or nothing on HTP.
 Kernel = Literal["integer", "fp16", "none"]
+# What a spec makes of activations. They are "given" if a file or a QDQ model is all that encodes them.
+Activations = Literal["8-bit", "16-bit", "fp16", "given"]
+ACTIVATIONS: tuple[Activations, ...] = get_args(Activations)
 
 
 class Role(Enum):
@@ -95,7 +98,10 @@ class Op:
 
     Attributes:
         roles: Of its inputs, by position. The last holds for all further ones.
+        kernel: What runs it if no pass rewrites it.
         decomposition: The import pass that rewrites it, or those of its forms that have no kernel.
+        forms: Which forms that pass rewrites, in words. Empty if it rewrites all.
+        note: What else the manual says of it.
         channel_axis: The axis of its weight along which the output channels lie, if scales may too.
         matrix_weight: Whether only a weight of rank 2 has that axis.
         takes_blocks: Whether a weight that is a matrix can have block scales.
@@ -110,6 +116,8 @@ class Op:
     roles: tuple[Role, ...] = (Role.OPERAND,)
     kernel: Kernel = "integer"
     decomposition: str | None = None
+    forms: str = ""
+    note: str = ""
     limits: tuple[Limit, ...] = ()
     max_rank: int = 5
     tie: Tie = Tie.NONE

@@ -1,9 +1,20 @@
-"""The rows of the op table. An operator without a row has only operands, and is left to the compiler."""
+"""The rows of the op table. Every standard operator up to opset 26 has one.
+
+`benchmarks/conformance.py` checks them against the compiler. docs/operators.md is generated from them.
+"""
 
 from dataclasses import replace
 
-from htpflow.operators.limits import FAILING_LOG_STEP, FINE_LOGARITHM, FP16, WEIGHT_SCALES, WIDE_WEIGHT
-from htpflow.operators.op import Limit, Op, Role, Tie
+from htpflow.operators.limits import (
+    FAILING_LOG_STEP,
+    FINE_LOGARITHM,
+    FP16,
+    NO_16_BIT_KERNEL,
+    NO_FLOAT_VOLUMES,
+    WEIGHT_SCALES,
+    WIDE_WEIGHT,
+)
+from htpflow.operators.op import Kernel, Limit, Op, Role, Tie
 
 # These hold for every operator.
 COMMON_LIMITS: tuple[Limit, ...] = (FP16,)
@@ -17,67 +28,173 @@ _RMS_NORM = Op(_NORM.roles, wide_gain=True)
 _MOVE = Op(_ONE_OPERAND, tie=Tie.MOVES, layout="onnx")
 _CLAMP = Op(_ONE_OPERAND, tie=Tie.CLAMPS)
 
+_REDUCTION = Op(_ONE_OPERAND, decomposition="reductions")
+_FOLDED = Op((Role.SETTING,), "none", note="Folded into a constant, if its inputs are constants or shapes")
+_RANDOM = Op(kernel="none", note="Make the noise an input of the model")
+_CPU = Op(kernel="none")
+_UNROLLED = "Unrolled up to `max_steps`"
+_SINES = "Its sines and cosines are quantized as weights"
+_COMPUTED_WEIGHTS = "with computed weights"
+
+
+def _rows(names: str, row: Op) -> dict[str, Op]:
+    return dict.fromkeys(names.split(), row)
+
+
+def _with(row: Op, decomposition: str, forms: str, note: str = "") -> Op:
+    """A native operator, of which a pass rewrites some forms."""
+    return replace(row, decomposition=decomposition, forms=forms, note=note)
+
+
+def _always(decomposition: str, kernel: Kernel = "none", note: str = "") -> Op:
+    """An operator that a pass rewrites, unless the spec is in fp16 and it has such a kernel."""
+    return Op(kernel=kernel, decomposition=decomposition, note=note)
+
+
 OPS: dict[str, Op] = {
     # Products with a weight
     "Conv": replace(
-        _CONV,
+        _with(_CONV, "layers", "with a computed bias"),
         channel_axis=0,
         takes_blocks=True,
         variant=lambda a: replace(_CONV, channel_axis=0) if a.get("group", 1) != 1 else None,
     ),
     "ConvTranspose": replace(
-        _CONV, channel_axis=1, variant=lambda a: _CONV if a.get("group", 1) != 1 else None
+        _with(_CONV, "layers", "with dilations or a computed bias"),
+        channel_axis=1,
+        variant=lambda a: _CONV if a.get("group", 1) != 1 else None,
     ),
     "Gemm": replace(
-        _LINEAR,
+        _with(_LINEAR, "layers", "with a bias that is computed or has rows, or factors and computed weights"),
         channel_axis=1,
         takes_blocks=True,
         variant=lambda a: replace(_LINEAR, channel_axis=0, takes_blocks=True) if a.get("transB") else None,
     ),
     "MatMul": replace(_LINEAR, channel_axis=1, matrix_weight=True, takes_blocks=True, max_rank=4),
-    # Normalisations
+    "Attention": _always("function_body", "fp16"),
+    "DeformConv": _always("resampling", note="Two spatial axes only"),
+    "Einsum": _always("einsum", "fp16"),
+    "RotaryEmbedding": _always("layers"),
+    "DFT": _always("fourier", note=_SINES),
+    "STFT": _always("fourier", "fp16", _SINES),
+    **_rows("GRU LSTM RNN", _always("recurrent", note=_UNROLLED)),
+    # Normalizations
     "BatchNormalization": _NORM,
-    "GroupNormalization": _NORM,
-    "InstanceNormalization": replace(_NORM, layout="nhwc"),
-    "LayerNormalization": replace(_NORM, max_rank=4),
-    "RMSNormalization": _RMS_NORM,
+    "GroupNormalization": replace(_NORM, kernel="fp16", decomposition="normalizations"),
+    "InstanceNormalization": replace(
+        _with(_NORM, "normalizations", f"of rank 5, or {_COMPUTED_WEIGHTS}"), layout="nhwc"
+    ),
+    "LayerNormalization": replace(_with(_NORM, "normalizations", _COMPUTED_WEIGHTS), max_rank=4),
+    "LpNormalization": _with(PLAIN, "normalizations", "with p = 1"),
+    "LRN": replace(_with(PLAIN, "normalizations", "at 16 bits"), limits=(NO_16_BIT_KERNEL,)),
+    "MeanVarianceNormalization": _with(PLAIN, "normalizations", "always, as only a few shapes compile"),
+    "RMSNormalization": _with(_RMS_NORM, "normalizations", _COMPUTED_WEIGHTS),
     "SimplifiedLayerNormalization": _RMS_NORM,
-    # Activations
-    "Clip": _CLAMP,
+    # Activations and other functions of one element
+    **_rows("Abs Atan Ceil Cos Elu Exp Floor HardSwish LeakyRelu Reciprocal Round Sin Softplus Sqrt", PLAIN),
+    **_rows("LogSoftmax Softmax", PLAIN),
+    "Cast": _with(PLAIN, "elementwise", "from a float to an int64 output"),
+    "Clip": _with(_CLAMP, "elementwise", "with computed bounds"),
     "Gelu": Op(max_rank=4),
     "HardSigmoid": Op(fixed_output=(2.0**-16, 0)),
     "Log": Op(failing_step=FAILING_LOG_STEP, limits=(FINE_LOGARITHM,)),
+    "PRelu": _with(PLAIN, "elementwise", "with a computed slope"),
     "Relu": _CLAMP,
     "Sigmoid": Op(fixed_output=(2.0**-16, 0)),
     "Tanh": Op(fixed_output=(2.0**-15, -32768)),
+    **_rows("Neg Sign", _with(PLAIN, "elementwise", "of integers")),
+    **_rows("Acos Acosh Asin Asinh Atanh Cosh IsInf Sinh", _always("elementwise")),
+    **_rows("IsNaN Mish Selu Tan", _always("elementwise", "fp16")),
+    "Erf": _always("elementwise", note="Outside a Gelu it is a fit, within 1.4e-5: under half a 16-bit step"),
+    **_rows("Celu Shrink Softsign", _always("function_body")),
+    **_rows("CastLike Swish ThresholdedRelu", _always("function_body", "fp16")),
+    "Dropout": _with(Op(_ONE_OPERAND), "dropout", "outside training mode"),
+    # Arithmetic and logic
+    **_rows("Add Div Mul Sub Where", PLAIN),
+    **_rows("And Equal Greater GreaterOrEqual Less LessOrEqual Not Or Xor", PLAIN),
+    **_rows("Max Min", _with(PLAIN, "elementwise", "of one operand, or of more than two")),
+    **_rows("Mean Sum", _always("elementwise", "fp16")),
+    "Mod": _always("elementwise"),
+    "Pow": _with(PLAIN, "elementwise", "with a constant base, or an operand of integers"),
+    **_rows("BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor", _CPU),
+    # Reductions
+    **_rows("ArgMax ArgMin", _with(PLAIN, "reductions", "of rank 5, or with `select_last_index`")),
+    **_rows("ReduceMax ReduceMin", replace(_REDUCTION, forms="of bools, or over no axes")),
+    **_rows("ReduceMean ReduceSum", replace(_REDUCTION, forms="over no axes")),
+    **_rows("ReduceL2 ReduceLogSumExp", replace(_REDUCTION, kernel="fp16")),
+    **_rows("CumProd Hardmax ReduceProd", replace(_REDUCTION, kernel="none")),
+    "CumSum": replace(_REDUCTION, forms="at 8 bits, exclusive or reversed"),
+    "Det": _always("reductions", note="Up to 5 by 5"),
+    **_rows("ReduceL1 ReduceLogSum ReduceSumSquare", _always("function_body")),
+    **_rows("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", _always("function_body")),
+    "TopK": replace(_MOVE, kernel="fp16"),
     # Pooling and resampling
-    "AveragePool": Op(layout="nhwc"),
+    "AveragePool": _with(Op(layout="nhwc"), "pooling", "with dilations, wide pads or `ceil_mode`"),
     "GlobalAveragePool": Op(layout="nhwc"),
-    "GlobalMaxPool": replace(_MOVE, layout="nhwc"),
-    "MaxPool": replace(_MOVE, layout="nhwc"),
+    "GlobalMaxPool": _with(replace(_MOVE, layout="nhwc"), "pooling", "of rank 5"),
+    "MaxPool": _with(
+        replace(_MOVE, layout="nhwc"),
+        "pooling",
+        "of rank 5, with dilations or indices, or after a Pad of -inf",
+    ),
+    **_rows("GlobalLpPool LpPool", _always("pooling")),
+    "MaxUnpool": _always("indexing"),
+    "AffineGrid": _always("resampling"),
+    "GridSample": Op(
+        note="Cubic mode is CPU only",
+        limits=(NO_FLOAT_VOLUMES,),
+        variant=lambda a: _CPU if a.get("mode") == "cubic" else None,
+    ),
     # Cubic interpolation overshoots its input's range.
     "Resize": Op(
         _ONE_OPERAND,
+        decomposition="resampling",
+        forms="with antialiasing, cropping, other axes, or a scale or rounding that HTP would ignore",
         tie=Tie.INTERPOLATES,
         variant=lambda a: Op(_ONE_OPERAND) if a.get("mode") == "cubic" else None,
     ),
+    "RoiAlign": Op(kernel="fp16"),
+    "MaxRoiPool": _CPU,
     # Data movement
+    **_rows("Expand Flatten Reshape Squeeze Tile Transpose Unsqueeze", _MOVE),
+    **_rows("Gather GatherElements", replace(_MOVE, note="Computed indices must not be negative")),
+    **_rows("DepthToSpace SpaceToDepth", replace(_MOVE, layout="nhwc")),
+    **_rows("Identity Slice Split", replace(_MOVE, layout="any")),
+    "GatherND": replace(_MOVE, kernel="fp16", decomposition="gather_nd"),
     "Concat": Op(tie=Tie.JOINS),
-    "DepthToSpace": replace(_MOVE, layout="nhwc"),
-    "Expand": _MOVE,
-    "Flatten": _MOVE,
-    "Gather": _MOVE,
-    "GatherElements": _MOVE,
-    "GatherND": _MOVE,
-    "Identity": replace(_MOVE, layout="any"),
-    "Pad": Op(_ONE_OPERAND),
-    "Reshape": _MOVE,
-    "Slice": replace(_MOVE, layout="any"),
-    "SpaceToDepth": replace(_MOVE, layout="nhwc"),
-    "Split": replace(_MOVE, layout="any"),
-    "Squeeze": _MOVE,
-    "Tile": _MOVE,
-    "TopK": _MOVE,
-    "Transpose": _MOVE,
-    "Unsqueeze": _MOVE,
+    "Pad": _with(
+        Op(_ONE_OPERAND),
+        "padding",
+        "with `axes`, in wrap mode, of integers, or mirrored at rank 5 or a large size",
+    ),
+    "CenterCropPad": _always("function_body"),
+    **_rows("Col2Im ReverseSequence TensorScatter Trilu", _always("indexing")),
+    "OneHot": Op((Role.SETTING,), "none", "indexing"),
+    "ScatterElements": _with(PLAIN, "indexing", "with a reduction"),
+    "ScatterND": _always("indexing", "fp16"),
+    # Control flow and sequences
+    "If": replace(_CPU, note="A constant condition leaves only its branch"),
+    "Loop": _always("loops", note=f"{_UNROLLED}, if the number of iterations does not depend on the data"),
+    "Scan": _always("loops", note=_UNROLLED),
+    **_rows(
+        "ConcatFromSequence OptionalGetElement OptionalHasElement SequenceAt SequenceErase SequenceInsert "
+        "SequenceLength SplitToSequence",
+        _always("sequences", note="Inside the graph, with contents and positions that are known"),
+    ),
+    **_rows(
+        "Optional SequenceConstruct SequenceEmpty", replace(_CPU, note="Goes with the nodes that read it")
+    ),
+    "SequenceMap": _always("function_body"),
+    # Quantization
+    **_rows("DequantizeLinear QuantizeLinear", Op(_ONE_OPERAND, note="Read as the model's encodings")),
+    **_rows(
+        "ConvInteger DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul", Op(_ONE_OPERAND, "none")
+    ),
+    # Constants, random numbers, shapes that depend on the data, and text
+    **_rows("BlackmanWindow Constant ConstantOfShape EyeLike HammingWindow HannWindow", _FOLDED),
+    **_rows("MelWeightMatrix Range Shape Size", _FOLDED),
+    **_rows("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike", _RANDOM),
+    **_rows("Compress NonZero Unique", _CPU),
+    "NonMaxSuppression": Op((Role.OPERAND, Role.OPERAND, Role.SETTING), "none"),
+    **_rows("ImageDecoder RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer", _CPU),
 }

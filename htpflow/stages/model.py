@@ -1,7 +1,7 @@
 """The model stage: static shapes, named nodes, the import passes, and a check against the source."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from htpflow.checks import Check, failed, passed, skipped, warned
@@ -9,6 +9,7 @@ from htpflow.engine.action import Action, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made
 from htpflow.model.evidence import Prepared, Ranks
+from htpflow.operators.op import Activations
 from htpflow.passes import PASSES, Selected, select, switched
 from htpflow.stages.checks.cpu_steps import placement
 from htpflow.stages.inputs.model import model_causes, model_source
@@ -32,16 +33,18 @@ class Model(Stage[Prepared]):
     def make(self, job: Job) -> Made[Prepared]:
         source = model_source(job, self.pipeline)
         places = {key: self.pipeline.where(key) for key in ("model.outputs", "cpu")}
-        record = job.run(
-            Action(
-                "htpflow.model.prepare:prepare",
-                inputs=under("source", source.files),
-                params={"dims": dict(self.graph.dims), **self.passes(), **self._cuts},
-                tools=versions("numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "protobuf"),
-                extras={"label": source.label, "dims_key": self._dims_key, "places": places},
-                memory_bytes=2 * total_size(source.files),
-            )
+        action = Action(
+            "htpflow.model.prepare:prepare",
+            inputs=under("source", source.files),
+            params={"dims": dict(self.graph.dims), **self.passes(), **self._cuts},
+            tools=versions("numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "protobuf"),
+            extras={"label": source.label, "dims_key": self._dims_key, "places": places},
+            memory_bytes=2 * total_size(source.files),
         )
+        record = job.run(action)
+        # Most models come out the same at every precision, so a change of precision must not rerun them.
+        if self._activations in record.evidence["differs_at"]:
+            record = job.run(replace(action, params={**action.params, "activations": self._activations}))
         logs = {"model.log": record.log} | ({"generator.log": source.log} if source.log else {})
         return Made(named("model.onnx", record.files) | named("cpu_", record.files) | logs, record.evidence)
 
@@ -85,6 +88,15 @@ class Model(Stage[Prepared]):
     def _cuts(self) -> dict[str, list[str]]:
         model, cpu = self.pipeline.model, self.pipeline.cpu
         return {"outputs": list(model.outputs), "before": list(cpu.before), "after": list(cpu.after)}
+
+    @property
+    def _activations(self) -> Activations:
+        options = self.pipeline.encodings
+        if options.precision == "fp16":
+            return "fp16"
+        if not (options.ranges or any(graph.calibration for graph in self.pipeline.graphs)):
+            return "given"
+        return "16-bit" if str(options.precision).endswith("a16") else "8-bit"
 
     @property
     def _dims_key(self) -> str:

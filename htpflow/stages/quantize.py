@@ -70,9 +70,6 @@ def _runs_on_htp(
 
 
 def _remedy(refusals: Sequence[Refusal]) -> str:
-    missing = [refusal.get("missing_op") for refusal in refusals]
-    if all(missing):
-        remedy = "No precision helps: replace each in the model, or do that step on the host."
-    else:
-        remedy = "Replace each in the model, or change its tensors' precision under encodings.overrides."
-    return f"{remedy} tanh(1.1284 x + 0.1009 x^3) is within 0.0004 of Erf." if "Erf" in missing else remedy
+    if all(refusal.get("missing_op") for refusal in refusals):
+        return "No precision helps: replace each in the model, or do that step on the host."
+    return "Replace each in the model, or change its tensors' precision under encodings.overrides."

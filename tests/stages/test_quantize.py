@@ -1,5 +1,3 @@
-import math
-import re
 import time
 
 import pytest
@@ -79,18 +77,6 @@ def test_an_op_that_htp_lacks_is_named_and_its_neighbours_are_not(bench):
     assert (check.status, check.subjects) == ("fail", ("pick",))
     assert "HTP has no Hardmax op" in check.message
     assert "model.dlc" not in bench.make(QUANTIZE).files
-
-
-def test_a_bare_erf_is_not_sent_to_another_precision_but_to_a_close_formula(bench):
-    qdq = Qdq()
-    qdq.output(qdq.node("Erf", "bell", qdq.input("x", SHAPE)), "y", SHAPE)
-    message = bench.given(qdq).checks(QUANTIZE)["runs-on-htp"].message
-    assert "bell (HTP has no Erf op). No precision helps" in message
-    slope, cubic, bound = map(
-        float, re.search(r"tanh\((\S+) x \+ (\S+) x\^3\) is within (\S+)", message).groups()
-    )
-    places = [n / 100 for n in range(500)]
-    assert max(abs(math.erf(x) - math.tanh(slope * x + cubic * x**3)) for x in places) < bound
 
 
 def test_a_refused_conv_is_told_by_its_own_name_and_operands(bench):

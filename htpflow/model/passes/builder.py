@@ -12,13 +12,15 @@ from htpflow.model.graph import set_constant, value_names
 from htpflow.model.passes.outcome import Outcome
 from htpflow.model.tensors import Array
 from htpflow.model.topology import fresh_name
+from htpflow.operators.op import Activations
 
 
 class Workspace:
     """What an import pass works on: the model, and what all of its rewrites share."""
 
-    def __init__(self, model: ir.Model, spill: Spill) -> None:
+    def __init__(self, model: ir.Model, spill: Spill, activations: Activations = "16-bit") -> None:
         self.model, self.spill, self.outcome = model, spill, Outcome()
+        self.activations = activations
         self.node_names = {str(node.name) for node in model.graph}
         self.tensor_names = value_names(*model.graphs())
 
@@ -48,7 +50,7 @@ class Builder:
         ]
         while values[-1] is None:
             values.pop()
-        name = name or fresh_name(f"{self._root.name}/{label}", self._workspace.node_names)
+        name = name or self._node_name(label)
         self.nodes.append(ir.node(op_type, values, attributes, name=name))
         output = self.nodes[-1].outputs[0]
         output.name = self._tensor_name(label)
@@ -83,6 +85,9 @@ class Builder:
 
     def _fill(self, value: ir.Value, array: Array) -> None:
         set_constant(value, self._workspace.spill.place(ir.Tensor(array, name=value.name)))
+
+    def _node_name(self, label: str) -> str:
+        return fresh_name(f"{self._root.name}/{label}", self._workspace.node_names)
 
     def _tensor_name(self, label: str) -> str:
         return fresh_name(f"{self._root.outputs[0].name}/{label}", self._workspace.tensor_names)

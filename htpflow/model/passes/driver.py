@@ -12,15 +12,16 @@ from htpflow.model.opset import nonstandard_nodes
 from htpflow.model.passes.builder import Workspace
 from htpflow.model.passes.outcome import Outcome
 from htpflow.model.shapes import Folder
+from htpflow.operators.op import Activations
 from htpflow.passes import Selected, run_passes
 
 # Decompositions feed each other a few levels deep. The bound stops two passes that undo each other.
 MAX_ROUNDS = 8
 
 
-def rewrite(folder: Folder, passes: Sequence[Selected], spill: Spill) -> Outcome:
+def rewrite(folder: Folder, passes: Sequence[Selected], spill: Spill, activations: Activations) -> Outcome:
     """Run the table in rounds. Each pass sees the shapes and constants of what the ones before it wrote."""
-    workspace, graph = Workspace(folder.model, spill), folder.model.graph
+    workspace, graph = Workspace(folder.model, spill, activations), folder.model.graph
     swapped, idle = _put_constants_last(graph), 0
     for each in [*passes] * MAX_ROUNDS:
         if idle == len(passes) or folder.invalid:

@@ -15,6 +15,7 @@ class Outcome:
         clamped: The mask constants that were clamped.
         dropped: The constants, tensors and nodes that only bypassed nodes needed. A spec may still name them.
         kv: The present output for each past input of a fixed-size cache.
+        differs_at: The other kinds of activations for which a pass would have done otherwise.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -23,3 +24,4 @@ class Outcome:
     clamped: set[str] = field(default_factory=set)
     dropped: set[str] = field(default_factory=set)
     kv: dict[str, str] = field(default_factory=dict)
+    differs_at: set[str] = field(default_factory=set)

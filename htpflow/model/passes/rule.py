@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -28,6 +28,8 @@ class Declined(Exception):
 
 class Rule(ABC):
     """One instance serves one sweep over a model."""
+
+    builder: ClassVar[type[Builder]] = Builder
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -99,7 +101,7 @@ def _try(rule: Rule, matcher: Matcher, node: ir.Node, workspace: Workspace) -> b
     matched, bound = matcher.match(workspace.model, node) or ([], {})
     if not matched:
         return False
-    builder, graph = Builder(node, workspace), workspace.model.graph
+    builder, graph = rule.builder(node, workspace), workspace.model.graph
     try:
         replacement = rule.rewrite(builder, node, **bound)
         if replacement:
