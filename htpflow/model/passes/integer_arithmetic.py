@@ -17,6 +17,8 @@ from htpflow.model.passes.rule import Declined, Pattern, Replacement, any_node, 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 # These give whole numbers for whole numbers, and HTP runs them on integers.
 _CLOSED = {*MOVES, "Add", "CumSum", "Mul", "ReduceSum", "Sub", "Where"}
+# Narrower integers hold images or sound, which are meant to be quantized.
+_FLAGS_AND_COUNTS = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
 # float32 holds every whole number up to this. A larger constant can only be a mask's, and saturates.
 _EXACT = 2**24
 
@@ -39,7 +41,7 @@ class IntegerArithmetic(Bypass):
                 return op.constant(array.astype(np.int64), "whole")
             maker = _maker(value)
             x = inputs(maker, 1)[0]
-            if maker.op_type == "Cast" and x.dtype and not x.dtype.is_floating_point():
+            if maker.op_type == "Cast" and x.dtype in _FLAGS_AND_COUNTS:
                 return x if x.dtype == ir.DataType.INT64 else op.Cast(x, to=ir.DataType.INT64)
             if maker.op_type == "Floor":
                 dividend, divisor = quotient(x)
@@ -48,9 +50,8 @@ class IntegerArithmetic(Bypass):
                 return op.Sub(truncated, op.Cast(rounded_up, to=ir.DataType.INT64))
             require(maker.op_type in _CLOSED)
             operands = [whole(v) if v and v.dtype == ir.DataType.FLOAT else v for v in maker.inputs]
-            return op.node(
-                maker.op_type, *operands, **{k: each.value for k, each in maker.attributes.items()}
-            )
+            attributes = {name: each.value for name, each in maker.attributes.items()}
+            return op.node(maker.op_type, *operands, **attributes)
 
         def quotient(value: ir.Value) -> tuple[ir.Value, ir.Value]:
             dividend, divisor = inputs(maker := _maker(value), 2)

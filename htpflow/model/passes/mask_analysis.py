@@ -70,15 +70,18 @@ def carried_operands(value: ir.Value, seen: set[ir.Node] | None = None) -> Itera
                 )
 
 
-def holds_scores(value: ir.Value | None) -> bool:
+def holds_scores(value: ir.Value) -> bool:
     """Whether it is a matrix product, perhaps scaled, capped, biased or masked."""
-    if value is None or (node := value.producer()) is None:
-        return False
-    if node.op_type in ("Einsum", "MatMul"):
-        return True
-    if node.op_type in ("Add", "Div", "Mul", "Sub", "Tanh", "Where"):
-        return any(holds_scores(each) for each in node.inputs if each and len(each.uses()) == 1)
-    return node.op_type in MOVES and holds_scores(inputs(node, 1)[0])
+    pending = [value]
+    while pending:
+        if (node := pending.pop().producer()) is None:
+            continue
+        if node.op_type in ("Einsum", "MatMul"):
+            return True
+        if node.op_type in (*MOVES, "Add", "Div", "Mul", "Sub", "Tanh", "Where"):
+            # A mask or a bias serves every layer, and scores serve one.
+            pending += (each for each in node.inputs if each and len(each.uses()) == 1)
+    return False
 
 
 def is_named_mask(value: ir.Value) -> bool:

@@ -30,6 +30,7 @@ from htpflow.model.tensors import Array
 
 # Beside a constant of this size, float32 keeps nothing of a score. A milder one acts as the clamped one does.
 _SWAMPING = 1e8
+# Ends the name of each Softmax that this rule writes, so that it does not match them again.
 _UNCORRECTED = "uncorrected_weights"
 
 
@@ -58,13 +59,8 @@ class MaskedRows(Rule):
             bias = op.reshape(op.Expand(bias, masked), shape(scores))
         has_key = op.Greater(op.ReduceMax(bias, [-1]), MASKED / 2, label="has_key")
         weights = op.Softmax(scores, axis=-1, name=node.name, label=_UNCORRECTED)
-        return [
-            op.Where(
-                has_key,
-                weights,
-                0.0 if size == np.inf else op.Softmax(bias, axis=-1, label=f"masked_{_UNCORRECTED}"),
-            )
-        ]
+        source_weights = 0.0 if size == np.inf else op.Softmax(bias, axis=-1, label=f"mask_{_UNCORRECTED}")
+        return [op.Where(has_key, weights, source_weights)]
 
 
 def _masks(scores: ir.Value) -> Iterator[Operand]:
