@@ -1,5 +1,7 @@
 """Whole processes, timed from outside, and the table that compares them."""
 
+import itertools
+import math
 import os
 import statistics
 import subprocess
@@ -8,6 +10,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 HTPFLOW = [sys.executable, "-m", "htpflow"]
@@ -43,7 +46,7 @@ class Row:
             f"{self.figure:.{digits}f} {self.unit}",
             f"{self.against}, {self.baseline:.{digits}f} {self.unit}",
             f"{self.figure / self.baseline:.2f}",
-            f"{self.limit:g}" + ("" if self.holds else " (missed)"),
+            ("none" if math.isinf(self.limit) else f"{self.limit:g}") + ("" if self.holds else " (missed)"),
         )
         return f"| {' | '.join(cells)} |"
 
@@ -70,22 +73,47 @@ def medians(rounds, **jobs):
     return {name: statistics.median(each[name] for each in times) for name in jobs}
 
 
-def peak_mb(folder, *command):
-    """The largest resident size that any one process of the command reached, polled every 5 ms."""
-    peak = 0
+class Cost(NamedTuple):
+    """Of a command and all its workers. Memory is the peak of any one process, and of all together."""
+
+    cpu_s: float
+    largest_mb: float
+    together_mb: float
+
+
+def cost(folder, *command):
+    """Polled every 5 ms: nobody waits for the fork server's children, so getrusage never counts them."""
+    ticks, largest_kb, peak_kb = {}, 0, 0
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, **quiet) as process:
-        while process.poll() is None:
-            peak = max([peak, *_high_water_kb(process.pid)])
+        for poll in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
+            together_kb = 0
+            for proc in _family(process.pid):
+                with suppress(OSError, IndexError):
+                    fields = (proc / "stat").read_text().rpartition(")")[2].split()
+                    ticks[proc] = int(fields[11]) + int(fields[12])
+                    largest_kb = max(largest_kb, _kb(proc / "status", "VmHWM:"))
+                    if poll % 20 == 0:  # Pss counts a page that forks share once, but is slow to read.
+                        together_kb += _kb(proc / "smaps_rollup", "Pss:")
+            peak_kb = max(peak_kb, together_kb)
             time.sleep(0.005)
     if process.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed")
-    return peak * 1024 / 1e6
+    cpu_s = sum(ticks.values()) / os.sysconf("SC_CLK_TCK")
+    return Cost(cpu_s, largest_kb * 1024 / 1e6, max(largest_kb, peak_kb) * 1024 / 1e6)
 
 
-def _high_water_kb(pid):
-    with suppress(OSError, IndexError):
-        yield int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+def peak_mb(folder, *command):
+    return cost(folder, *command).largest_mb
+
+
+def _family(pid):
+    yield (proc := Path("/proc", str(pid)))
+    with suppress(OSError):
+        for children in proc.glob("task/*/children"):
             for child in children.read_text().split():
-                yield from _high_water_kb(child)
+                yield from _family(child)
+
+
+def _kb(path, label):
+    return int(path.read_text().split(label)[1].split()[0])

@@ -1,19 +1,20 @@
 """Chains of convolutions: runs with nothing to do, and growth with a model's size."""
 
 import json
+import math
 import shutil
 import sys
 
 import numpy as np
 import onnx
-from measuring import HTPFLOW, Row, medians, peak_mb, run, seconds
+from measuring import HTPFLOW, ROOT, Row, cost, medians, run, seconds
 from onnx import TensorProto, helper, numpy_helper
 
 BUILD = [*HTPFLOW, "run", "net.yaml"]
 TASKS = 250
 
 
-def write_chain(folder, layers, channels, **sections):
+def write_chain(folder, layers, channels, tanh=False, **sections):
     folder.mkdir(exist_ok=True)
     random, shape = np.random.default_rng(0), [1, channels, 4, 4]
     nodes, weights = [], []
@@ -21,9 +22,10 @@ def write_chain(folder, layers, channels, **sections):
         # Near the identity, so that the signal survives any depth.
         weight = np.eye(channels) + random.normal(0, 0.01 / channels**0.5, (channels, channels))
         weights.append(numpy_helper.from_array(np.float32(weight[..., None, None]), f"w{layer}"))
-        nodes.append(
-            helper.make_node("Conv", [f"t{layer}", f"w{layer}"], [f"t{layer + 1}"], name=f"c{layer}")
-        )
+        product = f"u{layer}" if tanh else f"t{layer + 1}"
+        nodes.append(helper.make_node("Conv", [f"t{layer}", f"w{layer}"], [product], name=f"c{layer}"))
+        if tanh:
+            nodes.append(helper.make_node("Tanh", [product], [f"t{layer + 1}"], name=f"h{layer}"))
     ends = [[helper.make_tensor_value_info(f"t{index}", TensorProto.FLOAT, shape)] for index in (0, layers)]
     graph = helper.make_graph(nodes, "chain", *ends, weights)
     onnx.save(
@@ -101,21 +103,30 @@ def _snakemake(folder):
 
 
 def growth(folder, _):
-    for what, small, large in (("nodes", (200, 32), (2000, 32)), ("weights", (40, 512), (40, 1619))):
-        (time, memory), (more_time, more_memory) = (
-            _own_cost(folder / what, *size) for size in (small, large)
-        )
-        yield Row(f"Ten times the {what}: htpflow's own time", more_time, "the smaller model", time, 12)
-        yield Row("Its peak memory", more_memory, "the smaller model", memory, 12, "MB")
+    """In CPU seconds. The provider's and the compiler's are only reported: htpflow cannot change them."""
+    sizes = {"nodes": ((250, 32, True), (2500, 32, True)), "weights": ((40, 512, False), (40, 1619, False))}
+    for what, pair in sizes.items():
+        small, large = (_costs(folder / what, *size) for size in pair)
+        for key, label, limit, unit in (
+            ("own", f"Ten times the {what}: htpflow's own time", 12, "s"),
+            ("memory", "Its peak memory", 12, "MB"),
+            ("verify", "`verify`, with ONNX Runtime and the emulator", math.inf, "s"),
+            ("provider", "The provider", math.inf, "s"),
+            ("compiler", "The compiler", math.inf, "s"),
+        ):
+            yield Row(label, large[key], "the smaller model", small[key], limit, unit)
 
 
-def _own_cost(folder, layers, channels):
-    """The stages before the vendor's tools, and a run with nothing to do, which judges every gate."""
-    write_chain(folder, layers, channels, targets=["SM8650"], gates={"min_sqnr_db": -100})
-    memory = peak_mb(folder, *BUILD, "--stage", "convert")
-    shutil.rmtree(folder / ".htpflow")
-    time = seconds(folder, *BUILD, "--stage", "convert")
-    run(folder, *BUILD)
-    time += seconds(folder, *BUILD)
+def _costs(folder, layers, channels, tanh):
+    """Own time is the stages up to convert, htpflow's share of the next two, and a run that only reports."""
+    write_chain(folder, layers, channels, tanh, targets=["SM8650"], gates={"min_sqnr_db": -100})
+    spec = json.loads((folder / "net.yaml").read_text())
+    (folder / "net.yaml").write_text(json.dumps(spec | {"profile": {"route": "static"}}))
+    front = cost(folder, *BUILD, "--stage", "convert")
+    script, qdq = ROOT / "benchmarks/baselines/tool_share.py", "build/net/convert/model_encoded.onnx"
+    shares = json.loads(run(folder, sys.executable, script, qdq, "shares").splitlines()[-1])
+    run(folder, *BUILD, "--stage", "context")
+    verify = cost(folder, *BUILD, "--stage", "verify")
+    own = front.cpu_s + shares["htpflow"] + cost(folder, *BUILD).cpu_s
     shutil.rmtree(folder)
-    return time, memory
+    return {**shares, "own": own, "memory": front.together_mb, "verify": verify.cpu_s}

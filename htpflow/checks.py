@@ -16,6 +16,7 @@ class Check:
     message: str
     subjects: tuple[str, ...] = ()
     data: Mapping[str, Any] = field(default_factory=dict)
+    forecast: bool = False  # It warns of a wait in a later task, so it is printed before that starts.
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -42,6 +42,8 @@ class Progress:
             if result.status != "fresh":
                 time = f"  {result.seconds:.1f} s" if result.status != "restored" else ""
                 self._print(f"{result.status:9}{name}{time}{f'  ({result.why})' if result.why else ''}")
+                for check in (check for check in result.checks if check.forecast):
+                    self._print(f"{'':9}{check.message}")
 
     def close(self) -> None:
         with self._mutex:

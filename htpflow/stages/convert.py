@@ -14,6 +14,7 @@ from htpflow.passes import select, switched
 from htpflow.quantization.evidence import OVERRIDES, STORED, Conversion, Converted, Exported
 from htpflow.spec.pipeline import Target
 from htpflow.stages.checks.passes import passes_applied, passes_keep_function
+from htpflow.stages.checks.split import graph_size
 from htpflow.stages.encodings import Encodings
 from htpflow.stages.split import part_files, part_needs
 from htpflow.stages.stage import Stage
@@ -76,6 +77,7 @@ class Convert(Stage[Converted]):
         yield passes_keep_function(evidence["pass_checks"])
         if evidence["blockwise"]:
             yield _block_grid(evidence["moved_to_grid"])
+        yield from graph_size(evidence, self.pipeline)
 
     def causes(self, job: Job) -> Causes:
         io, switches = self.pipeline.io, switched("htp", self.pipeline.model.rewrites)

@@ -85,7 +85,7 @@ class ProfileStage(Stage[ProfileEvidence]):
         made = toolchain_for(self.pipeline).compile(job, [job.made(self.quantize)], self.target)
         files = profile(made.files, context) if (context := made.evidence["context"]) else {}
         evidence: ContextEvidence = {**made.evidence, **sources_of(job, [self.quantize])}
-        return Made({**files, **named("context.log", made.files)}, evidence)
+        return Made({**files, **named("context.log", made.files), **named("crash.", made.files)}, evidence)
 
     @property
     def qualifiers(self) -> tuple[str, ...]:

@@ -6,20 +6,13 @@ from typing import ClassVar
 
 from htpflow.checks import Check, failed, passed
 from htpflow.engine.task import Job, Made
-from htpflow.quantization.evidence import Converted
-from htpflow.stages.checks.context import io_as_declared
+from htpflow.stages.checks.context import by_cause, io_as_declared
 from htpflow.stages.convert import Convert
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
 from htpflow.toolchains import toolchain_for
-from htpflow.toolchains.evidence import Quantized, Refusal
+from htpflow.toolchains.evidence import QuantizeEvidence, Refusal
 from htpflow.toolchains.names import graph_name
-
-
-class QuantizeEvidence(Quantized):
-    """With the convert stage's evidence, for the gates that follow."""
-
-    source: Converted
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +46,11 @@ def _runs_on_htp(
         return passed(
             "runs-on-htp", f"One graph of {counted(len(nodes), 'node')}, with none left on the CPU."
         )
+    if refusals[0].get("crash"):
+        node, reason = refusals[0]["node"], refusals[0]["reason"]
+        return failed(
+            "runs-on-htp", f"{node or 'The graph'} cannot be quantized: {reason}.", filter(None, [node])
+        )
     reasons = {refusal["node"]: refusal["reason"] for refusal in refusals if refusal["node"]}
     if not reasons:
         message = f"The model was refused: {refusals[0]['reason']}. quantize.log has the details."
@@ -62,7 +60,7 @@ def _runs_on_htp(
     return failed(
         "runs-on-htp",
         f"HTP refuses {counted(len(reasons), 'node')}, which would split the graph and run on the CPU: "
-        f"{listing(f'{node} ({reason})' for node, reason in reasons.items())}. "
+        f"{by_cause(reasons)}. "
         f"{_remedy(refusals)}",
         reasons,
         reasons=reasons,

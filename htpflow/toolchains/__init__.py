@@ -7,7 +7,7 @@ from htpflow.engine.action import File, Files, Record
 from htpflow.engine.task import Job, Made
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Graph, Pipeline, Target
-from htpflow.toolchains.evidence import Bundled, Compiled, ConverterReport, Dlc, Io
+from htpflow.toolchains.evidence import Bundled, Compiled, ConverterReport, Dlc, Io, Quantized
 
 if TYPE_CHECKING:
     from htpflow.toolchains.sdk.device import DeviceRuntime
@@ -26,6 +26,8 @@ class Toolchain(Protocol):
 
     # The passes that avoid the faults of its tools.
     workarounds: ClassVar[tuple[str, ...]]
+    # If the time of `quantize` grows with the square of the QDQ model's nodes, how many make for a long wait.
+    slow_above_nodes: ClassVar[int | None]
 
     def compiled_name(self, tensor: str) -> str:
         """What its contexts call a graph input or output."""
@@ -35,7 +37,7 @@ class Toolchain(Protocol):
     ) -> Made[ConverterReport]:
         """The model with its encodings."""
 
-    def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Dlc:
+    def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Made[Quantized]:
         """model.dlc, from all that the convert stage made."""
 
     def compile(self, job: Job, graphs: Sequence[Dlc], target: Target) -> Made[Compiled]:

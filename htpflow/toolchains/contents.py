@@ -1,9 +1,7 @@
 """What is in a DLC, a context or an FCB."""
 
-import multiprocessing
-import os
 from collections.abc import Callable
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict, TypeVar
 
@@ -11,6 +9,7 @@ from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import soc_by_id
 from htpflow.toolchains.artifacts.container import context_records, is_container, members
 from htpflow.toolchains.embedded import compiler_problem
+from htpflow.toolchains.embedded.isolation import Crash, isolated
 from htpflow.toolchains.embedded.library import QnnError
 from htpflow.toolchains.embedded.system import context_info, dlc_graphs
 from htpflow.toolchains.evidence import ContextInfo, DlcGraph
@@ -56,23 +55,15 @@ def _read_context(path: Path) -> ContextInfo:
 
 def _read(reader: Callable[[Path], Result], path: Path, complaint: str) -> Result:
     """In another process: the libraries print to stdout, and a damaged file can crash them."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        try:
-            result = pool.submit(_quietly, reader, path).result()
-        except BrokenProcessPool:
-            result = None
-    if result is None:
+
+    def attempt() -> Result | None:
+        with suppress(QnnError, ValueError):
+            return reader(path)
+        return None
+
+    if (result := isolated(attempt, quiet=True)) is None or isinstance(result, Crash):
         raise InputError(f"{path} {complaint}. Build or copy it again.")
     return result
-
-
-def _quietly(reader: Callable[[Path], Result], path: Path) -> Result | None:
-    for descriptor in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    try:
-        return reader(path)
-    except (QnnError, ValueError):
-        return None
 
 
 def _with_soc(context: ContextInfo) -> SocContext:

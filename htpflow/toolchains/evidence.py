@@ -7,6 +7,7 @@ inputs and outputs, are filed under NO_NODE.
 from typing import NotRequired, TypedDict
 
 from htpflow.engine.task import Made
+from htpflow.quantization.evidence import Converted
 from htpflow.quantization.evidence import Io as Io
 from htpflow.quantization.evidence import Tensor as Tensor
 
@@ -16,12 +17,20 @@ NO_NODE = ""
 class Refusal(TypedDict):
     """Why a tool would not take the model. `node` is None when the tool blames none.
 
-    `missing_op` is the node's op type, if HTP has that op at no precision.
+    `missing_op` is the node's op type, if HTP has that op at no precision. `crash` names the signal, if the
+    tool did not refuse but crashed.
     """
 
     node: str | None
     reason: str
     missing_op: NotRequired[str]
+    crash: NotRequired[str]
+
+
+class Located(TypedDict):
+    """A crash, traced to its node."""
+
+    refusals: list[Refusal]
 
 
 class GraphInfo(Io):
@@ -93,7 +102,13 @@ class Quantized(TypedDict):
     io: Io | None
 
 
-Dlc = Made[Quantized]
+class QuantizeEvidence(Quantized):
+    """With the convert stage's evidence, for the stages that follow."""
+
+    source: Converted
+
+
+Dlc = Made[QuantizeEvidence]
 
 
 class Compiled(TypedDict):

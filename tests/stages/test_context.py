@@ -88,7 +88,37 @@ def test_a_float_bias_is_a_fallback_that_names_node_tensor_and_fix(bench):
         "Encode B, or list add_bias under gates.allow_float.",
         "data": {"kernels": {"q::Add.fp16": 1}},
     }
-    assert faults["stray-conversions"].subjects == ("add_bias",)
+    assert "stray-conversions" not in faults
+
+
+def test_repeated_layers_are_one_finding(bench):
+    qdq = Qdq()
+    x = qdq.input("x", (16, 32))
+    for n in range(5):
+        qdq.facts["unencoded"][f"add{n}"] = [
+            bias := qdq.constant(f"B{n}", np.float32(np.arange(32) / (n + 9)))
+        ]
+        total = qdq.node("Add", f"add{n}", x, bias)
+        x = qdq.encoded(total) if n < 4 else total
+    check = bench.given(qdq.output(x, "y", (16, 32))).faults(context())["float-fallback"]
+    assert check.message.startswith("add0, add1, add2 and 2 more run as q::Add.fp16")
+    assert (check.message.count("because"), len(check.subjects)) == (1, 5)
+
+
+def test_a_softmax_over_a_vocabulary_has_no_stray_conversion(bench):
+    qdq, shape = Qdq("uint16"), (1, 50_000)
+    qdq.output(qdq.node("Softmax", "softmax", qdq.input("x", shape)), "y", shape)
+    assert (
+        "q::Quantize" in bench.given(qdq).make(context()).evidence["lowerings"]["model"]["kernels"]["softmax"]
+    )
+    assert bench.faults(context()) == {}
+
+
+def test_a_conversion_that_serves_no_float_kernel_is_stray(bench):
+    made = bench.given(one_conv()).make(context())
+    lowering = made.evidence["lowerings"]["model"] | {"conversions": {"conv": {"q::Quantize": 1}}}
+    checks = context().check(replace(made, evidence=made.evidence | {"lowerings": {"model": lowering}}))
+    assert [(c.id, c.subjects) for c in checks if c.status == "fail"] == [("stray-conversions", ("conv",))]
 
 
 def test_float_that_was_allowed_or_asked_for_is_no_fallback(bench):

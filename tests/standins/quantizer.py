@@ -25,7 +25,7 @@ FLAGS = {
 
 
 def run(args):
-    from htpflow.toolchains.embedded.quantize import write_dlc
+    from htpflow.toolchains.embedded.quantize import convert_to_dlc
 
     encoded, output = Path(args.input_dlc).absolute(), Path(args.output_dlc).absolute()
     if not args.enable_float_fallback:
@@ -45,7 +45,7 @@ def run(args):
         archive.extractall()
         facts = json.loads(Path("facts.json").read_text())
         inputs, outputs = ([tensor["name"] for tensor in facts["io"][side]] for side in ("inputs", "outputs"))
-        result = write_dlc(
+        result = convert_to_dlc(
             facts["graph"], inputs, outputs, facts["nodes"], facts["added_nodes"], facts["blockwise"]
         )
         for refusal in result["refusals"]:

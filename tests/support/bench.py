@@ -46,7 +46,7 @@ class Bench:
     def make(self, task):
         if task.stage == "model":
             whole = self.models.get("whole") or self.models[task.graph.name]
-            return Made({"model.onnx": self.put(whole.model().SerializeToString())})
+            return Made({"model.onnx": self.put(whole.model().SerializeToString())}, {"dropped": []})
         if task.stage == "convert":
             qdq = self.models[task.part or task.graph.name]
             return Made(self._files(qdq), qdq.facts)

@@ -36,6 +36,7 @@ class QdqWriter:
         self._names = Names((*graph.inputs, *graph.uses, *graph.producers, *(n.name for n in graph.nodes)))
         self._stored: dict[tuple[str, Encoding | None], list[str]] = {}
         self._converted: dict[tuple[str, Encoding], str] = {}
+        self._zero_points: dict[object, str] = {}
         self._serving = ""
 
     def write(self, path: Path) -> None:
@@ -197,10 +198,12 @@ class QdqWriter:
     def _scale_and_zero(
         self, name: str, scale: Array, zero_point: Array, four_bit: bool = False
     ) -> list[str]:
-        return [
-            self._initializer(f"{name}/scale", np.asarray(scale)),
-            self._initializer(f"{name}/zero_point", zero_point, four_bit),
-        ]
+        """Equal zero points are stored once: the provider searches all constants for each node's inputs."""
+        stored = self._initializer(f"{name}/scale", np.asarray(scale))
+        key = (zero_point.dtype, zero_point.shape, four_bit, zero_point.tobytes())
+        if key not in self._zero_points:
+            self._zero_points[key] = self._initializer(f"{name}/zero_point", zero_point, four_bit)
+        return [stored, self._zero_points[key]]
 
     def _initializer(self, name: str, values: Array, four_bit: bool = False) -> str:
         name = self._names.fresh(name)

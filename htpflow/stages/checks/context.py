@@ -2,13 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.spec.pipeline import Target
 from htpflow.text import byte_size, listing
 from htpflow.toolchains.evidence import NO_NODE, ContextInfo, Io, Refusal, Tensor
 from htpflow.toolchains.names import described, match_names, names_of, soc_name
+
+K = TypeVar("K", bound=Hashable)
 
 
 def compiles(refusals: Sequence[Refusal], target: Target) -> Check:
@@ -19,6 +22,19 @@ def compiles(refusals: Sequence[Refusal], target: Target) -> Check:
         f"{each['node'] or 'The graph'} does not compile for {soc}: {each['reason']}." for each in refusals
     )
     return failed("compiles", " ".join(sentences), [each["node"] or soc for each in refusals], soc=soc)
+
+
+def alike(causes: Mapping[str, K]) -> dict[K, list[str]]:
+    """The nodes that share each cause, so that a repeated layer is reported once."""
+    groups: dict[K, list[str]] = {}
+    for node, cause in causes.items():
+        groups.setdefault(cause, []).append(node)
+    return groups
+
+
+def by_cause(causes: Mapping[str, str]) -> str:
+    """For a message: "a, b, c and 9 more (why), d (why not)"."""
+    return listing(f"{listing(nodes, 3)} ({cause})" for cause, nodes in alike(causes).items())
 
 
 def target_read_back(context: ContextInfo, target: Target) -> Check:

@@ -8,12 +8,13 @@ from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.errors import did_you_mean
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Gates, Target
-from htpflow.stages.checks.context import largest
+from htpflow.stages.checks.context import alike, by_cause, largest
 from htpflow.text import byte_size, counted, listing
 from htpflow.toolchains.evidence import Lowering
 
 _FIRST_ARCH_THAT_PACKS = 73
 _TOLD = 3
+_INSERTED = "An inserted op"
 
 
 class Lowered(NamedTuple):
@@ -81,16 +82,22 @@ def _bare(kernel: str) -> str:
 
 
 def _float_fallback(graphs: Sequence[Lowered], gates: Gates) -> Check:
-    faults: dict[str, str] = {}
-    totals: Counter[str] = Counter()
+    causes: dict[str, tuple[str, bool]] = {}
+    unencoded: dict[str, list[str]] = {}
+    kernels: dict[str, Mapping[str, int]] = {}
     for graph in graphs:
-        for node, kernels in graph.unasked(graph.lowering["float_kernels"], gates).items():
-            faults[node] = _fell_back(
-                node or "An inserted op", kernels, graph.source["unencoded"].get(node, ())
+        kernels |= (found := graph.unasked(graph.lowering["float_kernels"], gates))
+        for node in found:
+            unencoded[node] = graph.source["unencoded"].get(node, [])
+            causes[node] = graph.source["nodes"].get(node, ""), bool(unencoded[node])
+    if causes:
+        faults = {
+            nodes[0] or _INSERTED: _fell_back(
+                nodes, _total(map(kernels.__getitem__, nodes)), [name for n in nodes for name in unencoded[n]]
             )
-            totals.update(kernels)
-    if faults:
-        return failed("float-fallback", _told(faults), filter(None, faults), kernels=dict(totals))
+            for nodes in alike(causes).values()
+        }
+        return failed("float-fallback", _told(faults), filter(None, causes), kernels=_total(kernels.values()))
     asked = sorted({node for graph in graphs for node in graph.lowering["float_kernels"]})
     if asked:
         return passed(
@@ -99,30 +106,37 @@ def _float_fallback(graphs: Sequence[Lowered], gates: Gates) -> Check:
     return passed("float-fallback", "No kernel computes in floating point.")
 
 
-def _fell_back(node: str, kernels: Iterable[str], unencoded: Sequence[str]) -> str:
-    runs, allow = f"{node} runs as {listing(kernels, _TOLD)}", f"list {node} under gates.allow_float"
+def _fell_back(nodes: Sequence[str], kernels: Iterable[str], unencoded: Sequence[str]) -> str:
+    names = listing((node or _INSERTED for node in nodes), _TOLD)
+    verb, their, them = ("runs", "its", names) if len(nodes) == 1 else ("run", "their", "them")
+    runs, allow = f"{names} {verb} as {listing(kernels, _TOLD)}", f"list {them} under gates.allow_float"
     if not unencoded:
-        return (
-            f"{runs} because HTP has no integer kernel for its encodings. Try another precision, or {allow}."
-        )
-    tensors = listing(unencoded)
-    lack = f"tensor {tensors} has" if len(unencoded) == 1 else f"tensors {tensors} have"
+        cause = f"HTP has no integer kernel for {their} encodings"
+        return f"{runs} because {cause}. Try another precision, or {allow}."
+    tensors = listing(dict.fromkeys(unencoded))
+    lack = f"tensor {tensors} has" if len(set(unencoded)) == 1 else f"tensors {tensors} have"
     return f"{runs} because {lack} no encoding. Encode {tensors}, or {allow}."
 
 
 def _stray_conversions(graphs: Sequence[Lowered], gates: Gates) -> Check:
+    """A node that runs in float has conversions around it as a matter of course. float-fallback names it."""
     stray: dict[str, Mapping[str, int]] = {}
+    fell_back = False
     for graph in graphs:
-        stray |= graph.unasked(graph.lowering["conversions"], gates)
+        found, in_float = graph.unasked(graph.lowering["conversions"], gates), graph.lowering["float_kernels"]
+        stray |= {node: kernels for node, kernels in found.items() if node not in in_float}
+        fell_back |= not found.keys().isdisjoint(in_float)
+    if fell_back and not stray:
+        return skipped("stray-conversions", "The only conversions serve the nodes under float-fallback.")
     if not stray:
         return passed("stray-conversions", "No stray Quantize or Dequantize is inside the graph.")
-    places = listing(f"{node or 'an inserted op'} ({', '.join(kernels)})" for node, kernels in stray.items())
+    places = by_cause({node or _INSERTED.lower(): ", ".join(kernels) for node, kernels in stray.items()})
     return failed(
         "stray-conversions",
         f"Activations pass through floating point at {places}. Encode every tensor of such a node, "
         "or list it under gates.allow_float.",
         filter(None, stray),
-        kernels=dict(sum(map(Counter, stray.values()), Counter[str]())),
+        kernels=_total(stray.values()),
     )
 
 
@@ -130,7 +144,7 @@ def _int32_bias(graphs: Sequence[Lowered]) -> Check:
     bad = {node: what for graph in graphs for node, what in graph.lowering["bad_biases"].items()}
     if not bad:
         return passed("int32-bias", "Every integer convolution loads its bias as an Int32 constant.")
-    told = listing(f"{node} ({what})" for node, what in bad.items())
+    told = by_cause(bad)
     message = f"The bias is not an Int32 constant in {told}. Make it an initializer of the model."
     return failed("int32-bias", message, bad)
 
@@ -178,6 +192,10 @@ def _spill(graphs: Sequence[Lowered], target: Target, gates: Gates) -> Check:
     if total > limit:
         return failed("spill", f"{spills}; gates.max_spill_bytes is {limit:,}. {remedy}.", nodes, bytes=total)
     return passed("spill", f"{spills}, within gates.max_spill_bytes.", bytes=total)
+
+
+def _total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    return dict(sum(map(Counter, counts), Counter[str]()))
 
 
 def _told(sentences: Mapping[str, str]) -> str:

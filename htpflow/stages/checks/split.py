@@ -1,11 +1,14 @@
 """Checks on a model in parts, and on one that should be."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from htpflow.checks import Check, failed, passed, warned
+from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Pipeline
 from htpflow.text import byte_size, counted, listing
+from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Io, Tensor
 
 # The DSP has 32-bit addresses, and activations and the runtime need their share.
@@ -63,6 +66,19 @@ def fits_context(weight_bytes: Mapping[str, int], pipeline: Pipeline) -> Check:
         "To compile it all the same, raise gates.max_context_mb."
     )
     return failed("fits-context", message, over, bytes=size, suggested_parts=count)
+
+
+def graph_size(source: Converted, pipeline: Pipeline) -> Iterator[Check]:
+    """Warns of a long quantize stage before it starts."""
+    limit, size = toolchain_for(pipeline).slow_above_nodes, len(source["nodes"]) + len(source["added_nodes"])
+    if limit and size > limit:
+        parts = len(pipeline.parts) * math.ceil(2 * size / limit)
+        message = (
+            f"The quantize stage will be slow: its tool's time grows with the square of the graph, which has "
+            f"{counted(len(source['nodes']), 'node')}. `split: {{parts: {parts}}}` makes it about "
+            f"{parts // len(pipeline.parts)} times faster, but gives your app {parts} contexts to chain."
+        )
+        yield replace(warned("graph-size", message, qdq_nodes=size, suggested_parts=parts), forecast=True)
 
 
 def _form(tensor: Tensor) -> str:

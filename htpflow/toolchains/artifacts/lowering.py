@@ -138,8 +138,14 @@ def _conversions(ops: Ops, users: Mapping[int, list[int]], computing: set[int]) 
             continue
         if served := [end for end in ends if end in computing]:
             yield op._replace(node=ops[served[0]].node)
-        elif ends:
+        elif not all(_is_inside_kernel(op, ops[end]) for end in ends):
             yield op
+
+
+def _is_inside_kernel(conversion: LoweredOp, neighbour: LoweredOp) -> bool:
+    """Some integer ops are lowered to a kernel that writes floats, and a Quantize: a very long Softmax."""
+    is_own = neighbour.node == conversion.node and neighbour.is_float
+    return bool(is_own and _QUANTIZE.match(conversion.kernel) and not _DEQUANTIZE.match(neighbour.kernel))
 
 
 def _past_movement(start: int, ops: Ops, neighbours: Callable[[int], Iterable[int]]) -> list[int]:

@@ -1,7 +1,7 @@
 """The toolchain in the onnxruntime-qnn wheel. This module plans its Actions, and loads none of it."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from htpflow.engine.action import Action, File, Files, Json, Record, named, total_size, under
 from htpflow.engine.identity import versions
@@ -9,7 +9,16 @@ from htpflow.engine.task import Job, Made
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Target
 from htpflow.toolchains.embedded.wheel import compiler_problem, compiler_version
-from htpflow.toolchains.evidence import Appended, Bundled, Compiled, ConverterReport, Dlc, Io
+from htpflow.toolchains.evidence import (
+    Appended,
+    Bundled,
+    Compiled,
+    ConverterReport,
+    Dlc,
+    Io,
+    Located,
+    Quantized,
+)
 from htpflow.toolchains.names import names_of
 
 __all__ = ["EmbeddedToolchain", "compiler_problem"]
@@ -17,6 +26,9 @@ __all__ = ["EmbeddedToolchain", "compiler_problem"]
 # Peak memory is the libraries' own, and several copies of the weights.
 _LIBRARY_BYTES = 200_000_000
 _COPIES = 6
+_QDQ = "model_encoded.onnx"
+
+R = TypeVar("R", Quantized, Compiled)
 
 
 class EmbeddedToolchain:
@@ -30,6 +42,8 @@ class EmbeddedToolchain:
         "equal_as_bounds",
     )
 
+    slow_above_nodes: ClassVar[int | None] = 12_000
+
     def compiled_name(self, tensor: str) -> str:
         return tensor
 
@@ -39,23 +53,19 @@ class EmbeddedToolchain:
         """This library has no float DLC with encodings. The QDQ model stands in its place."""
         return Made(qdq, {"float_fallback": [], "ignored_encodings": []})
 
-    def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Dlc:
+    def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Made[Quantized]:
         facts = converted.evidence
-        params = {
-            "graph": graph,
-            **_io_names(facts["io"]),
-            "nodes": facts["nodes"],
-            "added_nodes": facts["added_nodes"],
-            "blockwise": bool(facts["blockwise"]),
-        }
-        inputs = named("model_encoded.onnx", converted.files)
-        record = job.run(_action("quantize:write_dlc", inputs, params, versions("onnxruntime")))
+        params = {"graph": graph, **_io_names(facts["io"]), **_node_names(facts)}
+        qdq = named(_QDQ, converted.files)
+        record = job.run(_action("quantize:write_dlc", qdq, params, versions("onnxruntime")))
         files = {**named("model.dlc", record.files), "quantize.log": record.log}
-        return Made(files, record.evidence, kept=named("names.json", record.files))
+        made: Made[Quantized] = Made(files, record.evidence, kept=named("names.json", record.files) | qdq)
+        return _with_crash_located(job, made, {graph: (qdq, facts)}, None)
 
     def compile(self, job: Job, graphs: Sequence[Dlc], target: Target) -> Made[Compiled]:
         record = job.run(_action("compiler:write_context", _dlcs(graphs), _compile_params(graphs, target)))
-        return Made({**record.files, "context.log": record.log}, record.evidence)
+        made: Made[Compiled] = Made({**record.files, "context.log": record.log}, record.evidence)
+        return _with_crash_located(job, made, _sources(graphs), target)
 
     def bundle(
         self, job: Job, graphs: Sequence[Dlc], targets: Sequence[Target], weight_sharing: bool
@@ -84,7 +94,8 @@ class EmbeddedToolchain:
     def estimate(self, job: Job, graph: Dlc, target: Target) -> Made[Compiled]:
         params = {"graph": graph.evidence["graph"], "target": _options(target)}
         record = job.run(_action("hextimate:estimate", _dlcs([graph]), params))
-        return Made({**record.files, "profile.log": record.log}, record.evidence)
+        made: Made[Compiled] = Made({**record.files, "profile.log": record.log}, record.evidence)
+        return _with_crash_located(job, made, _sources([graph]), target)
 
     def emulate(self, job: Job, context: File, inputs: Files, io: Io) -> Record:
         params = {"samples": sorted({name.partition("/")[0] for name in inputs}), **_io_names(io)}
@@ -112,6 +123,34 @@ def _action(
     )
 
 
+def _with_crash_located(
+    job: Job, made: Made[R], graphs: Mapping[str, tuple[Files, Converted]], target: Target | None
+) -> Made[R]:
+    """If the tool crashed, bisect each graph's QDQ model to name the node, and add crash.onnx."""
+    if not (crash := next((refusal.get("crash") for refusal in made.evidence["refusals"]), None)):
+        return made
+    inputs = {f"{graph}/{name}": file for graph, (qdq, _) in graphs.items() for name, file in qdq.items()}
+    names = {graph: _node_names(facts) for graph, (_, facts) in graphs.items()}
+    params = {"graphs": names, "target": target and _options(target), "crash": crash}
+    record = job.run(_action("crashes:locate", inputs, params, versions("onnx", "onnxruntime")))
+    located: Located = record.evidence
+    evidence = made.evidence.copy()
+    evidence["refusals"] = located["refusals"]
+    return Made({**made.files, **record.files, "crash.log": record.log}, evidence)
+
+
+def _sources(graphs: Sequence[Dlc]) -> dict[str, tuple[Files, Converted]]:
+    return {each.evidence["graph"]: (named(_QDQ, each.kept), each.evidence["source"]) for each in graphs}
+
+
+def _node_names(facts: Converted) -> dict[str, Json]:
+    return {
+        "nodes": facts["nodes"],
+        "added_nodes": facts["added_nodes"],
+        "blockwise": bool(facts["blockwise"]),
+    }
+
+
 def _io_names(io: Io) -> dict[str, list[str]]:
     return {"inputs": names_of(io["inputs"]), "outputs": names_of(io["outputs"])}
 
@@ -123,7 +162,10 @@ def _compile_params(graphs: Sequence[Dlc], target: Target) -> dict[str, Json]:
 def _dlcs(graphs: Sequence[Dlc]) -> dict[str, File]:
     inputs: dict[str, File] = {}
     for graph in graphs:
-        inputs |= under(graph.evidence["graph"], {"model.dlc": graph.files["model.dlc"], **graph.kept})
+        inputs |= under(
+            graph.evidence["graph"],
+            {"model.dlc": graph.files["model.dlc"], **named("names.json", graph.kept)},
+        )
     return inputs
 
 

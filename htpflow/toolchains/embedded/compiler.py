@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import find_soc
@@ -13,9 +14,12 @@ from htpflow.toolchains.artifacts.op_mapping import write_op_mapping
 from htpflow.toolchains.artifacts.refusals import compiler_refusal
 from htpflow.toolchains.artifacts.schematic import read_schematic, without_addresses
 from htpflow.toolchains.embedded.htp import Htp
+from htpflow.toolchains.embedded.isolation import Crash, confirmed
 from htpflow.toolchains.embedded.library import Handle, QnnError
 from htpflow.toolchains.embedded.system import System
 from htpflow.toolchains.evidence import NO_NODE, Compiled, Refusal
+
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,20 @@ class Compilation:
         self.graphs[name] = CompiledGraph(profile, schematic, node_of, read_schematic(schematic, node_of))
 
 
+def surviving(action: Callable[P, Compiled]) -> Callable[P, Compiled]:
+    """For an Action that compiles: a crash becomes a refusal."""
+
+    @wraps(action)
+    def run(*args: P.args, **kwargs: P.kwargs) -> Compiled:
+        outcome = confirmed(partial(action, *args, **kwargs))
+        if isinstance(outcome, Crash):
+            return {"refusals": outcome.refusals, "context": None, "lowerings": {}}
+        return outcome
+
+    return run
+
+
+@surviving
 def write_context(graphs: Sequence[str], target: Mapping[str, Any]) -> Compiled:
     """Action: context.bin, op_mapping.json and each graph's schematic."""
     compiled = Compilation(graphs, target)

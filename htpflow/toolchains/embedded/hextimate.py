@@ -14,13 +14,14 @@ from htpflow.profiles.trace import kernel_of
 from htpflow.toolchains.artifacts.lowering import LoweredGraph
 from htpflow.toolchains.artifacts.op_mapping import kernel_rows
 from htpflow.toolchains.artifacts.schematic import op_owners
-from htpflow.toolchains.embedded.compiler import Compilation
+from htpflow.toolchains.embedded.compiler import Compilation, surviving
 from htpflow.toolchains.evidence import NO_NODE, Compiled
 from htpflow.toolchains.profiling import traffic_profile, write_profile
 
 _TRACE, _CYCLES, _CYCLES_LOW, _CYCLES_HIGH, _OPS_WITHOUT_COST = 600, 2006, 2007, 2008, 2017
 
 
+@surviving
 def estimate(graph: str, target: Mapping[str, Any]) -> Compiled:
     """Action: profile.json, profile.md and chrometrace.json. It writes no context."""
     compilation = Compilation([graph], target)

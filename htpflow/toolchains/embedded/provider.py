@@ -47,6 +47,7 @@ def use_provider(
 
 def dump_dlc(source: Source, folder: Path, *, blockwise: bool, verbose: bool = False) -> str | None:
     """Write a DLC for each partition, and qnn_op_trace.json, into `folder`. Returns the session's error."""
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     options = ort.SessionOptions()
     options.log_severity_level = _VERBOSE if verbose else _WARNING

@@ -5,24 +5,35 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from htpflow.errors import ToolError
 from htpflow.toolchains.artifacts.container import fix_timestamps, rename_graph
 from htpflow.toolchains.embedded.htp import Htp
+from htpflow.toolchains.embedded.isolation import Crash, confirmed
 from htpflow.toolchains.embedded.provenance import Provenance
 from htpflow.toolchains.embedded.provider import Source, dump_dlc, verbose_log
 from htpflow.toolchains.embedded.system import dlc_graphs
 from htpflow.toolchains.evidence import Io, Quantized, Refusal, Tensor
 from htpflow.toolchains.names import match_names, qnn_name
 
-_MODEL = Path("model_encoded.onnx")
+MODEL = Path("model_encoded.onnx")
 _DLC = Path("model.dlc")
 _DUMP = Path("scratch/dump")
 _BROKEN_MACHINE = re.compile(r"bad_alloc|No space left|Unable to load backend|SetupBackend failed")
 
 
-def write_dlc(
+def write_dlc(graph: str, **arguments: Any) -> Quantized:
+    """Action: `convert_to_dlc`, for which a crash is a refusal."""
+    outcome = confirmed(partial(convert_to_dlc, graph, **arguments))
+    return (
+        {"refusals": outcome.refusals, "graph": graph, "io": None} if isinstance(outcome, Crash) else outcome
+    )
+
+
+def convert_to_dlc(
     graph: str,
     inputs: Sequence[str],
     outputs: Sequence[str],
@@ -34,7 +45,7 @@ def write_dlc(
     Htp()  # Checks the API's version before the provider makes a call.
     provenance = Provenance(nodes, added_nodes)
     aliases = _aliases([*inputs, *outputs])
-    source = _with_aliases(aliases) if aliases else Source(str(_MODEL))
+    source = _with_aliases(aliases) if aliases else Source(str(MODEL))
     error = dump_dlc(source, _DUMP, blockwise=blockwise)
     written = list(_DUMP.glob("*.dlc"))
     if error:
@@ -77,14 +88,14 @@ def _aliases(names: Sequence[str]) -> dict[str, str]:
 def _with_aliases(aliases: Mapping[str, str]) -> Source:
     from htpflow.model.proto import all_tensors, read_model
 
-    model = read_model(_MODEL)
+    model = read_model(MODEL)
     for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
         value.name = aliases.get(value.name, value.name)
     for node in model.graph.node:
         for names in (node.input, node.output):
             names[:] = [aliases.get(name, name) for name in names]
     # ONNX Runtime follows no link out of the weights' folder, so it is given the real one.
-    weights = Path(f"{_MODEL}.data").resolve()
+    weights = Path(f"{MODEL}.data").resolve()
     for tensor in all_tensors(model.graph):
         for entry in tensor.external_data:
             if entry.key == "location":

@@ -8,7 +8,7 @@ from htpflow.engine.action import File, Files, Json, Record, named, under
 from htpflow.engine.task import Job, Made
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Pipeline, Target
-from htpflow.toolchains.evidence import Bundled, Compiled, ContextInfo, ConverterReport, Dlc, Io
+from htpflow.toolchains.evidence import Bundled, Compiled, ContextInfo, ConverterReport, Dlc, Io, Quantized
 from htpflow.toolchains.names import qnn_name
 from htpflow.toolchains.sdk import commands
 from htpflow.toolchains.sdk.commands import describe_context
@@ -19,6 +19,7 @@ from htpflow.toolchains.sdk.raw_files import count_samples, expected_outputs, in
 @dataclass(frozen=True)
 class SdkToolchain:
     workarounds: ClassVar[tuple[str, ...]] = ()
+    slow_above_nodes: ClassVar[int | None] = None
     pipeline: Pipeline
 
     def compiled_name(self, tensor: str) -> str:
@@ -33,7 +34,7 @@ class SdkToolchain:
         record = sdk.run("convert", inputs, {"graph": graph}, commands.convert(graph, io))
         return Made({**record.files, "convert.log": record.log}, record.evidence)
 
-    def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Dlc:
+    def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Made[Quantized]:
         facts = converted.evidence
         if reason := facts.get("refusal"):
             return Made(evidence={"refusals": [{"node": None, "reason": reason}], "graph": graph, "io": None})

@@ -9,7 +9,7 @@ from tests.support.qdq_graphs import one_conv
 WRITE_DLC = """
 from htpflow.toolchains.embedded import provider, quantize
 {fault}
-quantize.write_dlc("model", ["x"], ["y"], {{}}, {{}}, blockwise=False)
+quantize.convert_to_dlc("model", ["x"], ["y"], {{}}, {{}}, blockwise=False)
 """
 
 

@@ -7,7 +7,7 @@ import pytest
 from htpflow.errors import ToolError
 from htpflow.stages.quantize import Quantize
 from htpflow.toolchains.embedded import compiler_problem, wheel
-from htpflow.toolchains.embedded.quantize import write_dlc
+from htpflow.toolchains.embedded.quantize import convert_to_dlc
 from tests.support.bench import bench_fixture, pipeline
 from tests.support.project import ROOT
 from tests.support.qdq_graphs import one_conv
@@ -38,7 +38,7 @@ def test_an_action_on_another_platform_says_so_in_one_line(monkeypatch):
     with pytest.raises(
         ToolError, match=r"^The HTP compiler runs only on x86-64 Linux, not Linux aarch64\.[^\n]*$"
     ):
-        write_dlc("model", [], [], {}, {}, blockwise=False)
+        convert_to_dlc("model", [], [], {}, {}, blockwise=False)
 
 
 def test_another_api_version_is_refused_before_any_call():
