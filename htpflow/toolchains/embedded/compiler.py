@@ -15,7 +15,7 @@ from htpflow.toolchains.artifacts.refusals import compiler_refusal
 from htpflow.toolchains.artifacts.schematic import read_schematic, without_addresses
 from htpflow.toolchains.embedded.htp import Htp
 from htpflow.toolchains.embedded.isolation import Crash, confirmed
-from htpflow.toolchains.embedded.library import Handle, QnnError
+from htpflow.toolchains.embedded.library import Handle, QnnError, zero_new_memory
 from htpflow.toolchains.embedded.system import System
 from htpflow.toolchains.evidence import NO_NODE, Compiled, Refusal
 
@@ -85,6 +85,7 @@ def surviving(action: Callable[P, Compiled]) -> Callable[P, Compiled]:
 @surviving
 def write_context(graphs: Sequence[str], target: Mapping[str, Any]) -> Compiled:
     """Action: context.bin, op_mapping.json and each graph's schematic."""
+    zero_new_memory()
     compiled = Compilation(graphs, target)
     if compiled.refusals:
         return compiled.evidence()

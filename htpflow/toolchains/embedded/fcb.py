@@ -5,7 +5,6 @@ bytes to repeat, that memory must be zero. glibc zeroes what it hands out on req
 per-thread cache, which can be switched off only as a process starts. So the work is done in a new process.
 """
 
-import ctypes
 import json
 import os
 import signal
@@ -19,13 +18,12 @@ from htpflow.engine.execution.processes import malloc_tuned
 from htpflow.errors import ToolError, explain
 from htpflow.toolchains.artifacts.container import context_records, fix_timestamps
 from htpflow.toolchains.embedded.compiler import Compilation
+from htpflow.toolchains.embedded.library import zero_new_memory
 from htpflow.toolchains.evidence import Appended
 
 _BASE, _BUNDLE = Path("base.dlc"), Path("bundle.dlc")
 _SCRATCH = Path("scratch")
 _RESULT, _ERROR = _SCRATCH / "result.json", _SCRATCH / "error.txt"
-# New memory is filled with the complement of this option's value.
-_M_PERTURB, _ZEROED = -6, 0xFF
 
 
 def append_context(**arguments: Any) -> Appended:
@@ -45,10 +43,10 @@ def append_context(**arguments: Any) -> Appended:
 
 def _append(graphs: Sequence[str], target: Mapping[str, Any], weight_sharing: bool) -> Appended:
     """The library takes no finished context into an FCB, so this compiles again."""
+    zero_new_memory()
     compiled = Compilation(graphs, target, share_socs=weight_sharing)
     if compiled.refusals:
         return {**compiled.evidence(), "contexts": []}
-    ctypes.CDLL(None).mallopt(_M_PERTURB, _ZEROED)
     fcb = compiled.system.open_fcb(_BASE if _BASE.exists() else None, _SCRATCH)
     compiled.htp.add_to_dlc(compiled.context, fcb)
     compiled.htp.free(compiled.context)

@@ -83,6 +83,12 @@ class Library:
         return provider
 
 
+def zero_new_memory() -> None:
+    """The compiler copies uninitialised memory into its artifacts, as seen with 4-bit weights."""
+    m_perturb = -6  # glibc fills what it hands out with the complement of this option's value.
+    ctypes.CDLL(None).mallopt(m_perturb, 0xFF)
+
+
 _logged: list[str] = []
 
 
