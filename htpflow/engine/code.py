@@ -15,7 +15,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,8 +30,8 @@ _FOLDER = Path(__file__).parent.parent
 _NAMED_MODULE = re.compile(rb"""(?:["']-m["'],|import_module\()\s*["'](\w[\w.]*)["']""")
 _PARSING = threading.Lock()  # `ast` is not thread-safe in 3.11.
 
-# What each source imports, by its digest. A store keeps this between runs, so an idle run parses nothing.
-known_imports: dict[str, list[str]] = {}
+# `code_digest` of our modules. A store keeps these under `package_digest`, so an idle run parses nothing.
+known_digests: dict[str, str] = {}
 
 
 class _Module(NamedTuple):
@@ -49,8 +49,9 @@ def package_digest() -> str:
 
 @cache
 def package_files() -> dict[str, str]:
-    """Each file's digest, by a path such as "htpflow/errors.py". Only a wheel has the schemas inside."""
-    found = {}
+    """Each file's digest, by a path such as "htpflow/errors.py" or "schemas/io.schema.json"."""
+    schemas = (_FOLDER if (_FOLDER / "schemas").is_dir() else _FOLDER.parent) / "schemas"
+    found = {f"schemas/{each.name}": digest_bytes(_read(each)) for each in schemas.glob("*.json")}
     for folder, subfolders, names in os.walk(_FOLDER):
         subfolders[:] = set(subfolders) - {"__pycache__", "schemas"}
         prefix = PACKAGE + folder.removeprefix(str(_FOLDER)).replace(os.sep, "/")
@@ -71,22 +72,30 @@ def is_ours(module: str) -> bool:
 
 def code_digest(module: str) -> str:
     """The digest of all that `module` can reach. A user's module is read anew, since it may be edited."""
-    return _our_digest(module) if is_ours(module) else digest_json(reached(module))
+    if not is_ours(module):
+        return digest_json(reached(module))
+    if module not in known_digests:
+        known_digests[module] = digest_json(reached(module))
+    return known_digests[module]
 
 
 def reached(module: str) -> dict[str, str]:
-    """The digest of each file that `module` can reach, and the version of each library that a user's does."""
+    """The digest of each file that `module` can reach.
+
+    From a user's module, each library counts by its version, and each of our modules by its `code_digest`.
+    """
     found: dict[str, str] = {}
     seen, waiting = set(), [module]
     while waiting:
         if (name := waiting.pop()) and name not in seen:
             seen.add(name)
-            each = _our_module(name) if is_ours(name) else _other_module(name, module)
+            each = _our_module(name) if is_ours(module) else _other_module(name, module)
             found |= each.files
             waiting += [name.rpartition(".")[0], *each.imports]
     return found
 
 
+@lru_cache
 def imports_of(source: bytes) -> list[str]:
     """What a source may import when it runs. `from a import b` gives "a.b", whether or not b is a module."""
     import ast
@@ -117,23 +126,22 @@ def _imports(node: "ast.AST") -> Iterator[str]:
 
 
 @cache
-def _our_digest(module: str) -> str:
-    return digest_json(reached(module))
-
-
-@cache
 def _our_module(name: str) -> _Module:
     """Libraries are left out: an Action states those that shape its result, as its `tools`."""
     stem = name.replace(".", "/")
     for path in (f"{stem}/__init__.py", f"{stem}.py"):
         if path in package_files():
             files, imports = _module(path, f"{_FOLDER.parent}/{path}")
+            # As they were when `package_digest` was taken, even if one has been edited since.
+            files = {each: digest for each, digest in package_files().items() if each in files}
             return _Module(files, [each for each in imports if is_ours(each)])
     return _Module({}, [])
 
 
 def _other_module(name: str, root: str) -> _Module:
-    """A module from outside. An installed library counts by its version, unless `root` is part of it."""
+    """A module that a user's module `root` reaches. An installed library is read only if it has `root`."""
+    if is_ours(name):
+        return _Module({name: code_digest(name)}, [])
     top, *rest = name.split(".")
     if top in sys.stdlib_module_names or top == "__main__" or not (spec := importlib.util.find_spec(top)):
         return _Module({}, [])
@@ -153,15 +161,12 @@ def _other_module(name: str, root: str) -> _Module:
 
 def _module(path: str, file: str) -> _Module:
     source, folder = _read(file), path[: path.rfind("/") + 1]
-    files = {path: (digest := digest_bytes(source))}
-    if digest not in known_imports:
-        known_imports[digest] = imports_of(source)
+    files = {path: digest_bytes(source)}
     if b"__file__" in source or b"resources" in source:
         files |= {folder + data.name: digest_bytes(_read(data)) for data in _data(Path(file), source)}
     if path.startswith(f"{PACKAGE}/") and re.search(rb"\.schema\.json[\"']", source):
-        schemas = (_FOLDER if (_FOLDER / "schemas").is_dir() else _FOLDER.parent) / "schemas"
-        files |= {f"schemas/{each.name}": digest_bytes(_read(each)) for each in schemas.glob("*.json")}
-    return _Module(files, [_absolute(name, folder) for name in known_imports[digest]])
+        files |= {name: digest for name, digest in package_files().items() if name.startswith("schemas/")}
+    return _Module(files, [_absolute(name, folder) for name in imports_of(source)])
 
 
 def _data(module: Path, source: bytes) -> Iterator[Path]:

@@ -25,7 +25,7 @@ _SHOWN = 3
 
 
 class History:
-    """One pipeline's past. It only words messages: nothing runs or is skipped because of it."""
+    """The causes at one pipeline's last build. It only serves messages, and never decides what runs."""
 
     def __init__(self, notes: Memo, name: str) -> None:
         self._notes, self._name = notes, name

@@ -39,7 +39,7 @@ class OutputFolder:
         ]
 
     def show(self, contents: Contents) -> None:
-        """Put a task's files in place. No manifest or gate report vouches for them until all are there."""
+        """Put a task's files in place. The manifest and the gate report are absent until all are there."""
         if not (outdated := self.outdated(contents)):
             return
         for name in outdated:

@@ -9,7 +9,7 @@ from htpflow.engine.outputs import GATE, Contents
 from htpflow.engine.task import Made, Task
 from htpflow.errors import HtpflowError
 
-# "stale" is only seen before a task has had its turn.
+# "stale" is only seen before a task has been built.
 Status = Literal["ran", "restored", "fresh", "failed", "blocked", "stale"]
 
 

@@ -108,7 +108,7 @@ class Task(ABC, Generic[E]):
         return ()
 
     def awaits(self) -> Iterable["Task"]:
-        """Those of its needs whose output it never reads. Its Actions may get a head start beside theirs."""
+        """Those of its needs whose output it never reads. Its Actions may run at the same time as theirs."""
         return ()
 
     @abstractmethod

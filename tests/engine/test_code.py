@@ -115,13 +115,19 @@ def test_a_pass_from_outside_is_keyed_with_its_helpers_and_libraries(write):
         passes = [{"name": "mine", "module": "my_pass:Mine", "options": {}}]
         return Action("htpflow.passes:run_passes", params={"passes": passes}).key
 
-    write(my_pass="import numpy, my_helper", my_helper="FACTOR = 1", unrelated="")
+    write(my_pass="import numpy, my_helper, htpflow.errors", my_helper="FACTOR = 1", unrelated="")
     before = key()
     write(unrelated="import my_pass")
     assert key() == before
     write(my_helper="FACTOR = 2")
     assert key() != before
-    assert code.reached("my_pass").keys() == {"my_pass.py", "my_helper.py", "numpy"}
+    assert code.reached("my_pass").keys() == {
+        "my_pass.py",
+        "my_helper.py",
+        "numpy",
+        "htpflow",
+        "htpflow.errors",
+    }
 
 
 def test_a_store_spares_later_runs_the_parsing(built):

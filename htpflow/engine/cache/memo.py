@@ -1,4 +1,4 @@
-"""Small values on disk that may be lost but never misread."""
+"""Small cached values on disk. Each has a checksum, so a damaged one reads as missing."""
 
 import os
 from contextlib import suppress
@@ -28,7 +28,7 @@ def read_sealed(path: Path) -> bytes | None:
 
 
 def mark_used(path: Path) -> None:
-    """A prune takes first what has gone unused for longest. Many file systems keep no access time."""
+    """Renew the modification time, which pruning sorts by. Many file systems keep no access time."""
     with suppress(OSError):
         os.utime(path)
 

@@ -26,7 +26,7 @@ from htpflow.engine.action import Action, File, Json, Record
 from htpflow.engine.cache.digest_cache import DigestCache
 from htpflow.engine.cache.locks import Lease, locked
 from htpflow.engine.cache.memo import BLOCK_BYTES, Memo, mark_used, read_sealed, seal
-from htpflow.engine.code import known_imports, package_digest, package_files
+from htpflow.engine.code import known_digests, package_digest
 from htpflow.engine.digests import digest_json, fingerprint_file
 from htpflow.errors import ToolError
 
@@ -67,10 +67,8 @@ class LocalStore:
         self.usage = Usage(root / FORMAT / "usage", self.tmp / "usage.lock")
         self.on_miss: Callable[[], None] = lambda: None
         self.added_bytes = 0
-        # Named for the code that finds imports, since another release's may find others.
-        self._imports_note = f"imports {package_files()['htpflow/engine/code.py']}"
-        self._saved_imports: dict[str, list[str]] = json.loads(self.notes.get(self._imports_note) or b"{}")
-        known_imports.update(self._saved_imports)
+        self._saved_code: dict[str, str] = json.loads(self.notes.get(f"code {package_digest()}") or b"{}")
+        known_digests.update(self._saved_code)
 
     def find(self, key: str) -> Record | None:
         """The record, unless it or a blob that should be here is missing or damaged."""
@@ -161,10 +159,9 @@ class LocalStore:
         """Keep what was learnt, and let a prune have what the run used. The store can be used again."""
         if updated := self.digests.updated():
             self.notes.put("hashes", updated)
-        if learnt := known_imports.keys() - self._saved_imports.keys():
-            self._saved_imports, current = dict(known_imports), learnt | set(package_files().values())
-            kept = {digest: names for digest, names in self._saved_imports.items() if digest in current}
-            self.notes.put(self._imports_note, json.dumps(kept).encode())
+        if known_digests.keys() - self._saved_code.keys():
+            self._saved_code = dict(known_digests)
+            self.notes.put(f"code {package_digest()}", json.dumps(self._saved_code).encode())
         self.usage.save()
         self.lease.end()
         self.sweep()

@@ -46,7 +46,7 @@ def is_declared(tool: str, version: str) -> bool:
 
 
 def mismatch(want: Resources, offer: Resources) -> str | None:
-    """How a worker's software differs, to follow its name."""
+    """How a worker's software differs, as a phrase that follows its name in a message."""
     if not (lacking := [name for name in want if "==" in name and name not in offer]):
         return None
     theirs = dict(name.split("==", 1) for name in offer if "==" in name)
@@ -61,7 +61,7 @@ def mismatch(want: Resources, offer: Resources) -> str | None:
 
 
 def shortfall(want: Resources, offer: Resources) -> str | None:
-    """Why a worker can never take an Action, to follow its name."""
+    """Why a worker can never take an Action, as a phrase that follows its name in a message."""
     if different := mismatch(want, offer):
         return different
     for name, amount in want.items():

@@ -1,4 +1,4 @@
-"""A shared cache as a run uses it: a saving that never fails the run. All its trouble is one warning."""
+"""A run's use of a shared cache. Trouble with the cache gives one warning, and never fails the run."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ _UPLOAD_THREADS = 3
 
 
 def is_shareable(action: Action) -> bool:
-    """A measurement belongs to one device, and a serial such as 10.0.0.7:5555 is another on each desk."""
+    """Device results are not shared: a serial such as 10.0.0.7:5555 names another device on each desk."""
     return not action.devices
 
 
@@ -58,7 +58,7 @@ class SharedCache:
         return record
 
     def note(self, name: str) -> Json:
-        """Raises KeyError when there is none to be had."""
+        """A value that `Job.remember` computed on another machine. Raises KeyError if there is none."""
         value = self._get("notes", name)
         self.mark_present(name)
         return value
@@ -82,7 +82,7 @@ class SharedCache:
             )
 
     def offer(self, action: Action, record: Record) -> None:
-        """An older result, which `finish` sends unless it is known to be there."""
+        """Queue an older result, which `finish` uploads unless the cache is known to have it."""
         if is_shareable(action):
             self._offer("records", action.key, partial(self._send, action.key, record, False), record)
 
@@ -97,11 +97,11 @@ class SharedCache:
             )
 
     def mark_present(self, key: str) -> None:
-        """So that a run with nothing to do need not ask."""
+        """Record that the cache has this entry, so that a run with nothing to do need not ask."""
         self._store.notes.put(self._mark(key), b"")
 
     def stop_writing(self) -> None:
-        """What this leaves unsent, the next run offers again."""
+        """Upload nothing more. The next run offers the rest again."""
         self._writable = False
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""Records as they travel. What arrives is checked field by field, since another machine wrote it."""
+"""Serializes records for a shared cache. Each field is validated on reading: another machine wrote it."""
 
 import json
 import os

@@ -1,6 +1,6 @@
-"""Bytes to and from a URL. No call waits for ever, and no error repeats a library's words.
+"""Bytes to and from a URL. Every call has a time limit.
 
-Those words may quote a password, a key or a signed URL, so only the kind of an error is told.
+A library's error text may quote a password, a key or a signed URL, so only the kind of error is reported.
 """
 
 import os

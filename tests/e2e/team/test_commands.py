@@ -6,10 +6,13 @@ import shutil
 import signal
 import socket
 import time
+from contextlib import closing
 
 import pytest
 
 from htpflow.engine.cache.memo import unseal
+from htpflow.runs.run import Run
+from htpflow.runs.workspace import Workspace
 from tests.support.cluster import running_cluster
 from tests.support.project import ROOT, Project
 from tests.support.s3 import KEY, SECRET, without_list_bucket
@@ -176,3 +179,22 @@ def test_a_cache_only_command_makes_a_lost_file_again(tmp_path, built, remote):
     second = checkout(built, tmp_path / "second", **built.env)
     assert len(warnings(second.htpflow("freeze", "net.yaml").ok())) == 1
     assert json.loads((second / "net.ranges.json").read_bytes())["samples"] == 3
+
+
+def test_work_after_a_build_as_in_package_makes_a_lost_file_again(tmp_path, built, remote, monkeypatch):
+    built.env = {"HTPFLOW_REMOTE": str(remote)}
+    built.run().ok()
+    lose(remote, "names.json")
+    second = checkout(built, tmp_path / "second")
+    monkeypatch.chdir(second.folder)
+    monkeypatch.setenv("HTPFLOW_REMOTE", str(remote))
+    monkeypatch.delenv("HTPFLOW_CACHE", raising=False)
+    with closing(Workspace()) as workspace:
+        run = Run(workspace, workspace.load([second / "net.yaml"]))
+        assert {result.status for result in run.execute(run.tasks)} == {"restored"}
+        quantize = run.tasks["net:quantize"]
+        names = run.with_job(
+            run.pipelines["net"], lambda job: job.path(job.made(quantize).kept["names.json"])
+        )
+        assert json.loads(names.read_bytes())
+    second.htpflow("check", "build/net").ok()
