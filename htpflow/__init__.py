@@ -14,21 +14,34 @@ if TYPE_CHECKING:
         generate_htp_profile_result,
         view_reports,
     )
-    from htpflow.errors import HtpflowError, InputError, SpecError, ToolError
+    from htpflow.errors import GateError, HtpflowError, InputError, SpecError, ToolError
+    from htpflow.package.loading import CompiledModel, load
+    from htpflow.runs.building import Build, build
     from htpflow.runs.dodo import Pipelines
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
+    "Build",
+    "CompiledModel",
+    "GateError",
     "HtpProfileArtifacts",
     "HtpflowError",
     "InputError",
     "Pipelines",
     "SpecError",
     "ToolError",
+    "build",
     "estimate_htp_profile_result",
     "generate_htp_profile_result",
+    "load",
     "view_reports",
 ]
+_HOMES = {
+    "errors": ("GateError", "HtpflowError", "InputError", "SpecError", "ToolError"),
+    "package.loading": ("CompiledModel", "load"),
+    "runs.building": ("Build", "build"),
+    "runs.dodo": ("Pipelines",),
+}
 
 # Read by these libraries when they are first imported, here and in every worker.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -39,5 +52,5 @@ def __getattr__(name: str) -> object:
     """Imports on first use, because every worker and every idle run imports this module."""
     if name not in __all__:
         raise AttributeError(f"module 'htpflow' has no attribute {name!r}")
-    home = "errors" if name.endswith("Error") else "runs.dodo" if name == "Pipelines" else "api"
+    home = next((module for module, names in _HOMES.items() if name in names), "api")
     return getattr(importlib.import_module(f"htpflow.{home}"), name)

@@ -32,6 +32,12 @@ class HtpflowError(Exception):
         return error
 
 
+class GateError(HtpflowError):
+    """A check failed in `htpflow.build`. The message has one finding on each line."""
+
+    exit_code = 1
+
+
 class InputError(HtpflowError):
     """A model, data file or argument cannot be used."""
 

@@ -14,10 +14,11 @@ from htpflow.errors import InputError, ToolError
 from htpflow.package.folder import replacing
 from htpflow.package.genai import genai_files
 from htpflow.package.graphs import Artifact, Choice, ShippedGraph, shipped_graphs
-from htpflow.package.whole_model import whole_models
+from htpflow.package.whole_model import cpu_prefix, whole_models
 from htpflow.package.wrappers import try_wrappers, wrapper
 from htpflow.runs.manifest import manifest
 from htpflow.runs.run import Run
+from htpflow.stages.inputs.chain import Chain, chain_of
 from htpflow.text import json_bytes
 from htpflow.toolchains.capabilities import runtime_libraries
 from htpflow.toolchains.names import SHARED_LIBRARIES, arch_libraries, release
@@ -37,11 +38,16 @@ def write_package(run: Run, results: Sequence[Result], choice: Choice, folder: P
     """`results` are those of a whole build with no failure."""
     pipeline = choice.pipeline
     graphs, contents, notes = run.with_job(pipeline, lambda job: _gather(job, choice))
+    chains = run.with_job(pipeline, lambda job: _chains(job, choice))
     own = [run.session.probe(result.task) for result in results if result.task.group == pipeline.name]
     built = manifest(pipeline, own, run.session)
     with replacing(folder) as new:
         entries = {name: _write(new / name, content) for name, content in sorted(contents.items())}
-        package = {"socs": [target.soc.name for target in choice.targets], "fcb": choice.fcb}
+        package = {
+            "socs": [target.soc.name for target in choice.targets],
+            "fcb": choice.fcb,
+            "chains": chains,
+        }
         listed = {"package": package, "deliverables": _deliverables(entries, graphs, built)}
         _write(new / MANIFEST, json_bytes(built | listed))
     return Package({name: entry["size"] for name, entry in entries.items()}, notes)
@@ -64,6 +70,19 @@ def _gather(job: Job, choice: Choice) -> tuple[list[ShippedGraph], PackageFiles,
     genai, about_genai = ({}, []) if choice.pipeline.genai is None else genai_files(job, choice, graphs)
     notes = [try_wrappers(job, choice, wrappers), about_libraries, *about_genai]
     return graphs, contents | genai, notes
+
+
+def _chains(job: Job, choice: Choice) -> list[Chain]:
+    """For `htpflow.load`. Several graphs have twins only for the targets that were verified."""
+    pipeline = choice.pipeline
+    targets = [
+        each for each in choice.targets if len(pipeline.graphs) == 1 or each in pipeline.verify.targets
+    ]
+    return [
+        chain_of(job, pipeline, target, graph, cpu_prefix(graph))
+        for target in targets or pipeline.verify.targets[:1]
+        for graph in pipeline.graphs
+    ]
 
 
 def _write(path: Path, content: bytes | Path) -> Json:

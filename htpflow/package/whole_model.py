@@ -31,9 +31,14 @@ def whole_models(job: Job, choice: Choice, shipped: Sequence[ShippedGraph]) -> d
     return wrappers
 
 
+def cpu_prefix(graph: Graph) -> str:
+    """What the names of a graph's CPU steps start with in a package."""
+    return "" if (name := graph_name(graph)) == "model" else f"{name}."
+
+
 def _files(job: Job, choice: Choice, graph: Graph, parts: Sequence[ShippedGraph]) -> Files:
     model, name = job.made(Model(choice.pipeline, graph=graph)), graph_name(graph)
-    prefix = "" if name == "model" else f"{name}."
+    prefix = cpu_prefix(graph)
     files: dict[str, File] = {prefix + own: file for own, file in named("cpu_", model.files).items()}
     steps = {own: read_model(job.path(model.files[own])) for own in model.evidence["cpu_steps"]}
     for own, step in steps.items():

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar, cast
 
@@ -21,11 +21,13 @@ from htpflow.stages.checks.numeric import Measured, loses_accuracy, numeric_chec
 from htpflow.stages.checks.split import cuts_match
 from htpflow.stages.context import Context, runnable_context
 from htpflow.stages.convert import Convert
+from htpflow.stages.inputs.chain import CHAIN, chain_of
 from htpflow.stages.inputs.data import data_causes
 from htpflow.stages.inputs.verify_samples import carried, input_list, raw_samples, sample_data, whole_io
 from htpflow.stages.model import Model
 from htpflow.stages.split import part_files
 from htpflow.stages.stage import Stage
+from htpflow.text import json_bytes
 from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.dry_run import ONE_SAMPLE, DryJob
 from htpflow.toolchains.evidence import Io, Tensor
@@ -189,6 +191,11 @@ class Verify(Verification):
 
     def needs(self) -> list[Task]:
         return [Context(self.pipeline, target=self.target, part=part) for part in self.pipeline.parts]
+
+    def make(self, job: Job) -> Made[VerifyEvidence]:
+        made, model = super().make(job), Model(self.pipeline, graph=self.graph)
+        chain = chain_of(job, self.pipeline, self.target, self.graph, f"{model.folder}/")
+        return replace(made, files={**made.files, CHAIN: job.put(json_bytes(chain))})
 
     def execute(self, job: Job, part: str, inputs: Files, io: Io) -> Record:
         context = runnable_context(job, self.pipeline, self.target, self.graph, part)

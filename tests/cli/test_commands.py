@@ -21,8 +21,9 @@ WIDE = {"calibration": "calib.npz", "precision": "w8a16"}
 
 def test_the_python_api_is_small():
     assert sorted(htpflow.__all__) == [
-        "HtpProfileArtifacts", "HtpflowError", "InputError", "Pipelines", "SpecError", "ToolError",
-        "estimate_htp_profile_result", "generate_htp_profile_result", "view_reports",
+        "Build", "CompiledModel", "GateError", "HtpProfileArtifacts", "HtpflowError", "InputError",
+        "Pipelines", "SpecError", "ToolError", "build", "estimate_htp_profile_result",
+        "generate_htp_profile_result", "load", "view_reports",
     ]  # fmt: skip
     assert all(getattr(htpflow, name) for name in htpflow.__all__)
 

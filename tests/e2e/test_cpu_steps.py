@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+import htpflow
 from htpflow.errors import SpecError
 from htpflow.model.runtime import open_session
 from htpflow.model.sqnr import sqnr_db
@@ -90,6 +91,17 @@ def test_the_wrapper_runs_the_whole_model_on_the_emulator(detected):
         assert list(got) == ["found", "picks", "image"]
         for name in got:
             np.testing.assert_allclose(got[name], verified[name][1, : len(got[name])], rtol=1e-5)
+
+
+@pytest.mark.parametrize("folder", ["build/net", "dist/net-SM8650"])
+def test_load_runs_the_steps_and_both_parts(detected, folder):
+    project, _ = detected
+    with (
+        np.load(project / "calib.npz") as data,
+        np.load(project.build / "verify/SM8650/outputs.npz") as verified,
+    ):
+        for name, got in htpflow.load(project / folder)({name: data[name][1] for name in data}).items():
+            assert np.array_equal(got, verified[name][1, : len(got)])
 
 
 def test_a_step_that_magnifies_the_error_fails_the_whole_model(project):

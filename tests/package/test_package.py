@@ -46,7 +46,9 @@ def test_a_package_holds_the_fcb_and_what_an_app_needs_beside_it(built):
     assert set(files) == {"bundle.dlc", "io.json", "model_ctx.onnx", "libraries.json", "manifest.json"}
     assert files["bundle.dlc"] == (built.build / "bundle/bundle.dlc").read_bytes()
     assert valid(folder / "io.json", "io") == built.json("convert/io.json")
-    assert valid(folder / "manifest.json", "manifest")["package"] == {
+    described = valid(folder / "manifest.json", "manifest")["package"]
+    assert described.pop("chains")[0] == valid(built.build / "verify/SM8550/chain.json", "chain")
+    assert described == {
         "socs": ["SM8550", "SM8650"],
         "fcb": True,
     }

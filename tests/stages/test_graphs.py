@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import htpflow
 from htpflow.model.runtime import open_session
 from htpflow.stages.checks.split import same_cuts
 from htpflow.stages.split import Split
@@ -54,6 +55,18 @@ def llm(tmp_path_factory):
         graphs[name]["calibration"] = f"{name}.npz"
     project.spec(graphs=graphs, encodings={"precision": "w8a16"}, split={"parts": 2}, targets=SOCS).run().ok()
     return project
+
+
+def test_load_runs_the_unshared_twin_of_the_graph_that_is_named(llm):
+    with pytest.raises(htpflow.InputError, match="Give graph= one of"):
+        htpflow.load(llm.build)
+    decode = htpflow.load(llm.build, graph="decode")
+    with (
+        np.load(llm / "decode.npz") as data,
+        np.load(llm.build / "verify/SM8650/decode/outputs.npz") as verified,
+    ):
+        assert np.array_equal(decode({name: data[name][0] for name in data})["logits"], verified["logits"][0])
+    assert decode.unshared_twin
 
 
 def test_prefill_and_decode_follow_the_float_model_through_the_cache_on_the_emulator(llm):

@@ -24,33 +24,45 @@ class _Buffer:
         self.tensor.memory_kind = 0
         self.tensor.data, self.tensor.data_bytes = ctypes.addressof(self.data), size
 
-    def read(self, path: Path) -> None:
-        if (size := path.stat().st_size) != len(self.data):
+    def fill(self, data: bytes) -> None:
+        if len(data) != len(self.data):
             name = self.tensor.name.decode()
-            raise InputError(f"Input {name} has {size:,} bytes, but the context takes {len(self.data):,}.")
-        with path.open("rb") as stream:
-            stream.readinto(self.data)
+            raise InputError(
+                f"Input {name} has {len(data):,} bytes, but the context takes {len(self.data):,}."
+            )
+        self.data.raw = data
+
+
+class LoadedGraph:
+    """A context's one graph. `inputs` and `outputs` are the declared names, in the order of `run`."""
+
+    def __init__(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self._binary, self._system, self._htp = mapped(path), System(), Htp()
+        info = self._system.binary_info(self._binary)
+        if info.graph_count != 1:
+            raise InputError(
+                "A context whose graphs share weights cannot run on x86. Run one graph's own context."
+            )
+        described = info.graphs[0]
+        self._graph = self._htp.graph(self._htp.load(self._binary, info.soc_id), described.name.decode())
+        self._inputs = _bind(inputs, described.inputs[: described.input_count])
+        self._outputs = _bind(outputs, described.outputs[: described.output_count])
+
+    def run(self, inputs: Sequence[bytes]) -> list[bytes]:
+        for buffer in self._inputs:
+            buffer.fill(inputs[buffer.index])
+        self._htp.execute(self._graph, [b.tensor for b in self._inputs], [b.tensor for b in self._outputs])
+        return [buffer.data.raw for buffer in sorted(self._outputs, key=lambda buffer: buffer.index)]
 
 
 def run_context(samples: Sequence[str], inputs: Sequence[str], outputs: Sequence[str]) -> None:
     """Action: from inputs/<sample>/<index>.raw to <sample>/<index>.raw."""
-    binary, htp = mapped(Path("context.bin")), Htp()
-    info = System().binary_info(binary)
-    if info.graph_count != 1:
-        raise InputError(
-            "A context whose graphs share weights cannot run on x86. Run one graph's own context."
-        )
-    described = info.graphs[0]
-    graph = htp.graph(htp.load(binary, info.soc_id), described.name.decode())
-    ins = _bind(inputs, described.inputs[: described.input_count])
-    outs = _bind(outputs, described.outputs[: described.output_count])
+    graph = LoadedGraph(Path("context.bin"), inputs, outputs)
     for sample in samples:
-        for buffer in ins:
-            buffer.read(Path("inputs", sample, f"{buffer.index}.raw"))
-        htp.execute(graph, [buffer.tensor for buffer in ins], [buffer.tensor for buffer in outs])
+        given = [Path("inputs", sample, f"{index}.raw").read_bytes() for index in range(len(inputs))]
         Path(sample).mkdir()
-        for buffer in outs:
-            Path(sample, f"{buffer.index}.raw").write_bytes(buffer.data)
+        for index, data in enumerate(graph.run(given)):
+            Path(sample, f"{index}.raw").write_bytes(data)
 
 
 def load_contexts() -> dict[str, dict[str, str | None]]:
