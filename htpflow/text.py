@@ -21,6 +21,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 _CI_COMMAND = re.compile(r"^\s*(?=::)|##(?=\[|vso\[)")
 # An underscore between two letters or digits is no emphasis, so MUL_MAT stays as it is.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;"})  # not ">", so that "f32 -> f16" stays readable
 
 
@@ -52,6 +53,14 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """A line break or any other control character is shown as its escape."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def yaml_scalar(text: str) -> str:
+    """Text as any YAML reader takes it back, in a block or between brackets. It is quoted if need be."""
+    if re.fullmatch(r"([A-Za-z_/]|\.\./)[\w./-]*", text) and text.lower() not in _YAML_WORDS:
+        return text
+    quoted = _ONE_LINE(text)
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in quoted)
 
 
 def markdown_text(text: str) -> str:

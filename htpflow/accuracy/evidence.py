@@ -101,6 +101,10 @@ class Trial(TypedDict):
     sqnr_db: float
 
 
+class Overall(TypedDict):
+    sqnr_db: float
+
+
 class Ranking(TypedDict):
     """Of `count` encodings, the worst, on the numbered `samples`. `lows` is from `local_error.new_lows`."""
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from htpflow.accuracy.evidence import Overall
 from htpflow.accuracy.indices import find_picks, index_powers
 from htpflow.accuracy.simulator import Arrays, Encodings, InMemory, OnDisk, Simulator
 from htpflow.data.samples import Input
@@ -107,3 +108,8 @@ class Study:
         return {
             name: group for name, group in groups.items() if self.source.get(name) != self.encodings[name]
         }
+
+
+def overall(inputs: Sequence[Input], kv: Mapping[str, str], streamed: bool = False) -> Overall:
+    """An Action: the worst output's SQNR on the first sample, with every tensor rounded."""
+    return Overall(sqnr_db=Study(inputs, kv, [0], streamed).whole())

@@ -6,7 +6,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -55,17 +55,40 @@ def read_samples(
     return itertools.islice(read[data["kind"]](data, names, inputs), data["limit"])
 
 
+def stored_shapes(
+    data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
+) -> dict[str, tuple[int, ...]]:
+    """The shape of each input's array in the first file, for NumPy files and ONNX tensors."""
+    first = data["samples"][0]
+    if data["kind"] == "tensors":
+        return {name: _header(each[0])[0] for name, each in _onnx_streams(first, names, inputs)[0].items()}
+    with _opened(first, names[first], inputs) as streams:
+        return {name: _header(stream)[0] for name, (stream, _) in streams.items()}
+
+
 def _array_samples(
     data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
 ) -> Iterator[Sample]:
     for file in data["samples"]:
-        try:
-            with ExitStack() as stack:
-                yield from _stacked(_streams(Path(file), names[file], inputs, stack), inputs, names[file])
-        except _DAMAGE:
-            raise InputError(
-                f"{names[file]} is damaged, or is not a NumPy file. Save it again with numpy.savez."
-            ) from None
+        with _opened(file, names[file], inputs) as streams:
+            yield from _stacked(streams, inputs, names[file])
+
+
+@contextmanager
+def _opened(file: str, label: str, inputs: Sequence[Input]) -> Iterator[dict[str, _Npy]]:
+    try:
+        with ExitStack() as stack:
+            yield _streams(Path(file), label, inputs, stack)
+    except _DAMAGE:
+        raise InputError(
+            f"{label} is damaged, or is not a NumPy file. Save it again with numpy.savez."
+        ) from None
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the type."""
+    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    return read(stream)
 
 
 def _stacked(streams: Mapping[str, _Npy], inputs: Sequence[Input], label: str) -> Iterator[Sample]:
@@ -108,8 +131,7 @@ class _Column:
 
     def __init__(self, stream: IO[bytes], size: int, wanted: Input, label: str) -> None:
         self.stream, self.wanted, self.label, self.name = stream, wanted, label, wanted["name"]
-        header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        self.shape, self.is_fortran, self.dtype = header(stream)
+        self.shape, self.is_fortran, self.dtype = _header(stream)
         _require_kind(self.dtype, wanted, label)
         if min(self.shape, default=0) < 0 or math.prod(self.shape) * self.dtype.itemsize > size:
             raise InputError(
@@ -174,23 +196,27 @@ def _converted(values: Array, wanted: Input, label: str) -> Array:
 def _onnx_samples(
     data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
 ) -> Iterator[Sample]:
-    """ONNX's test_data_set folders. Tensors bind by their names, or in order where those are not inputs'."""
-    wanted = [each["name"] for each in inputs]
     for files in data["samples"]:
-        label = names[files[0]] if len(files) == 1 else str(Path(names[files[0]]).parent)
-        tensors = [_onnx_tensor(Path(file), names[file]) for file in files]
-        streams = dict(tensors)
-        if not streams.keys() >= set(wanted):
-            given = [name for name, _ in tensors]
-            if len(given) != len(wanted) or any(
-                a != b and a in wanted for a, b in zip(given, wanted, strict=True)
-            ):
-                raise InputError(
-                    f"{label} holds {counted(len(given), 'tensor')} ({listing(map(repr, given))}), but the "
-                    f"model has the inputs {listing(wanted)}. Save an input_K.pb for each, in that order."
-                )
-            streams = {name: stream for name, (_, stream) in zip(wanted, tensors, strict=True)}
+        streams, label = _onnx_streams(files, names, inputs)
         yield from _stacked(streams, inputs, label)
+
+
+def _onnx_streams(
+    files: Sequence[str], names: Mapping[str, str], inputs: Sequence[Input]
+) -> tuple[dict[str, _Npy], str]:
+    """One test_data_set folder, and its name. Tensors bind by name, or in order if those are not inputs'."""
+    wanted = [each["name"] for each in inputs]
+    label = names[files[0]] if len(files) == 1 else str(Path(names[files[0]]).parent)
+    tensors = [_onnx_tensor(Path(file), names[file]) for file in files]
+    given = [name for name, _ in tensors]
+    if set(given) >= set(wanted):
+        return dict(tensors), label
+    if len(given) != len(wanted) or any(a != b and a in wanted for a, b in zip(given, wanted, strict=True)):
+        raise InputError(
+            f"{label} holds {counted(len(given), 'tensor')} ({listing(map(repr, given))}), but the "
+            f"model has the inputs {listing(wanted)}. Save an input_K.pb for each, in that order."
+        )
+    return {name: stream for name, (_, stream) in zip(wanted, tensors, strict=True)}, label
 
 
 def _onnx_tensor(path: Path, label: str) -> tuple[str, _Npy]:

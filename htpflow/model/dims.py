@@ -6,10 +6,8 @@ import onnx_ir as ir
 
 from htpflow.errors import InputError, did_you_mean
 from htpflow.model.graph import own_values
+from htpflow.model.topology import PLACEHOLDERS
 from htpflow.text import listing
-
-# Some exporters write one placeholder for dimensions that have nothing in common.
-_PLACEHOLDERS = ("?", "-1", "None")
 
 
 def bind_dims(graph: ir.Graph, dims: Mapping[str, int], label: str, key: str) -> None:
@@ -60,7 +58,7 @@ def _require_known(graph: ir.Graph, dims: Mapping[str, int], label: str, key: st
 def _dynamic(value: ir.Value) -> dict[int, tuple[str, str]]:
     """For each open axis, its key in `dims` and its symbol."""
     return {
-        axis: (f"{value.name}[{axis}]", "" if str(dim) in _PLACEHOLDERS or isinstance(dim, int) else str(dim))
+        axis: (f"{value.name}[{axis}]", "" if str(dim) in PLACEHOLDERS or isinstance(dim, int) else str(dim))
         for axis, dim in enumerate(value.shape or ())
         if not isinstance(dim, int) or dim < 0
     }

@@ -1,6 +1,6 @@
 """What the model stage's Action reports. It imports neither numpy nor ONNX, so that every run can read it."""
 
-from typing import TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 CPU_BEFORE, CPU_AFTER = "cpu_before.onnx", "cpu_after.onnx"
 Shapes = dict[str, list[int]]
@@ -43,6 +43,45 @@ class CpuStep(TypedDict):
     continuous: bool
 
 
+BlockerKind = Literal[
+    "dynamic",  # A shape that is not known before the model runs starts here.
+    "dynamic-layers",  # The same, and a layer with weights has that shape.
+    "control-flow",
+    "random",
+    "nonstandard",
+    "rank",
+    "no-kernel",
+    "fp16-only",
+    "limit",  # It meets a limit of the op table, at some bitwidths only.
+]
+# These run on HTP at some precisions, so the spec decides whether they block.
+CONDITIONAL: tuple[BlockerKind, ...] = ("fp16-only", "limit")
+
+
+class Blocker(TypedDict):
+    """A node that HTP cannot run. `signature` has its types and shapes, and `reason` may be empty."""
+
+    kind: BlockerKind
+    node: str
+    op: str
+    signature: str
+    inputs: list[str]
+    outputs: list[str]
+    reason: str
+    bitwidths: NotRequired[list[int | None]]  # Those at which it meets a limit. None is fp16.
+    remedy: NotRequired[str]
+
+
+class Cut(TypedDict):
+    """Tensors for the spec's `cpu` section, and what the CPU then runs."""
+
+    before: list[str]
+    after: list[str]
+    nodes: int
+    share: float  # Of the model's multiplications.
+    moves: list[str]  # The conditional blockers that go to the CPU too.
+
+
 class Prepared(TypedDict):
     inputs: list[Port]  # Of model.onnx, which is what HTP runs.
     outputs: list[Port]
@@ -51,6 +90,7 @@ class Prepared(TypedDict):
     cpu_steps: dict[str, CpuStep]  # By file.
     kv: dict[str, str]  # The present output for each past input of the KV cache.
     quantized: bool
+    attention: bool
     weight_bytes: int
     node_count: int
     modules: dict[str, str]  # The PyTorch module of each node, where the export records one.
@@ -63,13 +103,13 @@ class Prepared(TypedDict):
     changed_weights: list[str]  # Weights that kept their name but not their values.
     clamped: list[str]  # Mask constants that were clamped.
     invalid: dict[str, str]  # What ONNX holds against a node.
-    dynamic: dict[str, str]  # The operator of each tensor at which static shapes end.
-    random: dict[str, str]  # The operator of each node that draws random numbers.
-    control_flow: dict[str, str]  # The operator of each If, Loop and Scan that is left.
-    nonstandard: dict[str, str]  # The operator of each node that is not standard ONNX.
+    blockers: list[Blocker]
+    cut: Cut | None  # The cheapest that takes the unconditional blockers off HTP, if any does.
+    cut_without_fp16: Cut | None  # The same, with the nodes that have only an fp16 kernel.
+    joins: list[list[str]]  # The inputs of each Concat that follows the last layers.
     declined: dict[str, str]  # Why a pass left a node alone.
     differs_at: list[str]  # The other kinds of activations for which the passes would write another model.
-    helpful: list[str]  # Passes that are off, and would replace a node in `nonstandard`.
+    helpful: list[str]  # Passes that are off, and would replace a node that is not standard ONNX.
     ranks: Ranks
     comparison: Comparison  # Empty if neither model was run.
     min_sqnr_db: int  # What the comparison must reach.

@@ -19,6 +19,21 @@ def highest_rank_shape(node: ir.Node) -> Shape:
     return max((static_shape(value) or () for value in (*node.inputs, *node.outputs)), key=len, default=())
 
 
+def has_attention(graph: ir.Graph) -> bool:
+    """Whether a Softmax weighs the rows of a computed matrix, directly or through a few other nodes."""
+
+    def weighs(value: ir.Value, depth: int) -> bool:
+        for reader in value.consumers():
+            if reader.op_type == "MatMul":
+                if not any(each and each.is_initializer() for each in reader.inputs):
+                    return True
+            elif depth and weighs(reader.outputs[0], depth - 1):
+                return True
+        return False
+
+    return any(node.op_type == "Softmax" and weighs(node.outputs[0], 4) for node in graph)
+
+
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [each.value for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
 

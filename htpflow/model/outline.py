@@ -6,7 +6,9 @@ from typing import TypedDict
 
 from htpflow.engine.digests import digest_bytes
 from htpflow.model.proto import all_tensors, external_location, pb, read_model
-from htpflow.model.topology import fed_inputs
+from htpflow.model.topology import PLACEHOLDERS, fed_inputs
+
+_FLOATS = ("float", "float16", "bfloat16", "double")
 
 
 class Outline(TypedDict):
@@ -33,25 +35,35 @@ def outline(path: Path, label: str) -> Outline:
     return Outline(structure=structure, weights=weights, external=external)
 
 
+class OpenInput(TypedDict):
+    """An open dimension stands as its key in `model.dims`: its symbol, or else "input[axis]"."""
+
+    name: str
+    dtype: str
+    dims: list[int | str]
+
+
 @dataclass(frozen=True)
 class Signature:
-    """`free_dims` are the keys for `model.dims`: a symbol, or "input[axis]" for a dimension without one."""
+    """`quantized` if the model has encodings of its own for activations, in QDQ or QOperator form."""
 
-    inputs: dict[str, str]
-    free_dims: list[str]
+    inputs: list[OpenInput]
     quantized: bool
 
 
 def read_signature(path: Path, label: str) -> Signature:
     graph = read_model(path, label).graph
-    inputs, free = {}, []
-    for value in fed_inputs(graph):
-        tensor = value.type.tensor_type
-        dims = [
-            dim.dim_value if dim.dim_value > 0 else dim.dim_param or f"{value.name}[{axis}]"
-            for axis, dim in enumerate(tensor.shape.dim)
-        ]
-        inputs[value.name] = f"{pb.TensorProto.DataType.Name(tensor.elem_type).lower()} {dims}"
-        free += [dim for dim in dims if isinstance(dim, str)]
-    quantized = any(node.op_type == "QuantizeLinear" for node in graph.node)
-    return Signature(inputs, list(dict.fromkeys(free)), quantized)
+    quantized = any(node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")) for node in graph.node)
+    return Signature(list(map(_open_input, fed_inputs(graph))), quantized)
+
+
+def _open_input(value: pb.ValueInfoProto) -> OpenInput:
+    """The model stage makes every float a float32."""
+    tensor = value.type.tensor_type
+    dtype = pb.TensorProto.DataType.Name(tensor.elem_type).lower()
+    dims: list[int | str] = []
+    for axis, dim in enumerate(tensor.shape.dim):
+        symbol = "" if dim.dim_param in PLACEHOLDERS else dim.dim_param
+        is_fixed = dim.HasField("dim_value") and dim.dim_value >= 0
+        dims.append(dim.dim_value if is_fixed else symbol or f"{value.name}[{axis}]")
+    return OpenInput(name=value.name, dtype="float32" if dtype in _FLOATS else dtype, dims=dims)

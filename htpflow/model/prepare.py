@@ -8,13 +8,15 @@ import onnx_ir as ir
 
 from htpflow.errors import HtpflowError
 from htpflow.model import opset
+from htpflow.model.blockers import find_blockers
 from htpflow.model.cpu_steps import cut_cpu_steps, end_at
+from htpflow.model.cut_advice import Dataflow, advise_cuts
 from htpflow.model.dims import bind_dims
 from htpflow.model.equivalence import compare
 from htpflow.model.evidence import Comparison, CpuStep, Port, Prepared
 from htpflow.model.external_data import Spill
 from htpflow.model.float32 import make_float32
-from htpflow.model.graph import static_shape, subgraphs, to_proto, value_names
+from htpflow.model.graph import has_attention, static_shape, to_proto, value_names
 from htpflow.model.kv_cache import cache_pairs
 from htpflow.model.load import load
 from htpflow.model.modules import modules_after_passes, take_modules
@@ -75,6 +77,7 @@ def prepare(
         folder = _settled_at_min_opset(ir.serde.deserialize_model(source), spill, label, folder.folded)
     invalid = dict(folder.invalid)
     model = folder.model
+    dataflow = Dataflow(model.graph)
     outcome = rewrite(folder, rewrites, spill, activations)
     result, names = to_proto(model), value_names(model.graph)
 
@@ -91,6 +94,8 @@ def prepare(
         trial = _trial(source, [each for each in rewrites if each["name"] not in off], label, activations)
         return _is_right(trial, min_sqnr_db)
 
+    blockers = find_blockers(model, folder.invalid, outcome.declined, quantized)
+    cut, cut_without_fp16 = (None, None) if invalid else advise_cuts(dataflow, model.graph, blockers, source)
     evidence = Prepared(
         inputs=[_port(value) for value in model.graph.inputs],
         outputs=[_port(value) for value in model.graph.outputs],
@@ -99,6 +104,7 @@ def prepare(
         cpu_steps=cpu_steps,
         kv=cache_pairs(model.graph) | outcome.kv,
         quantized=quantized,
+        attention=has_attention(model.graph),
         weight_bytes=sum(t.nbytes for t in model.graph.initializers.tensors()),
         node_count=len(model.graph),
         modules=modules_after_passes(model.graph, modules),
@@ -111,10 +117,10 @@ def prepare(
         changed_weights=sorted(outcome.changed_weights & exported_names & names),
         clamped=sorted(outcome.clamped),
         invalid=invalid,
-        random=random,
-        control_flow={str(node.name): node.op_type for node in model.graph if subgraphs(node)},
-        dynamic=folder.dynamic(),
-        nonstandard=opset.nonstandard_nodes(model),
+        blockers=blockers,
+        cut=cut,
+        cut_without_fp16=cut_without_fp16,
+        joins=dataflow.joins(),
         declined=outcome.declined,
         differs_at=sorted(outcome.differs_at),
         helpful=helpful_passes(model, switched_off, spill),

@@ -75,17 +75,6 @@ class Folder:
         name_nodes(graph)
         declare_opsets(self.model)
 
-    def dynamic(self) -> dict[str, str]:
-        """The operator of each tensor at which the static shapes end."""
-        return {
-            value.name: node.op_type
-            for node in self.model.graph
-            for value in node.outputs
-            if value.name and static_shape(value) is None
-            if is_standard(node, opset_of(self.model)) and node.name not in self.invalid
-            if None not in map(static_shape, reads(node))
-        }
-
     def _inline_branch(self, node: ir.Node, condition: bool) -> None:
         graph, branch = self.model.graph, node.attributes["then_branch" if condition else "else_branch"].value
         values, nodes, results = list(own_values(branch)), list(branch), list(branch.outputs)

@@ -6,6 +6,8 @@ from typing import Any
 from htpflow.model.proto import pb
 
 Shape = tuple[int, ...]
+# Some exporters write one placeholder for dimensions that have nothing in common.
+PLACEHOLDERS = ("?", "-1", "None")
 
 
 def shape_of(value: pb.ValueInfoProto) -> Shape | None:

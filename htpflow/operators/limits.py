@@ -35,6 +35,18 @@ def _fine_logarithm(form: Form) -> Operand | None:
     return None
 
 
+def _computed_setting(form: Form) -> Operand | None:
+    """A Pad's value and an operator's data are not settings."""
+    settings = form.inputs[1:] if form.op == "Slice" else form.inputs[1:2]
+    return next((each for each in settings if each and not each.constant), None)
+
+
+COMPUTED_SETTING = Limit(
+    "computed setting",
+    _computed_setting,
+    "its bounds, sizes or axes are computed, and HTP needs them as constants",
+    "Export them as constants, or run the node on the CPU.",
+)
 FP16 = Limit(
     "fp16",
     _float_tensor,

@@ -6,6 +6,7 @@
 from dataclasses import replace
 
 from htpflow.operators.limits import (
+    COMPUTED_SETTING,
     FAILING_LOG_STEP,
     FINE_LOGARITHM,
     FP16,
@@ -28,7 +29,7 @@ _RMS_NORM = Op(_NORM.roles, wide_gain=True)
 _MOVE = Op(_ONE_OPERAND, tie=Tie.MOVES, layout="onnx")
 _CLAMP = Op(_ONE_OPERAND, tie=Tie.CLAMPS)
 
-_REDUCTION = Op(_ONE_OPERAND, decomposition="reductions")
+_REDUCTION = Op(_ONE_OPERAND, decomposition="reductions", limits=(COMPUTED_SETTING,))
 _FOLDED = Op((Role.SETTING,), "none", note="Folded into a constant, if its inputs are constants or shapes")
 _RANDOM = Op(kernel="none", note="Make the noise an input of the model")
 _CPU = Op(kernel="none")
@@ -156,14 +157,16 @@ OPS: dict[str, Op] = {
     "RoiAlign": Op(kernel="fp16"),
     "MaxRoiPool": _CPU,
     # Data movement
-    **_rows("Expand Flatten Reshape Squeeze Tile Transpose Unsqueeze", _MOVE),
+    **_rows("Flatten Reshape Squeeze Transpose Unsqueeze", _MOVE),
+    **_rows("Expand Tile", replace(_MOVE, limits=(COMPUTED_SETTING,))),
     **_rows("Gather GatherElements", replace(_MOVE, note="Computed indices must not be negative")),
     **_rows("DepthToSpace SpaceToDepth", replace(_MOVE, layout="nhwc")),
-    **_rows("Identity Slice Split", replace(_MOVE, layout="any")),
+    **_rows("Identity Split", replace(_MOVE, layout="any")),
+    "Slice": replace(_MOVE, layout="any", limits=(COMPUTED_SETTING,)),
     "GatherND": replace(_MOVE, kernel="fp16", decomposition="gather_nd"),
     "Concat": Op(tie=Tie.JOINS),
     "Pad": _with(
-        Op(_ONE_OPERAND),
+        Op(_ONE_OPERAND, limits=(COMPUTED_SETTING,)),
         "padding",
         "with `axes`, in wrap mode, of integers, or mirrored at rank 5 or a large size",
     ),

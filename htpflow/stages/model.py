@@ -1,6 +1,6 @@
 """The model stage: static shapes, named nodes, the import passes, and a check against the source."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -11,17 +11,11 @@ from htpflow.engine.task import Cause, Causes, Job, Made
 from htpflow.model.evidence import Prepared, Ranks
 from htpflow.operators.op import Activations
 from htpflow.passes import PASSES, Selected, select, switched
+from htpflow.stages.checks.blockers import blocker_checks, merge_advice, of_kind, shapes_text
 from htpflow.stages.checks.cpu_steps import placement
 from htpflow.stages.inputs.model import model_causes, model_source
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
-
-_CONTROL_FLOW_ADVICE = {
-    "If": "Export one model for each branch, with the condition as a constant, or compute both branches and "
-    "choose with Where (torch.where).",
-    "Loop": "Export a Loop unrolled, or export its body and repeat that on the host.",
-    "Scan": "Export a Scan unrolled, or export its body and repeat that on the host.",
-}
 
 _CUT_KEYS = {"outputs": "model.outputs", "before": "cpu.before", "after": "cpu.after"}
 
@@ -51,10 +45,7 @@ class Model(Stage[Prepared]):
     def check(self, made: Made[Prepared]) -> Iterator[Check]:
         evidence = made.evidence
         yield _valid(evidence, self._dims_key)
-        yield _static(evidence)
-        yield _standard_ops(evidence)
-        yield from _control_flow(evidence)
-        yield from _random_ops(evidence)
+        yield from blocker_checks(evidence, self.pipeline)
         if evidence["cpu_steps"]:
             yield placement(evidence)
         yield _rewritten(evidence)
@@ -111,56 +102,6 @@ def _valid(evidence: Prepared, dims_key: str) -> Check:
     return passed("model-valid", f"No fault in {counted(evidence['node_count'], 'node')}.")
 
 
-def _static(evidence: Prepared) -> Check:
-    if dynamic := evidence["dynamic"]:
-        tensors = listing(f"{tensor} (from {op})" for tensor, op in dynamic.items())
-        message = (
-            f"The shape of {tensors} is not known before the model runs, and HTP needs static shapes. "
-            "Export the model without that step, and do it on the host."
-        )
-        return failed("static-shapes", message, dynamic)
-    if evidence["invalid"] or evidence["nonstandard"]:
-        return skipped("static-shapes", "Shapes cannot be inferred past an invalid or unknown node.")
-    return passed("static-shapes", "Every tensor has a static shape.")
-
-
-def _standard_ops(evidence: Prepared) -> Check:
-    left = evidence["nonstandard"]
-    if not left:
-        return passed("standard-ops", "Every operator is standard ONNX.")
-    off = evidence["helpful"]
-    reasons = dict.fromkeys(reason for node, reason in evidence["declined"].items() if node in left)
-    sentences = [
-        f"Not standard ONNX: {_nodes(evidence, left)}.",
-        *(f"No rewrite applies because {reason}." for reason in reasons),
-        f"Switch on {listing(off)} under model.rewrites." if off else "Export with standard operators.",
-    ]
-    return failed("standard-ops", " ".join(sentences), left)
-
-
-def _control_flow(evidence: Prepared) -> Iterator[Check]:
-    if nodes := evidence["control_flow"]:
-        advice = (text for op, text in _CONTROL_FLOW_ADVICE.items() if op in nodes.values())
-        cause = f"HTP runs a fixed sequence of operators, so it cannot run {_nodes(evidence, nodes)}."
-        yield failed("control-flow", " ".join([cause, *advice]), nodes)
-
-
-def _random_ops(evidence: Prepared) -> Iterator[Check]:
-    if nodes := evidence["random"]:
-        ops = set(nodes.values())
-        sentences = [f"HTP draws no random numbers, so it cannot run {_nodes(evidence, nodes)}."]
-        if ops - {"Dropout"}:
-            sentences.append("Make the noise an input of the model, and draw it on the host.")
-        if "Dropout" in ops:
-            sentences.append("A Dropout is random only in training: call model.eval() before the export.")
-        yield failed("random-ops", " ".join(sentences), nodes)
-
-
-def _nodes(evidence: Prepared, ops: Mapping[str, str]) -> str:
-    places = {node: f", in module {module}" for node, module in evidence["modules"].items() if node in ops}
-    return listing(f"{node} ({op}{places.get(node, '')})" for node, op in ops.items())
-
-
 def _rewritten(evidence: Prepared) -> Check:
     before, after = evidence["opsets"]
     done = [f"{name} x{count}" for name, count in evidence["rewrites"].items()]
@@ -186,7 +127,7 @@ def _equal_to_source(evidence: Prepared) -> Check:
     advice = _fault_advice(evidence["at_fault"])
     if evidence["invalid"]:
         return skipped("equal-to-source", "An invalid model cannot run.")
-    if evidence["random"]:
+    if of_kind(evidence, "random"):
         return skipped("equal-to-source", "A model with random operators differs from run to run.")
     if not comparison:
         return skipped("equal-to-source", "No node changed, so neither model was run.")
@@ -226,43 +167,24 @@ def _fault_advice(passes: list[str]) -> str:
 
 
 def _ranks(ranks: Ranks, quantized: bool, lowered: bool) -> Iterator[Check]:
-    def shown(shapes: Mapping[str, list[int]]) -> str:
-        return listing((f"{name} {shape}" for name, shape in shapes.items()), 3)
-
-    if tensors := ranks["too_high"]:
-        advice = _merge_advice(next(iter(tensors.values())), 5)
-        message = f"HTP takes ranks up to 5, which rules out {shown(tensors)}"
-        if quantized:
-            yield warned("rank-limit", f"{message}, unless the compiler fuses them away. {advice}", tensors)
-        else:
-            yield failed("rank-limit", f"{message}. {advice}", tensors)
-    else:
-        yield passed("rank-limit", "No tensor has a rank above 5.")
+    """Ranks that HTP accepts, but runs slowly or wrongly."""
     if nodes := ranks["operator"]:
-        advice = _merge_advice(next(iter(nodes.values())), 4)
+        advice = merge_advice(next(iter(nodes.values())), 4)
         yield warned(
-            "operator-rank", f"HTP has kernels only up to rank 4 for {shown(nodes)}. {advice}", nodes
+            "operator-rank", f"HTP has kernels only up to rank 4 for {shapes_text(nodes)}. {advice}", nodes
         )
     # Rank 5 inside the model is the pass's job, and costs little where it is left. Users can change inputs.
     slow = "Rank 5 at a matrix product may be slow on HTP"
     if (nodes := ranks["matmul"]) and not (lowered or quantized):
         yield warned(
-            "matmul-rank", f"{slow}: {shown(nodes)}. Switch on high_rank under model.rewrites.", nodes
+            "matmul-rank", f"{slow}: {shapes_text(nodes)}. Switch on high_rank under model.rewrites.", nodes
         )
     elif nodes := ranks["matmul_input"]:
-        advice = _merge_advice(next(iter(nodes.values())), 4)
-        yield warned("matmul-rank", f"{slow}: a model input reaches {shown(nodes)}. {advice}", nodes)
+        advice = merge_advice(next(iter(nodes.values())), 4)
+        yield warned("matmul-rank", f"{slow}: a model input reaches {shapes_text(nodes)}. {advice}", nodes)
     if nodes := ranks["rms_norm"]:
         message = (
-            f"Devices compute RMSNormalization of rank 4 wrongly, and the emulator hides it: {shown(nodes)}. "
-            "Switch on rms_norm_rank under model.rewrites."
+            "Devices compute RMSNormalization of rank 4 wrongly, and the emulator hides it: "
+            f"{shapes_text(nodes)}. Switch on rms_norm_rank under model.rewrites."
         )
         yield warned("rms-norm-rank", message, nodes)
-
-
-def _merge_advice(shape: list[int], rank: int) -> str:
-    excess = len(shape) - rank
-    units = [str(axis) for axis, size in enumerate(shape) if size == 1]
-    if len(units) >= excess:
-        return f"In the export, drop axis {' and '.join(units[:excess])} of {shape}, of size 1."
-    return f"In the export, merge neighbouring axes of {shape}, such as 0 to {excess}."

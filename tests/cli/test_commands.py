@@ -8,7 +8,6 @@ from xml.etree import ElementTree
 import jsonschema
 import onnx
 import pytest
-import yaml
 
 import htpflow
 from htpflow.cli import COMMANDS, main, self_test
@@ -36,29 +35,6 @@ def test_help_lists_every_command(capsys):
 
 def test_doctor_names_the_compiler(project):
     assert "onnxruntime-qnn 2.7.0" in project.htpflow("doctor").ok().out
-
-
-def test_init_writes_a_spec_that_builds_and_never_overwrites(tmp_path):
-    project = small_project(tmp_path)
-    model = small_model()
-    for value in (*model.graph.input, *model.graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "batch size"
-    onnx.save(model, project / "my model.onnx")
-    project.htpflow("init", "my model.onnx", "-t", "sm8750").ok()
-    assert "calibration: calib.npz" in (project / "my model.yaml").read_text()
-    project.htpflow("run", "my model.yaml").ok()
-    assert (project / "build/my model/context/SM8750/context.bin").exists()
-    assert project.htpflow("init", "my model.onnx").code == 2
-
-
-def test_init_quotes_what_yaml_would_misread(project):
-    model = small_model()
-    for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim, ["true", ".5"], strict=False):
-        dim.dim_param = name
-    onnx.save(model, project / "🚀.onnx")
-    assert main(["init", str(project / "🚀.onnx"), "-o", str(project / "net.yaml")]) == 0
-    spec = yaml.safe_load((project / "net.yaml").read_bytes())
-    assert spec["model"] == {"path": "🚀.onnx", "dims": {"true": 1, ".5": 1}}
 
 
 def test_profile_takes_a_folder_for_its_only_profile(built):

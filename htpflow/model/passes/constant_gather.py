@@ -43,6 +43,7 @@ class ConstantGather(Bypass):
         data, indices = inputs(node, 2)
         require(indices.const_value is not None and indices.const_value.size and not is_weight(data))
         dims, result = shape(data), shape(node.outputs[0])
+        require(math.prod(dims))  # A Reshape reads a size of 0 as "keep this axis".
         first, last, positions = _positions(node, dims, constant(indices).astype(np.int64))
         outer, size, inner = dims[:first], math.prod(dims[first:last]), dims[last:]
         view = _strided_view(positions)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, TypedDict, cast
 
-from htpflow.accuracy.evidence import LocalErrors, Ranking, Samples, Search
+from htpflow.accuracy.evidence import LocalErrors, Overall, Ranking, Samples, Search
 from htpflow.checks import Check
 from htpflow.engine.action import Action, Files, Json, Record, named, under, within
 from htpflow.engine.identity import versions
@@ -29,10 +29,13 @@ class Diagnosis:
     graph: Graph
     samples: Made[Samples]
 
+    def overall(self) -> Overall:
+        """The worst output's SQNR on the first sample."""
+        return cast(Overall, self._run("sensitivity:overall", self._first_sample).evidence)
+
     def screening(self) -> LocalErrors:
         """Each tensor's own SQNR, from one pass over the first sample."""
-        first = under("0", within("float/0", self.samples.files))
-        return cast(LocalErrors, self._run("local_error:screen", under("samples", first)).evidence)
+        return cast(LocalErrors, self._run("local_error:screen", self._first_sample).evidence)
 
     def ranking(self) -> Ranking:
         """The error that each of the worst tensors adds to the output, and the override that would help."""
@@ -49,6 +52,10 @@ class Diagnosis:
         return self._run(
             "ranking:rank", self._all_samples, count=self.samples.evidence["count"], **self._limits
         )
+
+    @property
+    def _first_sample(self) -> Files:
+        return under("samples/0", within("float/0", self.samples.files))
 
     @property
     def _all_samples(self) -> Files:
@@ -106,6 +113,23 @@ class Diagnose(Stage[Diagnosed]):
         )
 
     def check(self, made: Made[Diagnosed]) -> tuple[Check, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Simulate(Stage[Overall]):
+    """For `init`: what the encodings cost, without a compiler. It has no folder and no gate."""
+
+    stage: ClassVar[str] = "simulate"
+
+    def needs(self) -> list[Convert]:
+        return [Convert(self.pipeline, graph=self.graph, part=part) for part in self.pipeline.parts]
+
+    def make(self, job: Job) -> Made[Overall]:
+        samples = raw_samples(job, self.pipeline, self.graph)
+        return Made(evidence=Diagnosis(job, self.pipeline, self.graph, samples).overall())
+
+    def check(self, made: Made[Overall]) -> tuple[Check, ...]:
         return ()
 
 
