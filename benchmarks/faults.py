@@ -5,7 +5,12 @@ Exits with 1 if any run differs from a clean build.
 
 import argparse
 import contextlib
+import gc
+import importlib
 import io
+import os
+import random
+import runpy
 import shutil
 import sys
 import tempfile
@@ -25,20 +30,82 @@ from tests.support.faults import (
     shown,
 )
 from tests.support.mishaps import CleanBuilds, Mishaps
+from tests.support.project import Project
 from tests.support.small import TWO_TARGETS, copy_of, small_project
 
+# Each seed has one of these in turn: whether doit has tasks of its own, and whether there is a shared cache.
+# Most have the cache, because without one a lost file costs a tool's run.
+SETTINGS = [(True, True), (False, True)] * 2 + [(True, False), (True, True), (False, True), (False, False)]
+STEPS_FOR_A_SEED = 50
+MOST_MISHAPS = 9
+# What a run would import anew each time, which costs more than the rest of a run that needs no tool.
+PRELOADED = (
+    "fsspec.implementations.local",
+    "htpflow.cli.run",
+    "htpflow.engine.remote.cache",
+    "htpflow.model.outline",
+    "htpflow.runs.base",
+    "htpflow.runs.dodo.command",
+    "htpflow.runs.reporting",
+    "htpflow.spec.document",
+)
 
-def survives(machine, rounds):
+
+class Forked(Project):
+    """Its commands are forks of this process, with the modules already imported."""
+
+    def start(self, *arguments, module="htpflow", **options):
+        def run():
+            os.closerange(3, 1 << 16)  # Popen takes this for the exec that never comes.
+            sys.stdout, sys.argv, status = sys.__stdout__, [module, *arguments], 1
+            os.environ.update(self.env)
+            try:
+                runpy.run_module(module, run_name="__main__")
+            except SystemExit as ending:
+                status = ending.code or 0
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                sys.stdout.flush()
+                os._exit(status)
+
+        return super().start(*arguments, module=module, preexec_fn=run, **options)
+
+
+def survives(machine, steps, seed):
     """The story of a seed is told only when it ends badly."""
-    story = io.StringIO()
+    story, lengths = io.StringIO(), random.Random(seed)
     try:
         with contextlib.redirect_stdout(story):
-            for _ in range(rounds):
-                machine.round()
+            while machine.steps < steps:
+                machine.round(min(lengths.randint(1, MOST_MISHAPS), steps - machine.steps))
     except AssertionError:
         print(story.getvalue(), traceback.format_exc(), sep="")
         return False
     return True
+
+
+def random_steps(folder, built, total, first_seed):
+    for name in PRELOADED:
+        importlib.import_module(name)
+    for name in [name for name in os.environ if name.startswith(("HTPFLOW_", "GITHUB_"))]:
+        del os.environ[name]
+    gc.freeze()  # Or else each fork's first collection copies every page.
+    clean, counts = CleanBuilds(folder / "clean"), Counter()
+    seed, steps, failures = first_seed, 0, 0
+    while steps < total:
+        own_tasks, shared = SETTINGS[seed % len(SETTINGS)]
+        project = Forked(copy_of(built, folder / str(seed)).folder)
+        machine = Mishaps(project, clean, seed, own_tasks=own_tasks, shared=shared and folder / "shared")
+        survived = survives(machine, min(STEPS_FOR_A_SEED, total - steps), seed)
+        counts, steps, failures = counts + machine.counts, steps + machine.steps, failures + (not survived)
+        print(f"seed {seed}: {'ok' if survived else 'FAILED'}, {steps} steps so far", flush=True)
+        shutil.rmtree(project.folder)
+        seed += 1
+    print(f"{failures} of {seed - first_seed} seeds failed, in {len(clean)} states of the project.")
+    print(f"{steps} steps, and {counts.pop('run', 0)} runs compared with a clean build.")
+    print(", ".join(f"{what}: {count}" for what, count in sorted(counts.items())))
+    return failures
 
 
 def fill_at_every_step(folder, clean, kilobytes):
@@ -67,28 +134,19 @@ def _size(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=500, help="mishaps and killed runs, in all")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
         "--full-disk", type=int, metavar="KB", help="instead, grow a full disk in these steps"
     )
     args = parser.parse_args()
-    counts, failures = Counter(), 0
     with tempfile.TemporaryDirectory(prefix="htpflow-faults-") as name:
         folder = Path(name).resolve()
-        built, clean = small_project(folder / "built", **TWO_TARGETS), CleanBuilds(folder / "clean")
+        built = small_project(folder / "built", **TWO_TARGETS)
         complete(built).ok()
         if args.full_disk:
             return int(bool(fill_at_every_step(folder / "disk", shown(built), args.full_disk)))
-        for seed in range(args.first, args.first + args.seeds):
-            machine = Mishaps(copy_of(built, folder / str(seed)), clean, seed)
-            survived = survives(machine, args.rounds)
-            print(f"seed {seed}: {'ok' if survived else 'FAILED'}", flush=True)
-            counts, failures = counts + machine.counts, failures + (not survived)
-    print(f"{failures} of {args.seeds} seeds failed, in {len(clean)} states of the project.")
-    print(", ".join(f"{what}: {count}" for what, count in sorted(counts.items())))
-    return int(bool(failures))
+        return int(bool(random_steps(folder, built, args.steps, args.first)))
 
 
 sys.exit(main())

@@ -1,4 +1,4 @@
-"""A seeded state machine over the small network: edits, reverts, deletions, corruptions and kills."""
+"""A seeded state machine over the small network: edits, reverts, deletions, corruptions, losses and kills."""
 
 import os
 import random
@@ -12,7 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
+from htpflow.engine.cache.store import read_record
 from tests.support.faults import COMMANDS, assert_equal, complete, ending, ran, records, running, shown
+from tests.support.project import Project
 from tests.support.small import TWO_TARGETS, samples, small_model, small_project
 
 CHOICES = {
@@ -22,6 +24,33 @@ CHOICES = {
     "targets": (tuple(TWO_TARGETS["targets"]), ("SM8650",), ("SM8550", "SM8650", "SM8750")),
     "failing_gate": (False, True),
 }
+
+INPUTS = ("model.onnx", "calib.npz", "net.yaml")
+PACKED = ("context/SM8650/context.bin", "manifest.json")
+# These tasks run every time and doit keeps no state, since doit's own does not survive a kill.
+OWN_TASKS = f"""
+import pathlib, shutil
+from htpflow import Pipelines
+
+pipelines = Pipelines("net.yaml")
+DOIT_CONFIG = pipelines.doit_config() | {{"dep_file": ":memory:"}}
+
+
+def copying(source, target):
+    def copy():
+        pathlib.Path(target).parent.mkdir(exist_ok=True)
+        shutil.copy2(source, target)
+
+    return dict(name=target, actions=[copy], file_dep=[source], targets=[target], uptodate=[False])
+
+
+def task_export():
+    yield from (copying(f"sources/{{name}}", name) for name in {INPUTS})
+
+
+def task_app():
+    yield from (copying(f"build/net/{{name}}", f"app/{{number}}") for number, name in enumerate({PACKED}))
+"""
 
 
 @dataclass(frozen=True)
@@ -36,7 +65,7 @@ class State:
 
     def write(self, project):
         """Files keep their times, as after `cp -p`."""
-        stats = {project / name: (project / name).stat() for name in ("model.onnx", "calib.npz", "net.yaml")}
+        stats = {project / name: (project / name).stat() for name in INPUTS}
         onnx.save(small_model(self.gain), project / "model.onnx")
         np.savez(project / "calib.npz", x=samples(seed=self.data_seed))
         overrides = {"conv2.weight": {"bits": self.weight_bits}} if self.weight_bits else {}
@@ -65,31 +94,60 @@ class CleanBuilds(dict):
 
 
 class Mishaps:
-    """`project` is in the default State. `counts` tells what has happened to it."""
+    """`project` is in the default State. `counts` tells what has happened to it.
 
-    def __init__(self, project, clean, seed):
-        self.counts = Counter()
+    `steps` counts the mishaps and the killed runs, but not the runs that are checked.
+
+    Args:
+        own_tasks: Run through `doit` alone, with tasks before that make every input, and tasks after.
+        shared: The folder of a shared cache, which loses objects. The store may then also prune itself.
+    """
+
+    def __init__(self, project, clean, seed, *, own_tasks=False, shared=None):
+        self.counts, self.steps = Counter(), 0
         self._project, self._clean, self._random = project, clean, random.Random(seed)
         self._states, self._pending = [State()], []
+        self._shared, self._sources, self._commands = shared, project, list(COMMANDS)
+        self._mishaps = [self.edit, self.revert, self.delete, self.corrupt, self.corrupt, self.litter]
+        if own_tasks:
+            self._sources, self._commands = Project(project / "sources"), ["doit"]
+            self._sources.folder.mkdir()
+            for name in INPUTS:
+                (project / name).rename(self._sources / name)
+            (project / "dodo.py").write_text(OWN_TASKS)
+        if shared:
+            project.env["HTPFLOW_REMOTE"] = str(shared)
+            project.env["HTPFLOW_CACHE_SIZE"] = self._random.choice(["1MB", "1GB"])
+            self._mishaps.append(self.lose)
 
-    def round(self):
-        """Two mishaps, perhaps a killed run, and then a run that must put everything right."""
-        edits = self.counts["edit"]
-        for _ in range(2):
+    def round(self, mishaps=2):
+        """Some mishaps, perhaps a killed run, and then a run that must put everything right."""
+        edits, kills = self.counts["edit"], self.counts["kill"]
+        for _ in range(mishaps):
             # Drawn from a bag, so that even a short test meets each.
-            everything = [self.edit, self.revert, self.delete, self.corrupt, self.corrupt, self.litter]
-            self._pending = self._pending or self._random.sample(everything, len(everything))
+            self._pending = self._pending or self._random.sample(self._mishaps, len(self._mishaps))
             self._pending.pop()()
         # An edit brings the most work, and so the most moments at which to die.
         kill = self._random.random() < (0.9 if self.counts["edit"] > edits else 0.3)
         finished, written = self._killed_run() if kill else (set(), {})
-        state, command = self._states[-1], self._random.choice(list(COMMANDS))
+        self.steps += mishaps + self.counts["kill"] - kills
+        state, command = self._states[-1], self._random.choice(self._commands)
+        shutil.rmtree(self._project / "app", ignore_errors=True)
         outcome = complete(self._project, command)
         self._tell("run", f"{command} ran {sorted(ran(outcome))}")
-        assert (bool(outcome.code), outcome.err) == (state.failing_gate, "")
-        assert not finished & ran(outcome), "a stage that had finished ran again"
-        assert written.items() <= records(self._project).items(), "an Action that had finished ran again"
-        assert_equal(self._project, self._clean[state])
+        complaints = [
+            it for it in outcome.err.splitlines() if not (self._shared and it.startswith("warning:"))
+        ]
+        assert (bool(outcome.code), complaints) == (state.failing_gate, []), outcome
+        if not self._shared:  # A record whose file is lost has to be made again.
+            assert not finished & ran(outcome), "a stage that had finished ran again"
+            assert written.items() <= records(self._project).items(), "an Action that had finished ran again"
+        clean = self._clean[state]
+        assert_equal(self._project, clean)
+        if self._sources is not self._project:
+            packed = [path.read_bytes() for path in sorted((self._project / "app").glob("*"))]
+            expected = [] if state.failing_gate else [clean[f"net/{name}"] for name in PACKED]
+            assert packed == expected, "the app is unlike a clean build's"
 
     def edit(self):
         field = self._random.choice(list(CHOICES))
@@ -117,6 +175,22 @@ class Mishaps:
             os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
             self._tell("corrupt", f"{how} {path}")
 
+    def lose(self):
+        """Objects expire from the shared cache just as the store has to fall back on it.
+
+        They belong to a record that the store has, since the next run is unlikely to ask for any other.
+        """
+        store = self._project / ".htpflow/v1"
+        if known := sorted((store / "records").glob("*")):
+            path = self._random.choice(known)
+            files = record.files.values() if (record := read_record(path)) else ()
+            for name in (f"records/{path.name}", *(f"blobs/{file.sha256}" for file in files)):
+                for lost in self._shared.glob(f"*/{name}") if self._random.random() < 0.5 else ():
+                    lost.unlink()
+            # As on another machine: the record is not here, or none is.
+            shutil.rmtree(store) if self._random.random() < 0.3 else path.unlink()
+            self._tell("lose", path.name)
+
     def litter(self):
         """A file that an earlier form of the pipeline might have left."""
         path = self._project.build / self._random.choice(["model", "context/SM8450", "bundle"]) / "old.bin"
@@ -126,7 +200,7 @@ class Mishaps:
 
     def _killed_run(self):
         """Gives the tasks that it finished, and the records that it added."""
-        before, command = records(self._project), self._random.choice(list(COMMANDS))
+        before, command = records(self._project), self._random.choice(self._commands)
         lines, delay = self._random.choice([0, 1, 1, 2, 3, 5, 8]), self._random.uniform(0, 0.3)
         kill = self._random.choice([os.kill, os.killpg])
         with running(self._project, command) as process:
@@ -157,7 +231,7 @@ class Mishaps:
 
     def _become(self, how, state):
         self._states.append(state)
-        state.write(self._project)
+        state.write(self._sources)
         self._tell(how, state)
 
     def _tell(self, what, detail):

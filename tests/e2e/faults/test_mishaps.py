@@ -16,6 +16,16 @@ def test_random_edits_reverts_deletions_corruptions_and_kills(built, clean, tmp_
     assert set(machine.counts) >= {"edit", "revert", "delete", "corrupt", "litter", "kill"}
 
 
+def test_the_same_between_tasks_of_ones_own_with_a_shared_cache_that_loses_objects(built, clean, tmp_path):
+    machine = Mishaps(built, {State(): clean}, seed=1, own_tasks=True, shared=tmp_path / "shared")
+    machine.round(0)
+    for _ in range(3):
+        machine.lose()
+    machine.corrupt()
+    machine.round(0)
+    assert machine.counts["lose"]
+
+
 def test_the_comparison_notices_one_changed_byte(built, clean):
     path = built.build / "bundle/bundle.dlc"
     path.write_bytes(path.read_bytes()[:-1] + b"?")
