@@ -381,3 +381,16 @@ def test_list_describes_each_task_and_sees_a_stale_export(doit):
     assert described["net:bundle"] == ("R", "Bundle the contexts into an FCB, in build/net/bundle/")
     assert described["net:context"] == ("R", "Build 2 context tasks of net.yaml")
     assert "after export" in doit("info", "net:bundle").out
+
+
+def test_a_task_function_may_yield_the_pipelines_unless_it_is_delayed(doit):
+    def task_npu():
+        yield from Pipelines("extra.yaml").create_doit_tasks()
+
+    shutil.copy("net.yaml", "extra.yaml")
+    doit.tasks["task_npu"] = task_npu
+    doit("extra:model").ok()
+    assert Path("build/extra/model/model.onnx").exists()
+    create_after()(task_npu)
+    outcome = doit("npu")
+    assert (outcome.code, "take Pipelines out of create_after" in outcome.err) == (3, True)

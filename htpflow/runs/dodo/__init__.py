@@ -35,8 +35,8 @@ class Pipelines:
         self._default_tasks = list(config["default_tasks"])
         return config
 
-    def _create_doit_tasks(self) -> Iterator[Any] | None:
+    def _create_doit_tasks(self) -> Iterator[Any]:
         exit_on_signals()
         from htpflow.runs.dodo.command import add_to_command
 
-        return add_to_command(self._specs, self._default_tasks)
+        yield from add_to_command(self._specs, self._default_tasks)

@@ -20,6 +20,7 @@ from doit.cmd_base import DoitCmdBase, opt_depfile
 from doit.cmdparse import CmdOption, CmdParseError, TaskParse
 from doit.dependency import DbmDB, Dependency
 from doit.doit_cmd import DoitMain
+from doit.exceptions import InvalidDodoFile
 from doit.reporter import ConsoleReporter
 from doit.runner import ERROR
 
@@ -67,20 +68,21 @@ def _default_pipelines(specs: Sequence[Path]) -> list[str]:
     return names
 
 
-def add_to_command(specs: Sequence[Path], default_tasks: list[str] | None) -> Iterator[Any] | None:
-    """For a caller that is no doit command, such as shell completion, it returns the tasks instead."""
-    frame = inspect.currentframe()
+def add_to_command(specs: Sequence[Path], default_tasks: list[str] | None) -> Iterator[Any]:
+    """A task creator. Only a caller that is no command, such as tab completion, gets the real tasks."""
+    frame, graph = inspect.currentframe(), Graph([], running=False)
     while frame and frame.f_code is not DoitCmdBase.execute.__code__:
         frame = frame.f_back
     if frame is None:
-        graph = Graph([], running=False)
         _join(graph, Workspace(), dict.fromkeys(specs, True))
-        return (task for task in graph.tasks.values())
-    command = frame.f_locals["self"]
-    if not isinstance(command._execute, _Wrapper):
-        command._execute = _Wrapper(command, frame.f_locals["params"])
-    command._execute.sources.append((specs, default_tasks))
-    return None
+    elif hasattr(command := frame.f_locals["self"], "control"):
+        raise InvalidDodoFile("take Pipelines out of create_after. It waits for the tasks that it needs.")
+    else:
+        if not isinstance(command._execute, _Wrapper):
+            command._execute = _Wrapper(command, frame.f_locals["params"])
+        command._execute.sources.append((specs, default_tasks))
+        graph.add("_htpflow")  # Dropped later. For a creator that yields nothing, doit lists an empty task.
+    yield from graph.tasks.values()
 
 
 def _join(graph: Graph, workspace: Workspace, by_default: Mapping[Path, bool]) -> tuple[Specs, References]:
@@ -125,9 +127,10 @@ class _Wrapper:
 
     def _add_tasks(self, workspace: Workspace, *, single: bool) -> None:
         command = self._command
-        if command.task_list and isinstance(self._params["dep_file"], _Default):
+        own = [task for task in command.task_list if not is_ours(task)]
+        if own and isinstance(self._params["dep_file"], _Default):
             self._keep_state_on_disk()
-        self._graph = Graph(command.task_list, running=command.execute_tasks and not single)
+        self._graph = Graph(own, running=command.execute_tasks and not single)
         offered = any(defaults for _, defaults in self.sources) and command.sel_tasks is not None
         paths = {spec: bool(defaults) or not offered for specs, defaults in self.sources for spec in specs}
         self._specs, self._references = _join(self._graph, workspace, paths)
@@ -317,6 +320,10 @@ class _Reporter(ConsoleReporter):  # type: ignore[misc]
     def skip_uptodate(self, task: Any) -> None:
         if not is_ours(task):
             super().skip_uptodate(task)
+
+    def skip_ignore(self, task: Any) -> None:
+        if not (is_ours(task) and task.name.startswith("_")):
+            super().skip_ignore(task)
 
     def add_failure(self, task: Any, fail: Any) -> None:
         if not is_ours(task):
