@@ -14,7 +14,7 @@ from pathlib import Path
 
 import onnx
 import pytest
-from doit import create_after
+from doit import Globals, create_after
 from doit.cmd_base import ModuleTaskLoader
 from doit.doit_cmd import DoitMain
 
@@ -61,6 +61,7 @@ class Dodo:
         settings = config(pipelines) | {"outfile": sys.stdout}
         loader = ModuleTaskLoader({"pipelines": pipelines, "DOIT_CONFIG": settings, **self.tasks})
         outcome = Outcome(DoitMain(loader).run(list(arguments)) or 0, *self._capsys.readouterr())
+        Globals.dep_manager.close()  # Some commands leave that to the end of the process.
         assert "Traceback" not in outcome.out + outcome.err, outcome
         return outcome
 
