@@ -106,6 +106,7 @@ PASSES = [
     Pass("restore_clamps", "htp"),
     Pass("identity", "htp"),
     Pass("fold_clamps", "htp"),
+    Pass("matrix_weights", "htp", default=False),
     Pass("gemm_as_conv", "htp", default=False),
     Pass("batch_norm_as_conv", "htp", default=False),
     Pass("prelu_on_rows", "htp", default=False),

@@ -98,9 +98,9 @@ def _local(values: Array, encoding: Encoding) -> Local:
 def _thinned(values: Array, encoding: Encoding) -> Array:
     """Evenly spaced values, from every channel."""
     stride = values.size // _ENOUGH_ELEMENTS
-    if stride < 2 or encoding.block_size:
+    if stride < 2 or encoding.block_size or encoding.tile:
         return values
     if encoding.axis is None:
         return values.ravel()[:: next(n for n in itertools.count(stride) if math.gcd(n, values.size) == 1)]
-    across = 0 if encoding.axis else 1
+    across = encoding.axis - 1 if encoding.axis else 1
     return values.take(range(0, values.shape[across], stride), across) if values.ndim > 1 else values

@@ -26,6 +26,10 @@ def _runs_blocks(weight: Quantizer, form: Form) -> bool:
     return (weight.bits, form.bits) == (4, 16) and weight.centred
 
 
+def is_safe_block_size(size: int) -> bool:
+    return size == 16 or not size % 32
+
+
 def _fine_logarithm(form: Form) -> Operand | None:
     """The compiler folds a Concat's encoding into its inputs', so that one counts too."""
     for result in filter(None, (form.outputs[0], form.joined) if form.bits else ()):
@@ -72,17 +76,11 @@ WEIGHT_SCALES = (
         "odd block size",
         _weight(
             lambda weight, form: (
-                (size := weight.block_size) and _runs_blocks(weight, form) and size != 16 and size % 32
+                (size := weight.block_size) and _runs_blocks(weight, form) and not is_safe_block_size(size)
             )
         ),
         "blocks compute correctly only with 16 input channels, or a multiple of 32",
         "Use a block size such as 32.",
-    ),
-    Limit(
-        "asymmetric channels",
-        _weight(lambda weight, _: not (weight.block_size or weight.per_tensor or weight.centred)),
-        "a weight with a scale for each channel must be symmetric",
-        "Give those weights symmetric: true under encodings.overrides.",
     ),
 )
 NO_16_BIT_KERNEL = Limit(

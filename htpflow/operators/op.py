@@ -31,6 +31,7 @@ class Tie(Enum):
     INTERPOLATES = "interpolates"  # The same, with values between the input's, which are rounded again.
     CLAMPS = "clamps"  # The input takes the output's encoding, since what that clips is lost anyway.
     JOINS = "joins"  # The compiler gives the output's encoding to the inputs.
+    SHARES = "shares"  # The kernel copies integers from several sources, so all need the output's encoding.
 
 
 class Quantizer(Protocol):
@@ -102,8 +103,9 @@ class Op:
         decomposition: The import pass that rewrites it, or those of its forms that have no kernel.
         forms: Which forms that pass rewrites, in words. Empty if it rewrites all.
         note: What else the manual says of it.
+        fill: The position of the constant that it writes into its output, such as a pad value.
         channel_axis: The axis of its weight along which the output channels lie, if scales may too.
-        matrix_weight: Whether only a weight of rank 2 has that axis.
+        matrix_weight: Whether that is the last axis, since the weight is a matrix or a batch of them.
         takes_blocks: Whether a weight that is a matrix can have block scales.
         bias_needs_channels: Whether the provider refuses a bias beside a single 4-bit scale.
         wide_gain: Whether its gain can have 16 bits on every arch.
@@ -121,6 +123,7 @@ class Op:
     limits: tuple[Limit, ...] = ()
     max_rank: int = 5
     tie: Tie = Tie.NONE
+    fill: int | None = None
     channel_axis: int | None = None
     matrix_weight: bool = False
     takes_blocks: bool = False

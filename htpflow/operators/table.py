@@ -166,15 +166,15 @@ OPS: dict[str, Op] = {
     "GatherND": replace(_MOVE, kernel="fp16", decomposition="gather_nd"),
     "Concat": Op(tie=Tie.JOINS),
     "Pad": _with(
-        Op(_ONE_OPERAND, limits=(COMPUTED_SETTING,)),
+        Op(_ONE_OPERAND, tie=Tie.SHARES, fill=2, limits=(COMPUTED_SETTING,)),
         "padding",
         "with `axes`, in wrap mode, of integers, or mirrored at rank 5 or a large size",
     ),
     "CenterCropPad": _always("function_body"),
     **_rows("Col2Im ReverseSequence TensorScatter Trilu", _always("indexing")),
     "OneHot": Op((Role.SETTING,), "none", "indexing"),
-    "ScatterElements": _with(PLAIN, "indexing", "with a reduction"),
-    "ScatterND": _always("indexing", "fp16"),
+    "ScatterElements": _with(Op(tie=Tie.SHARES), "indexing", "with a reduction"),
+    "ScatterND": replace(_always("indexing", "fp16"), tie=Tie.SHARES),
     # Control flow and sequences
     "If": replace(_CPU, note="A constant condition leaves only its branch"),
     "Loop": _always("loops", note=f"{_UNROLLED}, if the number of iterations does not depend on the data"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,10 +20,19 @@ from htpflow.quantization.op_rules import (
     coarser_than,
     fixed_output,
     plan_step,
+    runs_as_given,
     takes_blocks,
 )
 from htpflow.quantization.overrides import Override, OverrideError, stated_encoding
-from htpflow.quantization.ties import clipped_inputs, failing_steps, find_owners, with_implied
+from htpflow.quantization.ties import (
+    clipped_inputs,
+    failing_steps,
+    fill_value,
+    find_owners,
+    saturates,
+    tied_sources,
+    with_implied,
+)
 
 
 @dataclass(frozen=True)
@@ -47,9 +57,16 @@ class Policy:
     kv: Mapping[str, str] = field(default_factory=dict)
 
 
+class Assignment(NamedTuple):
+    """`asked` has the encodings that the user gave, before any was fitted to what HTP runs."""
+
+    encodings: dict[str, Encoding]
+    asked: dict[str, Encoding]
+
+
 def assign(
     graph: QuantGraph, given: Mapping[str, Encoding], rules: Mapping[str, Override], policy: Policy
-) -> dict[str, Encoding]:
+) -> Assignment:
     """An encoding for every tensor that can have one. Those left out are gaps."""
     return _Assigner(graph, given, rules, policy).run()
 
@@ -64,32 +81,75 @@ class _Assigner:
         self.failing_steps = failing_steps(graph, self.owners)
         self.rules = self._shared(rules)
         self.ranges = dict(policy.ranges)
-        for past in policy.kv:
-            if past in self.ranges and (owner := self.owners.get(past)) in self.ranges:
-                self.ranges[owner] = union(self.ranges[owner], self.ranges[past])
         # A file or pinned ranges may know an input, and not the Clip that the model stage put after it.
         self.clipped_from = {clipped: name for name, clipped in clipped_inputs(graph).items()}
         for clipped, name in self.clipped_from.items():
             if name in self.ranges:
                 self.ranges.setdefault(clipped, self.ranges[name])
+        self._join_tied_ranges()
         self.result: dict[str, Encoding] = {}
+        self.asked = {name: encoding for name, encoding in given.items() if name not in rules}
+        self.overridden = rules.keys()
 
-    def run(self) -> dict[str, Encoding]:
+    def run(self) -> Assignment:
         for name in self.graph.activations:
             encoding = self._operand(name, self.policy.activation_bits)
             self._set(name, encoding or self.result.get(self.clipped_from.get(name, name)))
         for name in self.graph.parameters:
             self._set(name, self._parameter(name))
+            self._make_runnable(name)
         for name in self.graph.parameters:
             self._make_room_for_bias(name)
-        return self.result
+        return Assignment(self.result, self.asked)
 
     def _set(self, name: str, encoding: Encoding | None) -> None:
         if encoding:
             self.result[name] = encoding
+            if name in self.overridden:
+                self.asked[name] = encoding
+
+    def _join_tied_ranges(self) -> None:
+        """An owner's range holds those of the tensors that are tied to it, and any pad value."""
+
+        def grow(owner: str, other: Range | None) -> None:
+            if other and owner in self.ranges:
+                self.ranges[owner] = union(self.ranges[owner], other)
+
+        graph = self.graph
+        for node in graph.nodes:
+            if (fill := fill_value(graph, node)) and not saturates(fill):
+                grow(node.output[0], Range((fill, fill)))
+        for name, owner in tied_sources(graph, self.owners).items():
+            grow(owner, Range(graph.value_span(name)) if name in graph.constants else self.ranges.get(name))
+
+    def _bits_of_readers(self, name: str) -> int | None:
+        readers = (bitwidth(each.node, self.result) for each in self.graph.uses[name])
+        return max(filter(None, readers), default=None)
+
+    def _make_runnable(self, name: str) -> None:
+        """Quantize a constant again if HTP cannot run the scales that it came with.
+
+        It gets at least 8 bits, since 4 would lose as much a second time.
+        """
+        encoding, graph, rule = self.result.get(name), self.graph, self.rules.get(name, {})
+        if not encoding or encoding.per_tensor or not (name in self.known or "scale" in rule):
+            return
+        if runs_as_given(graph, name, encoding, bits := self._bits_of_readers(name)):
+            return
+        node, _, role = graph.parameters[name]
+        if bits is None:
+            self.result[name] = FLOAT
+        elif role is Role.WEIGHT:
+            axis = channel_axis(node, len(graph.shape(name)))
+            self.result[name] = covering_weight(graph.value(name), max(8, encoding.bits), axis)
+        else:
+            self.result[name] = covering(*graph.value_span(name), 8 if role is Role.GAIN else bits)
 
     def _shared(self, rules: Mapping[str, Override]) -> dict[str, Override]:
-        """An override of a tensor holds for those that share its encoding. None of those can be wider."""
+        """An override of a tensor holds for those that share its encoding.
+
+        A tensor that shares an encoding cannot have more bits than the tensor that owns it.
+        """
         shared = dict(rules)
         sharers = {
             name: owner
@@ -142,8 +202,7 @@ class _Assigner:
 
     def _parameter(self, name: str) -> Encoding | None:
         use, rule, known = self.graph.parameters[name], self.rules.get(name, {}), self.known.get(name)
-        readers = (bitwidth(each.node, self.result) for each in self.graph.uses[name])
-        bits = max(filter(None, readers), default=None)
+        bits = self._bits_of_readers(name)
         derives = (
             name not in self.policy.left_float if use.role is Role.OPERAND else self.policy.derives_weights
         )

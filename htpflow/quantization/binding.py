@@ -1,18 +1,18 @@
-"""Binds an encoding from a file or a QDQ model to the tensor that it names, and settles its axis."""
+"""Binds an encoding from a file or a QDQ model to the tensor that it names, and settles its layout."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from htpflow.errors import InputError
 from htpflow.model.sqnr import sqnr_db
-from htpflow.quantization.encoding import Encoding
-from htpflow.quantization.graph import QuantGraph
-from htpflow.quantization.op_rules import channel_axis, takes_blocks
+from htpflow.quantization.encoding import Encoding, moved
+from htpflow.quantization.graph import QuantGraph, Shape
+from htpflow.quantization.op_rules import block_axis, channel_axis, takes_blocks
 
 
 def bind(graph: QuantGraph, encodings: Mapping[str, Encoding], label: str) -> dict[str, Encoding]:
-    """Those of `encodings` that the graph uses, with their axes settled. A bias's is left out."""
+    """Those of `encodings` that the graph uses, with their layouts settled. A bias's is left out."""
     result = {}
     for name, encoding in encodings.items():
         if name in graph.activations or name in graph.parameters:
@@ -31,57 +31,81 @@ def _fit(graph: QuantGraph, name: str, encoding: Encoding) -> Encoding:
             raise ValueError(f"an activation has one scale on the HTP, not {encoding.scale.size}.")
     if encoding.per_tensor and not encoding.block_size:
         return encoding
-    shape, axis = graph.shape(name), _axis(graph, name, encoding.axis)
-    channels = shape[axis] if shape else 1
-    blocks, rest = divmod(encoding.scale.size, channels)
-    if encoding.block_size:
-        return _shaped(encoding, shape, axis, (channels, _blocks(graph, name, encoding.block_size)))
-    if graph.is_weight(name) and len(shape) > 1 and blocks > 1 and not (rest or shape[1 - axis] % blocks):
-        return _undeclared_blocks(graph, name, replace(encoding, block_size=shape[1 - axis] // blocks))
-    return _shaped(encoding, shape, axis, (channels,))
+    if encoding.tile:
+        return _from_tiles(graph, name, encoding)
+    shape, usual = graph.shape(name) or (1,), _channel_axis(graph, name)
+    axis = (usual or 0) if encoding.axis is None else encoding.axis % len(shape)
+    if size := encoding.block_size:
+        return _from_tiles(graph, name, _tiles(encoding, shape, axis, size, by_channel=True))
+    if encoding.scale.size == shape[axis]:
+        return replace(encoding, axis=axis)
+    if not (readings := list(_readings(graph, name, encoding, axis))):
+        raise _miscount(encoding, shape, shape[axis], axis)
+    values = graph.value(name)
+    return max(readings, key=lambda each: sqnr_db(values, each.rounded(values)))
 
 
-def _axis(graph: QuantGraph, name: str, stated: int | None) -> int:
-    rank, node = len(graph.shape(name)), graph.parameters[name].node
-    axis = channel_axis(node, rank) if graph.is_weight(name) else None
-    stated = None if stated is None else stated % max(rank, 1)
-    if axis is None:
-        return stated or 0
-    if stated not in (None, axis):
-        raise ValueError(
-            f"its scales lie along axis {stated}, but the output channels of {node.op_type} {node.name} lie "
-            f"along axis {axis}. Export it again with that axis."
-        )
-    return axis
-
-
-def _shaped(encoding: Encoding, shape: tuple[int, ...], axis: int, layout: tuple[int, ...]) -> Encoding:
-    if encoding.scale.size != math.prod(layout):
-        raise ValueError(
-            f"it has {encoding.scale.size} scales, but its shape {list(shape)} needs {math.prod(layout)} "
-            f"along axis {axis}. Export the encodings again from this model."
-        )
-    return replace(
-        encoding, scale=encoding.scale.reshape(layout), offset=encoding.offset.reshape(layout), axis=axis
+def _channel_axis(graph: QuantGraph, name: str) -> int | None:
+    return (
+        channel_axis(graph.parameters[name].node, len(graph.shape(name))) if graph.is_weight(name) else None
     )
 
 
-def _undeclared_blocks(graph: QuantGraph, name: str, flat: Encoding) -> Encoding:
-    """Format 0.6.1 lists block scales with no block size, and in no stated order. The weight shows which."""
-    by_channel = _fit(graph, name, flat)
-    if by_channel.axis == 0:
-        return by_channel
-    layout, values = by_channel.scale.shape[::-1], graph.value(name)
-    by_block = replace(by_channel, scale=flat.scale.reshape(layout).T, offset=flat.offset.reshape(layout).T)
-    return max(by_channel, by_block, key=lambda each: sqnr_db(values, each.rounded(values)))
+def _readings(graph: QuantGraph, name: str, flat: Encoding, axis: int) -> Iterator[Encoding]:
+    """What a list of scales can mean if its length is not that of the channels. The weight shows which.
+
+    The older formats record no axis, and 0.6.1 lists block scales with no block size and in no stated order.
+    """
+    shape = graph.shape(name)
+    blocks, rest = divmod(flat.scale.size, shape[axis] if shape else 1)
+    if len(shape) > 1 and blocks > 1 and not (rest or shape[block_axis(axis)] % blocks):
+        for by_channel in (True, False) if axis else (True,):
+            size = shape[block_axis(axis)] // blocks
+            yield _from_tiles(graph, name, _tiles(flat, shape, axis, size, by_channel=by_channel))
+    if flat.axis is None:
+        yield from (replace(flat, axis=other) for other, size in enumerate(shape) if size == flat.scale.size)
 
 
-def _blocks(graph: QuantGraph, name: str, block_size: int) -> int:
-    shape, node = graph.shape(name), graph.parameters[name].node
-    if not (graph.is_weight(name) and takes_blocks(node, shape, block_size)):
+def _tiles(flat: Encoding, shape: Shape, axis: int, size: int, *, by_channel: bool) -> Encoding:
+    """A list of block scales, in the rank of their tensor."""
+    along = block_axis(axis)
+    if along >= len(shape):
+        raise ValueError(f"blocks do not fit its shape {list(shape)}. Export it per tensor.")
+    channels, blocks = shape[axis], math.ceil(shape[along] / size)
+    if flat.scale.size != channels * blocks:
+        raise _miscount(flat, shape, channels * blocks, axis)
+    layout = [{axis: channels, along: blocks}.get(each, 1) for each in range(len(shape))]
+    scale, offset = (
+        (array.reshape(channels, blocks).T if axis and by_channel else array).reshape(layout)
+        for array in (flat.scale, flat.offset)
+    )
+    tile = tuple({axis: 1, along: size}.get(each, whole) for each, whole in enumerate(shape))
+    return replace(flat, scale=scale, offset=offset, axis=None, block_size=None, tile=tile)
+
+
+def _from_tiles(graph: QuantGraph, name: str, encoding: Encoding) -> Encoding:
+    """As blocks of each output channel, if that is what the tiles are and the weight's reader takes such."""
+    shape, axis, tile = graph.shape(name), _channel_axis(graph, name), encoding.tile or ()
+    # Exporters leave out the trailing ones of a 1x1 convolution's shape, or the leading ones of a matrix's.
+    ones = (1,) * (len(shape) - len(tile))
+    tile = ones + tile if axis else tile + ones
+    needed = [math.ceil(whole / size) for whole, size in zip(shape, tile, strict=False)]
+    if len(tile) != len(shape) or [n for n in encoding.scale.shape if n > 1] != [n for n in needed if n > 1]:
         raise ValueError(
-            f"blocks of {block_size} do not fit {node.op_type} {node.name} with shape {list(shape)}. They "
-            "need a MatMul, Gemm or 1x1 Conv whose input channels come in whole blocks. Export it per "
-            "channel."
+            f"its scales have shape {list(encoding.scale.shape)}, but its shape {list(shape)} needs "
+            f"{needed}. Export the encodings again from this model."
         )
-    return shape[0] * shape[1] // shape[channel_axis(node, len(shape)) or 0] // block_size
+    scale, offset = encoding.scale.reshape(needed), encoding.offset.reshape(needed)
+    if axis is not None and tile[axis] == 1:
+        size = tile[block_axis(axis)]
+        if takes_blocks(graph.parameters[name].node, shape, size):
+            scale, offset = (each.swapaxes(0, axis).reshape(shape[axis], -1) for each in (scale, offset))
+            return replace(encoding, scale=scale, offset=offset, axis=axis, block_size=size, tile=None)
+    return moved(replace(encoding, scale=scale, offset=offset, tile=tile), shape, lambda same: same)
+
+
+def _miscount(encoding: Encoding, shape: Shape, needed: int, axis: int) -> ValueError:
+    return ValueError(
+        f"it has {encoding.scale.size} scales, but its shape {list(shape)} needs {needed} along axis {axis}. "
+        "Export the encodings again from this model."
+    )

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from htpflow.errors import SpecError
+from htpflow.errors import InputError, SpecError
 from htpflow.passes import Selected, run_passes
 from htpflow.quantization import findings
 from htpflow.quantization.assignment import Policy, assign
 from htpflow.quantization.binding import bind
 from htpflow.quantization.calibration.ranges import Range, read_ranges, union
+from htpflow.quantization.changes import find_changes
 from htpflow.quantization.encoding import Encoding
 from htpflow.quantization.evidence import Encoded
 from htpflow.quantization.formats.aimet import EncodingsFile, read_encodings
@@ -67,10 +68,15 @@ def encode(
     )
     names = {name: None for graph in graphs for name in (*graph.activations, *graph.parameters)}
     encodings: dict[str, Encoding] = {}
+    asked = []
+    unscaled = {} if precision == "fp16" else _unscaled(graphs, listed, labels.get(file or "", ""))
     try:
         rules = match_overrides(overrides, names, _unencodable(graphs, folded), {*folded} & {*dropped})
+        rules |= {name: {**rule, "key": name, **rules.get(name, {})} for name, rule in unscaled.items()}
         for graph, known in zip(graphs, given, strict=True):
-            for name, encoding in assign(graph, known, rules, policy).items():
+            assignment = assign(graph, known, rules, policy)
+            asked.append(assignment.asked)
+            for name, encoding in assignment.encodings.items():
                 if name not in encodings or (
                     name in graph.activations and _is_wider(encoding, encodings[name])
                 ):
@@ -80,12 +86,21 @@ def encode(
 
     encodings = {name: encodings[name] for name in names if name in encodings}
     counts: Counter[str] = Counter()
+    causes = dict.fromkeys(policy.stale, "rewritten")
     for graph in graphs:
         graph.encodings = encodings  # One table serves all graphs.
-        counts.update(run_passes(graph, passes))
+        for each in passes:
+            before = dict(encodings)
+            counts.update(run_passes(graph, [each]))
+            causes = {name: each["name"] for name in before if before[name] is not encodings[name]} | causes
     write_encodings(Path(), encodings, {name for graph in graphs for name in graph.constants})
 
     steps = [(graph, plan_step(graph, node)) for graph in graphs for node in graph.nodes]
+    changes = {
+        (change["tensor"], change["cause"]): change
+        for graph, wanted in zip(graphs, asked, strict=True)
+        for change in find_changes(graph, [step for own, step in steps if own is graph], wanted, causes)
+    }
     biased = [(graph, step) for graph, step in steps if step.bias_scale is not None]
     shapes = {name: graph.shape(name) for graph in graphs for name in graph.parameters}
     return Encoded(
@@ -95,6 +110,8 @@ def encode(
         kv_unequal=[past for past, present in kv.items() if encodings.get(past) != encodings.get(present)],
         mask_ranges=findings.mask_ranges(given[0].keys() & graphs[0].activations.keys(), encodings),
         moved_to_grid=findings.grid_costs(graphs),
+        asked=len({name for wanted in asked for name in wanted}),
+        changes=list(changes.values()),
         unsupported=findings.unsupported(steps),
         biases=len({step.node.name for _, step in biased}),
         overflows={step.node.name: found for g, step in biased if (found := findings.bias_overflow(g, step))},
@@ -102,6 +119,18 @@ def encode(
         file=findings.names_in_file(graphs, listed, folded, policy.stale) if file else None,
         pinned=findings.pinned_fit(graphs, measured[0], dropped) if pinned else None,
     )
+
+
+def _unscaled(graphs: Sequence[QuantGraph], listed: EncodingsFile, label: str) -> dict[str, Override]:
+    """The file's entries that leave their scale to calibration. A bias's, of 32 bits, is left out."""
+    rules = {name: rule for name, rule in listed.unscaled.items() if rule["bits"] != 32}
+    for graph in graphs:
+        for name in (*graph.activations, *graph.parameters):
+            if name in rules and rules[name]["bits"] == 4 and not graph.is_weight(name):
+                raise InputError(f"{label}: tensor {name!r}: only a weight can have 4 bits. Use 8 or 16.")
+    return {
+        n: rule for n, rule in rules.items() if any(n in g.activations or n in g.parameters for g in graphs)
+    }
 
 
 def _is_wider(one: Encoding, other: Encoding) -> bool:

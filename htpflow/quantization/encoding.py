@@ -1,11 +1,14 @@
 """The one Encoding type that every format, calibration and override becomes."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from htpflow.model.tensors import Array
+from htpflow.model.topology import Shape
 
 Span = tuple[float, float]
 
@@ -22,9 +25,11 @@ class Encoding:
         scale: float32. Of shape () per tensor, (channels,) per channel, (channels, blocks) per block.
         offset: int64, of the same shape.
         symmetric: Whether it was declared so. That changes no value, and no comparison.
-        axis: The channel axis. Blocks run along the other one of the first two axes.
+        axis: The channel axis. Blocks run along axis 1 if it is 0, and else along the axis before it.
         signed: Whether q is stored less half its range. The node that reads it decides that, never a file.
         rounding_scale: The scales that choose q, where `scale` was moved after a file had settled q.
+        tile: For any other layout that a source can have: the shape of the values that share one scale.
+            `scale` then has the tensor's rank. HTP runs none, so `binding` or the assignment replaces it.
     """
 
     bits: int
@@ -35,6 +40,7 @@ class Encoding:
     block_size: int | None = None
     signed: bool = False
     rounding_scale: Array | None = None
+    tile: Shape | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Encoding) and self._identity == other._identity
@@ -44,7 +50,8 @@ class Encoding:
 
     @property
     def _identity(self) -> tuple[object, ...]:
-        return self.bits, self.scale.tobytes(), self.offset.tobytes(), self.axis, self.block_size, self.signed
+        layout = self.axis, self.block_size, self.tile
+        return self.bits, self.scale.tobytes(), self.offset.tobytes(), layout, self.signed
 
     @property
     def is_float(self) -> bool:
@@ -118,14 +125,22 @@ class Encoding:
         """What is left of `values` after quantization."""
         return self.dequantize(self.quantize(values))
 
+    def spread(self, array: Array, shape: Shape) -> Array:
+        """An array like `scale`, laid out so that it broadcasts against a tensor of this shape."""
+        if self.tile is None:
+            return array.reshape([-1 if axis == self.axis else 1 for axis in range(len(shape))])
+        for axis, size in enumerate(self.tile):
+            if size > 1 and array.shape[axis] > 1:
+                array = array.take(np.arange(shape[axis]) // size, axis)
+        return array
+
     def _aligned(self, values: Array) -> tuple[Array, Array, Array]:
         """Values, scale and zero point, in shapes that broadcast."""
         scale, zero_point = self.scale, self.zero_point.astype(np.float32)
-        if self.axis is None:
+        if self.axis is None and self.tile is None:
             return values.reshape(-1), scale.reshape(1), zero_point.reshape(1)
         if self.block_size is None:
-            shape = [-1 if axis == self.axis else 1 for axis in range(values.ndim)]
-            return values, scale.reshape(shape), zero_point.reshape(shape)
+            return values, self.spread(scale, values.shape), self.spread(zero_point, values.shape)
         channels, blocks = scale.shape
         if self.axis == 0:
             return values.reshape(channels, blocks, -1), scale[..., None], zero_point[..., None]
@@ -144,6 +159,28 @@ def affine(bits: int, scale: Any, offset: Any, **layout: Any) -> Encoding:
     """An Encoding from plain numbers. One offset serves all scales."""
     scales = np.asarray(scale, np.float32)
     return Encoding(bits, scales, np.broadcast_to(np.asarray(offset, np.int64), scales.shape), **layout)
+
+
+def moved(encoding: Encoding, shape: Shape, move: Callable[[Array], Array]) -> Encoding:
+    """The encoding of a tensor after `move` has reshaped or transposed it. Each value keeps its scale."""
+    if encoding.per_tensor:
+        return encoding
+    numbers = np.arange(encoding.scale.size, dtype=np.int32).reshape(encoding.scale.shape)
+    numbers = move(np.broadcast_to(encoding.spread(numbers, shape), shape))
+    tile = []
+    for axis, size in enumerate(numbers.shape):
+        rows = np.moveaxis(numbers, axis, 0)
+        steady = numbers.strides[axis] == 0
+        starts = () if steady else np.flatnonzero((rows[1:] != rows[:-1]).any(tuple(range(1, rows.ndim)))) + 1
+        tile.append(math.gcd(*starts) or size)
+        numbers = np.moveaxis(rows[:: tile[-1]], 0, axis)
+    scale, offset = encoding.scale.ravel()[numbers], encoding.offset.ravel()[numbers]
+    varying = [axis for axis, size in enumerate(scale.shape) if size > 1]
+    if not varying:
+        return replace(encoding, scale=scale.reshape(()), offset=offset.reshape(()), axis=None, tile=None)
+    if len(varying) == 1 and tile[varying[0]] == 1:
+        return replace(encoding, scale=scale.ravel(), offset=offset.ravel(), axis=varying[0], tile=None)
+    return replace(encoding, scale=scale, offset=offset, axis=None, tile=tuple(tile))
 
 
 def covering(low: Any, high: Any, bits: int, *, symmetric: bool = False) -> Encoding:

@@ -73,13 +73,17 @@ class BiasOverflow(TypedDict):
 
 
 class FileNames(TypedDict):
-    """How an encodings file's names fit the model. `stale` weights were rewritten after it encoded them."""
+    """How an encodings file's names fit the model. `stale` weights were rewritten after it encoded them.
+
+    `unused` entries are for tensors that take no encoding: biases, settings and what was folded away.
+    """
 
     entries: int
     unknown: list[str]
     nearest: dict[str, str | None]
     misfiled: dict[str, str]
     stale: list[str]
+    unused: list[str]
 
 
 class PinnedFit(TypedDict):
@@ -90,6 +94,23 @@ class PinnedFit(TypedDict):
     drift: dict[str, float]
 
 
+class Change(TypedDict):
+    """An encoding that the user gave, and the other one that is used, both in words.
+
+    Attributes:
+        node: The node that reads or writes the tensor so. None if the tensor is stored so.
+        cause: The name of a pass, or a key of the gate's table of causes.
+        sqnr_db: For a constant, its values as used against its values as given.
+    """
+
+    tensor: str
+    node: str | None
+    given: str
+    used: str
+    cause: str
+    sqnr_db: float | None
+
+
 class Encoded(TypedDict):
     """The encodings stage's evidence.
 
@@ -97,6 +118,7 @@ class Encoded(TypedDict):
         kv_unequal: The past inputs whose encoding differs from their present output's.
         mask_ranges: The activations whose given encoding reaches down to a mask's constant.
         moved_to_grid: For each weight whose block scales were moved onto the LPBQ grid, the SQNR of that.
+        asked: How many tensors have an encoding from an override, a file or the model.
     """
 
     coverage: Coverage
@@ -105,6 +127,8 @@ class Encoded(TypedDict):
     kv_unequal: list[str]
     mask_ranges: list[str]
     moved_to_grid: dict[str, float]
+    asked: int
+    changes: list[Change]
     unsupported: list[Unsupported]
     biases: int
     overflows: dict[str, BiasOverflow]

@@ -72,13 +72,14 @@ def names_in_file(
 ) -> FileNames:
     """Names that the model stage folded away are no fault of the file."""
     names = {name for graph in graphs for name in graph.types}
-    unknown = sorted(listed.encodings.keys() - names - set(folded))
+    unknown = sorted(listed.names - names - set(folded))
     weights = {name for graph in graphs for name in graph.parameters if graph.is_weight(name)}
     activations = {name for graph in graphs for name in graph.activations}
+    encodable = activations.union(*(graph.parameters for graph in graphs))
     wrong = {ACTIVATIONS: weights, PARAMETERS: activations}
-    unlisted = sorted(names - listed.encodings.keys())
+    unlisted = sorted(names - listed.names)
     return FileNames(
-        entries=len(listed.encodings),
+        entries=len(listed.names),
         unknown=unknown,
         nearest={
             name: _nearest(name, unlisted) or _nearest(name, sorted(names))
@@ -86,6 +87,7 @@ def names_in_file(
         },
         misfiled={name: section for name, section in listed.sections.items() if name in wrong[section]},
         stale=sorted(stale),
+        unused=sorted(listed.names - encodable - set(unknown)),
     )
 
 

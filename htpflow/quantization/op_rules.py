@@ -4,14 +4,16 @@ An HTP kernel reads and writes activations of one bitwidth. So a node runs at th
 float if any of them is float, and a tensor that is stored otherwise is converted where that node uses it.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from htpflow.model.tensors import Array
-from htpflow.operators.op import Op, Role
-from htpflow.quantization.encoding import Encoding, affine, centre, covering
+from htpflow.operators.limits import is_safe_block_size
+from htpflow.operators.op import Op, Role, Tie
+from htpflow.quantization.encoding import Encoding, affine, centre, covering, covering_weight
 from htpflow.quantization.graph import Node, QuantGraph, Shape, op_of
 from htpflow.quantization.lpbq import channel_scale
 
@@ -59,6 +61,8 @@ def plan_step(graph: QuantGraph, node: Node, encodings: Encodings | None = None)
         for position, name in enumerate(node.input)
     ]
     outputs = [encoding and _written_as(op, encoding, inputs, bits) for encoding in stored]
+    if op.tie is Tie.SHARES and outputs[0]:
+        inputs = [encoding and outputs[0] for encoding in inputs]
     has_bias = len(inputs) > 2 and op.role(2) is Role.BIAS and node.input[2] in graph.constants
     return Step(node, bits, inputs, outputs, _bias_scale(inputs[0], inputs[1]) if has_bias else None)
 
@@ -66,14 +70,35 @@ def plan_step(graph: QuantGraph, node: Node, encodings: Encodings | None = None)
 def channel_axis(node: Node, rank: int) -> int | None:
     """The axis of a weight along which the node's output channels lie, if it can have a scale for each."""
     op = op_of(node)
-    return None if op.matrix_weight and rank != 2 else op.channel_axis
+    if op.matrix_weight:
+        return rank - 1 if rank > 1 else None
+    return op.channel_axis
+
+
+def block_axis(axis: int) -> int:
+    """The axis of a weight's input channels, given that of its output channels."""
+    return axis - 1 if axis else 1
 
 
 def takes_blocks(node: Node, shape: Shape, block_size: int) -> bool:
-    """Whether the weight is a matrix whose input channels come in whole blocks."""
+    """Whether the weight is one matrix, with or without axes of size 1, in whole blocks of input channels."""
     axis = channel_axis(node, len(shape))
-    is_matrix = op_of(node).takes_blocks and all(size == 1 for size in shape[2:])
-    return axis is not None and is_matrix and not shape[1 - axis] % block_size
+    if axis is None or not op_of(node).takes_blocks:
+        return False
+    depth = shape[block_axis(axis)]
+    return math.prod(shape) == depth * shape[axis] and not depth % block_size
+
+
+def runs_as_given(graph: QuantGraph, name: str, encoding: Encoding, bits: int | None) -> bool:
+    """Whether HTP can read a constant with these scales, in a node that computes in `bits`."""
+    if encoding.per_tensor or encoding.is_float:
+        return True
+    if encoding.tile or not graph.is_weight(name):
+        return False
+    axis = channel_axis(graph.parameters[name].node, len(graph.shape(name)))
+    runs_blocks = (encoding.bits, bits) == (4, 16) and is_safe_block_size(encoding.block_size or 0)
+    fits = encoding.axis == axis and encoding.centred and (runs_blocks or not encoding.block_size)
+    return fits or bits is None
 
 
 def fixed_output(op: Op) -> Encoding | None:
@@ -115,13 +140,14 @@ def _read_as(
     if role in (Role.BIAS, Role.SETTING):
         return None
     if role is Role.WEIGHT:
-        if encoding.axis not in (None, channel_axis(node, len(graph.shape(name)))):
-            encoding = covering(*graph.value_span(name), 8, symmetric=True)
+        axis = channel_axis(node, len(graph.shape(name)))
+        if encoding.axis not in (None, axis):  # Another node shares the weight, and chose its scales.
+            encoding = covering_weight(graph.value(name), max(8, encoding.bits), axis)
         if encoding.bits == 4 and encoding.per_tensor and op.bias_needs_channels and any(node.input[2:]):
             encoding = _beside_a_bias(encoding, op.channel_axis, graph.shape(name))
         return replace(encoding, signed=encoding.centred)
     if not encoding.per_tensor:
-        # Only a weight can have several scales. This is a table, or a weight that another node shares.
+        # Only a weight can have several scales. This is one that another node shares.
         encoding = covering(*graph.value_span(name), 8 if role is Role.GAIN else bits)
     if role is not Role.GAIN:
         return encoding.widened(bits)

@@ -113,8 +113,8 @@ def test_the_nearest_name_is_found_for_a_suffixed_typo(project):
     ("weight", "message"),
     [
         (entry("W", [0.01] * 3, is_sym=True), "has 3 scales, but its shape .* needs 8"),
-        (entry("W", [0.01] * 8, is_sym=True, axis=1), "output channels of Conv conv_c lie along axis 0"),
-        (entry("W", [0.01] * 16, -8, 4, True, enc_type="PER_BLOCK", block_size=3), "blocks of 3 do not fit"),
+        (entry("W", [0.01] * 8, is_sym=True, axis=2), "needs 1 along axis 2"),
+        (entry("W", [0.01] * 16, -8, 4, True, enc_type="PER_BLOCK", block_size=3), "needs 24 along axis 0"),
     ],
 )
 def test_scales_that_do_not_fit_their_weight_are_refused(project, weight, message):
@@ -236,11 +236,6 @@ def test_a_16_bit_layer_norm_weight_needs_v73(project, bits, status):
     check = verdict(build, "target-support")
     assert check.status == status
     assert all(word in check.message for word in ("layernormalization_y", "v73", "bits: 8")) == (bits == 16)
-
-
-def test_asymmetric_channels_are_refused(project):
-    build = from_file(project, weights=[entry("W", [0.01] * 8, -100), WEIGHTS[1]])
-    assert "must be symmetric" in verdict(build, "target-support").message
 
 
 @pytest.mark.parametrize(

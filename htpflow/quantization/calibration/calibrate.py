@@ -25,7 +25,7 @@ from htpflow.quantization.calibration.statistics import Statistics, measure
 from htpflow.quantization.evidence import Calibrated, MaskConstant
 from htpflow.quantization.formats.qdq_import import load
 from htpflow.quantization.graph import QuantGraph, read_graph
-from htpflow.quantization.ties import clipped_inputs
+from htpflow.quantization.ties import clipped_inputs, saturated
 
 _MODEL = Path("model.onnx")
 # Samples run side by side while their activations fit in this.
@@ -72,7 +72,8 @@ class _Meter:
     def __init__(self, graph: QuantGraph, memo: Memo, *, histograms: bool) -> None:
         self.memo, self.histograms = memo, histograms
         self.source = source = read_graph(_MODEL)
-        self.tensors = [name for name in graph.activations if source.is_float(name)]
+        unmeasured = saturated(graph)
+        self.tensors = [n for n in graph.activations if source.is_float(n) and n not in unmeasured]
         # An additive mask may hold minus infinity. What the Clip cuts off does not count.
         self._clipped = clipped_inputs(source)
         self._opening = threading.Lock()

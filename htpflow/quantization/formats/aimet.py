@@ -19,6 +19,8 @@ from htpflow.text import read_json
 ACTIVATIONS, PARAMETERS = "activation_encodings", "param_encodings"
 
 Entry = Mapping[str, Any]
+# An entry with none of these leaves its scale to calibration.
+_GRID_KEYS = ("scale", "offset", "min", "max", "y_scale", "y_zero_point", "per_block_int_scale")
 
 
 @dataclass(frozen=True)
@@ -27,29 +29,38 @@ class EncodingsFile:
 
     Attributes:
         sections: The section that lists each name, in the formats that have two.
+        unscaled: The entries that give a bitwidth and no scale, as the overrides that they amount to.
     """
 
     encodings: Mapping[str, Encoding] = field(default_factory=dict)
     sections: Mapping[str, str] = field(default_factory=dict)
+    unscaled: Mapping[str, Entry] = field(default_factory=dict)
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.encodings, *self.unscaled}
 
 
 def read_encodings(path: Path, label: str) -> EncodingsFile:
-    encodings, sections = {}, {}
+    parsed: dict[str, Encoding | Entry] = {}
+    sections = {}
     for section, name, entry, parse in _entries(read_json(path, label), label):
-        if name in encodings:
+        if name in parsed:
             raise InputError(f"{label}: tensor {name!r} is listed twice. Keep one entry.")
         try:
-            encodings[name] = parse(entry)
+            parsed[name] = parse(entry)
         except KeyError as error:
             raise InputError(f"{label}: the entry for {name!r} lacks {error}. Add it.") from None
         except ValueError as error:
             raise InputError(f"{label}: tensor {name!r}: {error}") from None
         if section in (ACTIVATIONS, PARAMETERS):
             sections[name] = section
-    return EncodingsFile(encodings, sections)
+    encodings = {name: each for name, each in parsed.items() if isinstance(each, Encoding)}
+    unscaled = {name: each for name, each in parsed.items() if not isinstance(each, Encoding)}
+    return EncodingsFile(encodings, sections, unscaled)
 
 
-def _entries(document: Any, label: str) -> Iterator[tuple[str, str, Any, Callable[[Any], Encoding]]]:
+def _entries(document: Any, label: str) -> Iterator[tuple[str, str, Any, Callable[[Any], Encoding | Entry]]]:
     """The shape of a section tells its format: hand-written files have no version, or a wrong one."""
     known = (ACTIVATIONS, PARAMETERS, "encodings")
     if not isinstance(document, dict) or not any(section in document for section in known):
@@ -70,7 +81,7 @@ def _entries(document: Any, label: str) -> Iterator[tuple[str, str, Any, Callabl
             yield section, entry["name"], entry, _onnx_form if section == "encodings" else _list_form
 
 
-def _dict_form(channels: Any) -> Encoding:
+def _dict_form(channels: Any) -> Encoding | Entry:
     channels = channels if isinstance(channels, list) else [channels]
     if not channels or not all(isinstance(channel, dict) for channel in channels):
         raise ValueError("its entry must be a list with one object, or one for each channel.")
@@ -80,17 +91,21 @@ def _dict_form(channels: Any) -> Encoding:
             raise ValueError(f"its channels differ in {key}. Give them all the same.")
     if _is_float(first):
         return FLOAT
+    if all(map(_lacks_grid, channels)):
+        return _unscaled(first, _whole(first, "bitwidth"), "is_symmetric")
     keys = [key for key in ("scale", "offset", "min", "max") if key in first]
     columns = {key: [channel[key] for channel in channels] for key in keys}
     return _grid(_whole(first, "bitwidth"), _flag(first, "is_symmetric"), columns)
 
 
-def _list_form(entry: Entry) -> Encoding:
+def _list_form(entry: Entry) -> Encoding | Entry:
     if _is_float(entry):
         return FLOAT
     kind = str(entry.get("enc_type", "PER_BLOCK" if entry.get("block_size") else "PER_CHANNEL")).upper()
     if "zero_point_shift" in entry and _numbers(entry, "zero_point_shift").any():
         raise ValueError("it has a zero_point_shift, which the HTP cannot run. Export it without.")
+    if _lacks_grid(entry):
+        return _unscaled(entry, _whole(entry, "compressed_bw" if kind == "LPBQ" else "bw"), "is_sym")
     if kind == "LPBQ":
         bits, channel = _whole(entry, "compressed_bw"), _numbers(entry, "scale").reshape(-1, 1)
         whole = _numbers(entry, "per_block_int_scale")
@@ -109,10 +124,12 @@ def _list_form(entry: Entry) -> Encoding:
     return replace(encoding, axis=_whole(entry, "axis", least=-8)) if has_axis else encoding
 
 
-def _onnx_form(entry: Entry) -> Encoding:
+def _onnx_form(entry: Entry) -> Encoding | Entry:
     dtype = str(entry["output_dtype"]).lower()
     if dtype in ("float16", "bfloat16", "float32"):
         return FLOAT
+    if _lacks_grid(entry):
+        return {"bits": _integer_type(dtype)[1]}
     if "per_block_int_scale" in entry:
         scale = _product(_numbers(entry, "per_channel_float_scale"), _numbers(entry, "per_block_int_scale"))
     else:
@@ -130,23 +147,34 @@ def from_onnx_parameters(
     dtype: str, scale: Array, zero_point: Any, axis: int | None, block_size: int | None
 ) -> Encoding:
     """From the operands of QuantizeLinear. With `block_size`, `axis` is the one that blocks run along."""
-    if not (match := re.fullmatch(r"(u?)int(\d+)", dtype)):
-        raise ValueError(f"the HTP has no {dtype} tensors. Use 4, 8 or 16-bit integers, or float16.")
-    signed, bits = not match[1], _checked_bits(int(match[2]))
+    signed, bits = _integer_type(dtype)
     if np.size(zero_point) not in (1, scale.size):
         raise ValueError(f"it has {scale.size} scales but {np.size(zero_point)} zero points.")
     zero_points = np.resize(np.asarray(zero_point, np.float64), scale.shape)
     offset = (centre(bits) if signed else 0) - zero_points
-    if block_size:
-        if scale.ndim < 2 or scale.size != scale.shape[0] * scale.shape[1]:
-            raise ValueError("block scales fit only a matrix or a 1x1 convolution. Export it per channel.")
-        axis = 1 if (1 if axis is None else axis) % scale.ndim == 0 else 0
-        scale, offset = (np.moveaxis(array, axis, 0) for array in (scale, offset))
     encoding = checked(bits, scale, offset, symmetric=signed and not zero_points.any())
-    if block_size:
-        scales, offsets = (array.reshape(scale.shape[:2]) for array in (encoding.scale, encoding.offset))
-        return replace(encoding, scale=scales, offset=offsets, axis=axis, block_size=block_size)
-    return encoding if encoding.per_tensor else replace(encoding, axis=axis)
+    if not (block_size and scale.ndim):
+        return encoding if encoding.per_tensor else replace(encoding, axis=axis)
+    along = (1 if axis is None else axis) % scale.ndim
+    tile = tuple(block_size if each == along else 1 for each in range(scale.ndim))
+    scales, offsets = (array.reshape(scale.shape) for array in (encoding.scale, encoding.offset))
+    return replace(encoding, scale=scales, offset=offsets, tile=tile)
+
+
+def _integer_type(dtype: str) -> tuple[bool, int]:
+    """Whether it is signed, and its bitwidth."""
+    if not (match := re.fullmatch(r"(u?)int(\d+)", dtype)):
+        raise ValueError(f"the HTP has no {dtype} tensors. Use 4, 8 or 16-bit integers, or float16.")
+    return not match[1], _checked_bits(int(match[2]))
+
+
+def _lacks_grid(entry: Entry) -> bool:
+    return all(entry.get(key) in (None, []) for key in _GRID_KEYS)
+
+
+def _unscaled(entry: Entry, bits: int, symmetry_key: str) -> Entry:
+    symmetry = {"symmetric": _flag(entry, symmetry_key)} if symmetry_key in entry else {}
+    return {"bits": _checked_bits(bits), **symmetry}
 
 
 def _grid(bits: int, symmetric: bool, entry: Entry) -> Encoding:

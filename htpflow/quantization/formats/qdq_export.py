@@ -15,8 +15,8 @@ from htpflow.model.proto import pb
 from htpflow.model.tensors import CODES, Array, write_model
 from htpflow.quantization.encoding import Encoding
 from htpflow.quantization.evidence import Conversion
-from htpflow.quantization.graph import Names, QuantGraph, rewired
-from htpflow.quantization.op_rules import Step, bias_steps, plan_step
+from htpflow.quantization.graph import Names, QuantGraph, op_of, rewired
+from htpflow.quantization.op_rules import Step, bias_steps, block_axis, plan_step
 
 _IR_VERSION = 10
 
@@ -104,6 +104,8 @@ class QdqWriter:
                 return self._bias(step, step.bias_scale)
             if wanted:
                 return self._constant(name, wanted)
+            if position == op_of(step.node).fill and step.outputs[0]:
+                return self._fill(name, step.outputs[0])
             return self._plain(name, self.encodings.get(name) if step.bits is None else None)
         stored = self.quantized(name)
         if not stored:
@@ -150,7 +152,9 @@ class QdqWriter:
             scale, zero_point = encoding.scale, encoding.zero_point
             if encoding.block_size:
                 scale, zero_point = (
-                    array.T if encoding.axis else array.reshape(array.shape + shape[2:])
+                    array.T.reshape(*shape[:-2], -1, shape[-1])
+                    if encoding.axis
+                    else array.reshape(array.shape + shape[2:])
                     for array in (scale, zero_point)
                 )
             # A zero point of 0 could be left out, but then the provider would not pack 4-bit weights.
@@ -161,7 +165,7 @@ class QdqWriter:
         if four_bit:
             self.four_bit[self._serving] = math.prod(shape)
         self.blockwise |= bool(encoding.block_size)
-        axis = 1 - (encoding.axis or 0) if encoding.block_size else encoding.axis
+        axis = block_axis(encoding.axis or 0) if encoding.block_size else encoding.axis
         operands = self._stored[name, encoding]
         return self._add(
             "DequantizeLinear", f"{name}/dq", operands, axis=axis, block_size=encoding.block_size
@@ -194,6 +198,12 @@ class QdqWriter:
             self._store(name, values)
             self._stored[name, None] = [name]
         return name
+
+    def _fill(self, name: str, encoding: Encoding) -> str:
+        """A pad value beyond the output's range saturates, here rather than in the provider."""
+        value = self.graph.value(name)
+        limited = np.asarray(value.clip(*encoding.span), np.float32)
+        return self._plain(name, None) if limited == value else self._initializer(f"{name}/limited", limited)
 
     def _scale_and_zero(
         self, name: str, scale: Array, zero_point: Array, four_bit: bool = False

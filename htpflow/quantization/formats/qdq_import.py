@@ -10,15 +10,18 @@ from onnx.helper import make_node
 from htpflow.errors import InputError
 from htpflow.model.proto import attributes, pb
 from htpflow.model.tensors import Array
-from htpflow.quantization.encoding import Encoding, affine
+from htpflow.quantization.binding import bind
+from htpflow.quantization.encoding import Encoding, affine, covering, moved
 from htpflow.quantization.evidence import STORED
 from htpflow.quantization.formats.aimet import from_onnx_parameters
 from htpflow.quantization.formats.stored import read_stored
 from htpflow.quantization.graph import QuantGraph, TensorType, read_graph, renamed
+from htpflow.quantization.op_rules import runs_as_given
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 # Marks a bias. It has no scale to keep, since that follows from its node.
 _INT32 = affine(32, 1, 0)
+_REARRANGE = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _QUANTIZERS_SUFFIX = re.compile(r"(_quantized|_q)$")
 
 
@@ -53,9 +56,10 @@ class _Importer:
         # The float tensor that each output of a Q or DQ node stands for.
         self.stands_for: dict[str, str] = {}
         self.output_names: dict[str, str] = {}
+        self.has_float_weights = False
 
     def run(self) -> QuantGraph:
-        if not any(node.op_type == _DEQUANTIZE for node in self.source.nodes):
+        if not any(node.op_type in (_QUANTIZE, _DEQUANTIZE) for node in self.source.nodes):
             return self.source
         for node in self.source.nodes:
             if node.op_type == _QUANTIZE:
@@ -73,13 +77,27 @@ class _Importer:
         live = {*graph.uses, *graph.activations}
         encodings = {names.get(name, name): encoding for name, encoding in self.encodings.items()}
         graph.source_encodings = {name: encoding for name, encoding in encodings.items() if name in live}
+        self._round_before_requantizing(graph)
         return graph
+
+    def _round_before_requantizing(self, graph: QuantGraph) -> None:
+        """A float weight behind a Q node computes with its rounded values, so new scales start from those."""
+        if not self.has_float_weights:
+            return
+        for name, encoding in bind(graph, graph.source_encodings, "the model").items():
+            if not runs_as_given(graph, name, encoding, 16):
+                graph.constants[name] = encoding.rounded(graph.value(name))
 
     def _keep(self, node: pb.NodeProto) -> None:
         """A node that moves quantized integers, such as a Transpose between Q and DQ, moves floats now."""
         first = node.input[0] if node.input else ""
-        if node.op_type == "Transpose" and (weight := self.stands_for.get(first, "")) in self.constants:
-            self._transpose(node, weight)
+        weight = self.stands_for.get(first, "")
+        if (
+            node.op_type in _REARRANGE
+            and weight in self.constants
+            and node.output[0] not in self.source.outputs
+        ):
+            self._rearrange(node, weight)
             return
         if first in self.stands_for and not self.source.is_float(first):
             for name in node.output:
@@ -88,17 +106,23 @@ class _Importer:
                     self.stands_for[name] = name
         self.nodes.append(renamed(node, self.stands_for))
 
-    def _transpose(self, node: pb.NodeProto, weight: str) -> None:
-        """PyTorch transposes a weight after its DQ. Folded, it keeps a scale for each channel."""
-        rank, encoding, name = len(self.types[weight].shape), self.encodings[weight], node.output[0]
-        order = attributes(node).get("perm", list(range(rank))[::-1])
-        self.constants[name] = lambda: np.ascontiguousarray(self._value(weight).transpose(order))
-        axis = None if encoding.axis is None else order.index(encoding.axis)
-        self.stands_for[name] = self._declare(name, name, replace(encoding, axis=axis))
+    def _rearrange(self, node: pb.NodeProto, weight: str) -> None:
+        """Folds a Transpose or Reshape after a weight's DQ, so that it stays a weight with its scales."""
+        name = node.output[0]
+
+        def move(array: Array) -> Array:
+            if node.op_type == "Transpose":
+                return array.transpose(attributes(node).get("perm"))
+            return array.reshape(self.source.shape(name))
+
+        self.constants[name] = lambda: np.asarray(move(self._value(weight)), order="C")
+        encoding = moved(self.encodings[weight], self.types[weight].shape, move)
+        self.stands_for[name] = self._declare(name, name, encoding)
 
     def _quantize(self, node: pb.NodeProto) -> None:
         name, output = self.stands_for.get(node.input[0], node.input[0]), node.output[0]
         encoding = self._encoding(node, output)
+        self.has_float_weights |= name in self.constants and not encoding.per_tensor
         if self.encodings.setdefault(name, encoding) != encoding:
             # A second encoding of the same values needs a tensor of its own.
             if name in self.constants:
@@ -113,9 +137,28 @@ class _Importer:
         if stored in self.source.constants:
             self.stands_for[output] = self._constant(node)
         elif stored in self.stands_for:
-            self.stands_for[output] = self.stands_for[stored]
+            self.stands_for[output] = self._reread(node, self.stands_for[stored])
         else:
             self.stands_for[output] = self._declare(stored, stored, self._encoding(node, stored))
+
+    def _reread(self, node: pb.NodeProto, name: str) -> str:
+        """The values that a DQ node makes of a Q node's integers. With other parameters, they are others."""
+        written, read = self.encodings[name], self._encoding(node, node.input[0])
+        if written == read or not (written.per_tensor and read.per_tensor):
+            return name
+        shifted = replace(written, offset=read.offset)
+        for op, operand, result, encoding in (
+            ("Add", (read.offset - written.offset) * written.scale, f"{node.output[0]}/shifted", shifted),
+            ("Mul", read.scale / written.scale, node.output[0], read),
+        ):
+            if encoding != self.encodings[name]:
+                constant = f"{result}/operand"
+                self.constants[constant] = np.asarray(operand, np.float32)
+                self.types[constant] = TensorType(pb.TensorProto.FLOAT, ())
+                self.encodings[constant] = covering(operand, operand, read.bits)
+                self.nodes.append(make_node(op, [name, constant], [result], f"{node.name}/{op}"))
+                name = self._declare(result, node.output[0], encoding)
+        return name
 
     def _constant(self, node: pb.NodeProto) -> str:
         stored = node.input[0]

@@ -1,10 +1,18 @@
 """The checks of the encodings stage: coverage, names, biases, and what each target supports."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from htpflow.checks import Check, failed, passed, warned
-from htpflow.quantization.evidence import BiasOverflow, Coverage, Encoded, FileNames, PinnedFit, Unsupported
+from htpflow.quantization.evidence import (
+    BiasOverflow,
+    Change,
+    Coverage,
+    Encoded,
+    FileNames,
+    PinnedFit,
+    Unsupported,
+)
 from htpflow.spec.pipeline import EncodingOptions, Pipeline
 from htpflow.text import counted, listing
 
@@ -12,9 +20,50 @@ from htpflow.text import counted, listing
 _MATERIAL_DRIFT = 0.05
 
 
+class _Cause(NamedTuple):
+    """Why a given encoding changes. `warns` is off if no accuracy is lost, or if another check warns."""
+
+    text: str
+    warns: bool = True
+
+
+_PER_CHANNEL = "Export it symmetric, with a scale for each output channel, to have it applied exactly"
+_CAUSES = {
+    "axis": _Cause(
+        "HTP has scales only along a weight's output channels, and one for a grouped ConvTranspose. "
+        "Export it so, to have it applied exactly"
+    ),
+    "zero_points": _Cause(f"HTP has no zero points beside several scales. {_PER_CHANNEL}"),
+    "blocks": _Cause(
+        "HTP runs blocks only for one symmetric 4-bit matrix with 16-bit activations, along its input "
+        f"channels and of size 16 or a multiple of 32. {_PER_CHANNEL}"
+    ),
+    "not_a_weight": _Cause(
+        "A table, a first operand or another constant that is no weight has one scale on HTP. "
+        "`bits: 16` under encodings.overrides loses the least"
+    ),
+    "shared_weight": _Cause("Several nodes read it, and this one needs scales of another form"),
+    "bias": _Cause("With finer steps, the bias would overflow int32"),
+    "gain": _Cause("A norm's weight has one scale, and at 16 bits it is symmetric"),
+    "coarser_step": _Cause("With finer steps, the 16-bit kernel writes one value throughout"),
+    "other_graph": _Cause("All graphs share one encoding, and another graph needs this range"),
+    "kernel": _Cause("The kernel needs this encoding"),
+    "weight_form": _Cause("A bias cannot stand beside a single 4-bit scale. The values stay", False),
+    "tie": _Cause("The kernel needs its output's encoding, so the operand is converted first", False),
+    "moved": _Cause("The node keeps its input's encoding, and the result is converted", False),
+    "fixed_output": _Cause("The 16-bit kernel writes only this encoding, and the result is converted", False),
+    "widen_between_products": _Cause("The compiler gets 8 bits between two 16-bit Mul nodes wrong", False),
+    "narrowed": _Cause("HTP reads an asymmetric second operand in 8 bits: see operand-narrowed", False),
+    "lpbq_grid": _Cause("The toolchain compiles block scales only on the LPBQ grid: see block-grid", False),
+    "rewritten": _Cause("The model stage changed its values: see rewritten-weights", False),
+}
+
+
 def encoding_checks(evidence: Encoded, options: EncodingOptions) -> Iterator[Check]:
     yield _coverage(evidence["coverage"], options)
     yield _bias_fits(evidence)
+    if evidence["asked"]:
+        yield _changes(evidence["changes"], evidence["asked"])
     if evidence["file"]:
         yield _names(evidence["file"], options.file)
         yield _rewritten_weights(evidence["file"]["stale"], options.file)
@@ -74,6 +123,29 @@ def _overflow(node: str, found: BiasOverflow) -> str:
     return f"{needs}; the smallest safe scale of {found['weight']} is {listing(scales, 3)}"
 
 
+def _changes(changes: list[Change], asked: int) -> Check:
+    if not changes:
+        return passed("encodings-changed", f"Applied {counted(asked, 'given encoding')} exactly.")
+    groups: dict[_Cause, list[Change]] = {}
+    for change in changes:
+        cause = _CAUSES.get(change["cause"], _Cause(f"The pass {change['cause']} changes it"))
+        groups.setdefault(cause, []).append(change)
+    sentences = [
+        f"{listing(map(_change, sorted(group, key=lambda each: each['sqnr_db'] or 0)), 3)}. {cause.text}."
+        for cause, group in sorted(groups.items(), key=lambda item: not item[0].warns)
+    ]
+    verdict = warned if any(cause.warns for cause in groups) else passed
+    tensors = dict.fromkeys(change["tensor"] for change in changes)
+    message = f"Changed {len(tensors):,} of {counted(asked, 'given encoding')}. {' '.join(sentences)}"
+    return verdict("encodings-changed", message, tensors, changes=changes)
+
+
+def _change(change: Change) -> str:
+    where = f" at {change['node']}" if change["node"] else ""
+    cost = "" if change["sqnr_db"] is None else f", SQNR {change['sqnr_db']} dB against the given values"
+    return f"{change['tensor']}{where} (from {change['given']} to {change['used']}{cost})"
+
+
 def _names(file: FileNames, label: str | None) -> Check:
     unknown, misfiled = file["unknown"], file["misfiled"]
     sentences = [
@@ -90,7 +162,13 @@ def _names(file: FileNames, label: str | None) -> Check:
             )
     if sentences:
         return failed("encoding-names", " ".join(sentences), [*unknown, *misfiled])
-    return passed("encoding-names", f"All {file['entries']:,} names in {label} are the model's.")
+    message = f"All {file['entries']:,} names in {label} are the model's."
+    if unused := file["unused"]:
+        message += (
+            f" The entries for {listing(unused, 3)} are not used: a bias is int32 at the scale of its node, "
+            "a setting is never quantized, and a tensor that was folded away no longer exists."
+        )
+    return passed("encoding-names", message, unused)
 
 
 def _rewritten_weights(stale: list[str], label: str | None) -> Check:

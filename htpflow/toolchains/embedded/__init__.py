@@ -36,6 +36,7 @@ class EmbeddedToolchain:
         "widen_between_products",
         "lpbq_grid",
         "gemm_as_conv",
+        "matrix_weights",
         "batch_norm_as_conv",
         "prelu_on_rows",
         "edge_pad_as_gather",
