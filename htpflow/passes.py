@@ -54,6 +54,9 @@ class Selected(TypedDict):
 
 # In the order in which they run: a pass may rewrite what an earlier one wrote.
 PASSES = [
+    Pass("qoperator", "import", module=".qoperator:QOperator"),
+    Pass("integer_product", "import", module=".qoperator:IntegerProduct"),
+    Pass("quantized_moves", "import"),
     Pass("loops", "import", options={"max_steps": 512}, module=".decompositions.loops:Loops"),
     Pass("sequences", "import", module=".decompositions.sequences:Sequences"),
     Pass("recurrent", "import", options={"max_steps": 512}, module=".decompositions.recurrent:Recurrent"),

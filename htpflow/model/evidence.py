@@ -91,6 +91,7 @@ class Prepared(TypedDict):
     kv: dict[str, str]  # The present output for each past input of the KV cache.
     quantized: bool
     attention: bool
+    dynamic_quantizers: list[str]  # The nodes that choose a scale at run time.
     weight_bytes: int
     node_count: int
     modules: dict[str, str]  # The PyTorch module of each node, where the export records one.

@@ -105,6 +105,7 @@ def prepare(
         kv=cache_pairs(model.graph) | outcome.kv,
         quantized=quantized,
         attention=has_attention(model.graph),
+        dynamic_quantizers=[str(n.name) for n in model.graph if n.op_type.startswith("DynamicQuantize")],
         weight_bytes=sum(t.nbytes for t in model.graph.initializers.tensors()),
         node_count=len(model.graph),
         modules=modules_after_passes(model.graph, modules),

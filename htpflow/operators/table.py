@@ -190,9 +190,12 @@ OPS: dict[str, Op] = {
     "SequenceMap": _always("function_body"),
     # Quantization
     **_rows("DequantizeLinear QuantizeLinear", Op(_ONE_OPERAND, note="Read as the model's encodings")),
+    **_rows("QLinearConv QLinearMatMul", Op(_ONE_OPERAND, "none", "qoperator")),
     **_rows(
-        "ConvInteger DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul", Op(_ONE_OPERAND, "none")
+        "ConvInteger MatMulInteger",
+        Op(_ONE_OPERAND, "none", "integer_product", note="If a Cast and a constant factor follow it"),
     ),
+    "DynamicQuantizeLinear": Op(_ONE_OPERAND, "none", note="Start from the float model"),
     # Constants, random numbers, shapes that depend on the data, and text
     **_rows("BlackmanWindow Constant ConstantOfShape EyeLike HammingWindow HannWindow", _FOLDED),
     **_rows("MelWeightMatrix Range Shape Size", _FOLDED),

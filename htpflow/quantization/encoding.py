@@ -168,11 +168,11 @@ def moved(encoding: Encoding, shape: Shape, move: Callable[[Array], Array]) -> E
     numbers = np.arange(encoding.scale.size, dtype=np.int32).reshape(encoding.scale.shape)
     numbers = move(np.broadcast_to(encoding.spread(numbers, shape), shape))
     tile = []
-    for axis, size in enumerate(numbers.shape):
+    for axis in range(numbers.ndim):
         rows = np.moveaxis(numbers, axis, 0)
         steady = numbers.strides[axis] == 0
         starts = () if steady else np.flatnonzero((rows[1:] != rows[:-1]).any(tuple(range(1, rows.ndim)))) + 1
-        tile.append(math.gcd(*starts) or size)
+        tile.append(math.gcd(*starts) or len(rows))
         numbers = np.moveaxis(rows[:: tile[-1]], 0, axis)
     scale, offset = encoding.scale.ravel()[numbers], encoding.offset.ravel()[numbers]
     varying = [axis for axis, size in enumerate(scale.shape) if size > 1]

@@ -44,6 +44,9 @@ class Model(Stage[Prepared]):
 
     def check(self, made: Made[Prepared]) -> Iterator[Check]:
         evidence = made.evidence
+        if evidence["dynamic_quantizers"]:  # All other findings would be about a model that cannot be used.
+            yield _dynamic_quantization(evidence["dynamic_quantizers"])
+            return
         yield _valid(evidence, self._dims_key)
         yield from blocker_checks(evidence, self.pipeline)
         if evidence["cpu_steps"]:
@@ -92,6 +95,14 @@ class Model(Stage[Prepared]):
     @property
     def _dims_key(self) -> str:
         return f"model.dims or graphs.{self.graph.name}.dims" if self.graph.name else "model.dims"
+
+
+def _dynamic_quantization(nodes: list[str]) -> Check:
+    message = (
+        f"The model is quantized dynamically: {listing(nodes, 3)} would choose scales at run time, and HTP "
+        "needs fixed ones. To build it, start from the float model, and give encodings.calibration."
+    )
+    return failed("dynamic-quantization", message, nodes)
 
 
 def _valid(evidence: Prepared, dims_key: str) -> Check:

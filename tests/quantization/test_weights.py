@@ -73,7 +73,7 @@ def test_a_qdq_weight_is_applied_exactly_or_requantized_at_a_stated_cost(project
     build = Build(project, encodings=None)
     assert "fail" not in {check.status for check in build.checks(build.encodings).values()}
     status, found = changes(build)
-    assert (status, found.get("w")) == ("warn" if cause else "pass", cause)
+    assert (status, found.get("W")) == ("warn" if cause else "pass", cause)
     assert sqnr_db(open_session(source).run(None, {"x": x})[0], build.oracle(x=x)) > (35 if cause else 70)
 
 

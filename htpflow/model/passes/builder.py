@@ -74,6 +74,11 @@ class Builder:
         self._workspace.outcome.changed_weights.add(str(weight.name))
         return weight
 
+    def rename(self, value: ir.Value, name: str) -> None:
+        """Give a new value this name, unless a tensor has it."""
+        if name not in self._workspace.tensor_names:
+            value.name = fresh_name(name, self._workspace.tensor_names)
+
     def reshape(self, x: ir.Value, shape: Sequence[int], label: str = "") -> ir.Value:
         output = self.node("Reshape", x, np.array(shape, np.int64), label=label)
         output.shape, output.type = ir.Shape(shape), x.type
