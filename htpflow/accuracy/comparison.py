@@ -13,6 +13,7 @@ from numpy.lib import format as npy
 
 from htpflow.accuracy.evidence import Accuracy, Compared, OutputFigures, TopK
 from htpflow.accuracy.indices import index_powers, scores_file, unchosen_count
+from htpflow.accuracy.rounding import is_suspect
 from htpflow.accuracy.samples import real
 from htpflow.data.samples import Input
 from htpflow.model.sqnr import Powers, powers, sqnr_db
@@ -89,6 +90,7 @@ class _Output:
     def figures(self, scale: float | None) -> OutputFigures:
         error, oracle_error, gap, unequal, unlike_oracle = Powers(), Powers(), 0.0, 0, 0
         constant, varies, not_finite, unchosen = True, False, set(), 0
+        suspects = []
         runs = zip(*map(self.values, ("float", "oracle", "compiled")), strict=True)
         for number, (exact, oracle, compiled) in enumerate(runs):
             measure: Callable[[Array, Array], Powers] = powers
@@ -99,6 +101,8 @@ class _Output:
             error += measure(exact, compiled)
             oracle_error += measure(exact, oracle)
             gap = max(gap, _largest_gap(oracle, compiled))
+            if is_suspect(exact, oracle, compiled, scale):
+                suspects.append(number)
             unequal += int(np.count_nonzero(exact != compiled))
             unlike_oracle += int(np.count_nonzero(oracle != compiled))
             constant &= bool((compiled == compiled.ravel()[:1]).all())
@@ -119,6 +123,7 @@ class _Output:
             # Indices that differ by ties alone have no noise.
             "collapsed": constant and varies and error.noise != 0,
             "not_finite": sorted(not_finite),
+            "suspect": min(suspects, default=None),
             "transposed": _transposition(next(self.values("oracle")), next(self.values("compiled"))),
         }
 

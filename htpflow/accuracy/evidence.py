@@ -33,6 +33,7 @@ class OutputFigures(TypedDict):
         unchosen: The share of indices that the float model chose at no rank.
         collapsed: Every element has one value, unlike in the float model.
         not_finite: The runs, "float" or "compiled", in which NaN or infinity first appears.
+        suspect: The first sample in which it is further from the oracle than the oracle's noise explains.
         transposed: The order of axes in which the values would be right.
     """
 
@@ -44,7 +45,58 @@ class OutputFigures(TypedDict):
     unchosen: float
     collapsed: bool
     not_finite: list[str]
+    suspect: int | None
     transposed: list[int] | None
+
+
+class Deviation(TypedDict):
+    """The values of one output that are further from the oracle's than rounding explains.
+
+    Attributes:
+        region: For each axis, the start and stop of the slice that holds all `count` of them.
+        expected: The oracle's value where `found`, the compiled one, is furthest out.
+        lsb: The distance between those two, if the output is quantized.
+        share: That distance, as a share of the output's range.
+        overflows: The output is a float, and too large for fp16.
+    """
+
+    output: str
+    count: int
+    shape: list[int]
+    region: list[list[int]]
+    expected: str
+    found: str
+    lsb: int | None
+    share: float
+    overflows: bool
+
+
+class Deviations(TypedDict):
+    deviation: Deviation | None
+
+
+class WrongNodes(TypedDict):
+    """The shortest run of nodes that is wrong on the oracle's own inputs.
+
+    Attributes:
+        nodes: The operator of each.
+        inputs: The type and shape of each tensor that enters them. `reads` has the user's names for those.
+        overrides: With these the nodes came out right, if any did.
+    """
+
+    nodes: dict[str, str]
+    inputs: list[str]
+    outputs: list[str]
+    reads: list[str]
+    deviation: Deviation
+    overrides: dict[str, Override] | None
+
+
+class Miscompiled(TypedDict):
+    """A difference that the emulator `reproduced` has no `fault` if it takes many nodes to show."""
+
+    reproduced: bool
+    fault: WrongNodes | None
 
 
 class TopK(TypedDict):

@@ -10,7 +10,7 @@ from htpflow.checks import Check, failed, passed, warned
 from htpflow.engine.action import Action, Json, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
-from htpflow.passes import select, switched
+from htpflow.passes import Selected, select, switched
 from htpflow.quantization.evidence import OVERRIDES, STORED, Conversion, Converted, Exported
 from htpflow.spec.pipeline import Target
 from htpflow.stages.checks.passes import passes_applied, passes_keep_function
@@ -31,22 +31,25 @@ class Convert(Stage[Converted]):
     def needs(self) -> Iterable[Task]:
         return part_needs(self.pipeline, self.graph)
 
-    def make(self, job: Job) -> Made[Converted]:
-        pipeline, toolchain = self.pipeline, toolchain_for(self.pipeline)
-        files = part_files(job, pipeline, self.graph, self.part)
-        model = named("model.onnx", files)
+    @property
+    def passes(self) -> list[Selected]:
+        pipeline = self.pipeline
         asked = {
             "channels_last_io": pipeline.io.layout == "channel_last",
             "float_io": pipeline.io.dtype == "float",
         }
-        needed = {*toolchain.workarounds, *filter(asked.__getitem__, asked)}
+        needed = {*toolchain_for(pipeline).workarounds, *filter(asked.__getitem__, asked)}
+        return select("htp", pipeline.model.rewrites, pipeline.where("model.rewrites"), needed)
+
+    def make(self, job: Job) -> Made[Converted]:
+        pipeline, toolchain = self.pipeline, toolchain_for(self.pipeline)
+        files = part_files(job, pipeline, self.graph, self.part)
+        model = named("model.onnx", files)
         record = job.run(
             Action(
                 "htpflow.quantization.convert:convert",
                 inputs={**model, STORED: files[STORED]},
-                params={
-                    "passes": select("htp", pipeline.model.rewrites, pipeline.where("model.rewrites"), needed)
-                },
+                params={"passes": self.passes},
                 tools=versions("numpy", "onnx", "onnxruntime", "protobuf"),
                 memory_bytes=2 * total_size(model),
             )

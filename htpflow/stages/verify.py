@@ -18,6 +18,7 @@ from htpflow.stages.checks.cpu_steps import whole_model
 from htpflow.stages.checks.data import class_count, unread_files
 from htpflow.stages.checks.diagnosis import Diagnosis
 from htpflow.stages.checks.numeric import Measured, loses_accuracy, numeric_checks
+from htpflow.stages.checks.oracle import PartRun, Unexplained, matches_oracle, study
 from htpflow.stages.checks.split import cuts_match
 from htpflow.stages.context import Context, runnable_context
 from htpflow.stages.convert import Convert
@@ -45,6 +46,7 @@ class VerifyEvidence(Measured):
     whole: dict[str, WholeOutput]
     selects: bool
     data: Samples
+    unexplained: Unexplained | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +75,9 @@ class Verification(Stage[VerifyEvidence]):
         files: dict[str, File] = {}
         scores: dict[str, File] = {}
         scales: dict[str, float] = {}
+        runs = []
         for part in self.pipeline.parts:
-            converted = job.made(Convert(self.pipeline, graph=self.graph, part=part))
+            converted = job.made(convert := Convert(self.pipeline, graph=self.graph, part=part))
             own = converted.evidence["io"]
             quantized = within("oracle", converted.kept)
             source = part_files(job, self.pipeline, self.graph, part)
@@ -85,6 +88,7 @@ class Verification(Stage[VerifyEvidence]):
             files |= self._replay_files(job, part, converted, _pack(compiled, own["inputs"], count), count)
             ran = _advance(compiled, own, count, partial(self.execute, job, part))
             files[f"{part or self.stage}.log"] = ran.log
+            runs.append(PartRun(convert, _pack(compiled, own["inputs"], count), ran.files))
         results = {"float": floats, "oracle": oracle, "compiled": compiled}
         outputs = {
             f"{source}/{name}": file
@@ -92,7 +96,8 @@ class Verification(Stage[VerifyEvidence]):
             for name, file in _pack(tensors, io["outputs"], count).items()
         }
         compared = self._compare(job, outputs, scores, io, scales, samples.evidence)
-        files |= compared.files
+        studied = study(job, compared.evidence["outputs"], runs, self._target(job))
+        files |= {**compared.files, **studied.files}
         model = job.made(Model(self.pipeline, graph=self.graph))
         whole: dict[str, WholeOutput] = {}
         if model.evidence["cpu_steps"]:
@@ -114,12 +119,16 @@ class Verification(Stage[VerifyEvidence]):
             "whole": whole,
             "selects": bool(after and not after["continuous"]),
             "data": samples.evidence,
+            "unexplained": studied.evidence,
         }
         return Made(files, evidence)
 
     def check(self, made: Made[VerifyEvidence]) -> Iterator[Check]:
         if self.pipeline.split:
             yield cuts_match(made.evidence["parts"])
+        yield matches_oracle(
+            made.evidence["outputs"], made.evidence["unexplained"], self.pipeline, self.runner
+        )
         yield from numeric_checks(made.evidence, self.pipeline, self.runner)
         if whole := made.evidence["whole"]:
             least = None if made.evidence["selects"] else self.pipeline.gates.min_sqnr_db
@@ -135,6 +144,11 @@ class Verification(Stage[VerifyEvidence]):
         outputs = made.evidence["outputs"].values()
         lsb = [output["max_lsb"] for output in outputs if output["max_lsb"] is not None]
         return f"{min(output['sqnr_db'] for output in outputs):.1f} dB" + (f", {max(lsb)} LSB" if lsb else "")
+
+    def _target(self, job: Job) -> Target:
+        """The SoC whose compiled form runs."""
+        assert self.target
+        return self.target
 
     def _compiled_io(self, job: Job, part: str) -> Io:
         """As the part's context says."""

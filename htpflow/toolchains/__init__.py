@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
+from htpflow.accuracy.evidence import Miscompiled
 from htpflow.engine.action import File, Files, Record
 from htpflow.engine.task import Job, Made
+from htpflow.passes import Selected
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Graph, Pipeline, Target
 from htpflow.toolchains.evidence import Bundled, Compiled, ConverterReport, Dlc, Io, Quantized
@@ -56,6 +58,20 @@ class Toolchain(Protocol):
 
         Inputs and outputs are native raw files, "<sample number>/<index in io's list>.raw". They are bound
         by the names in `io`, since a converter may reorder them.
+        """
+
+    def bisect(
+        self,
+        job: Job,
+        model: Files,
+        facts: Converted,
+        passes: Sequence[Selected],
+        sample: Files,
+        target: Target,
+    ) -> Made[Miscompiled | None]:
+        """Find the nodes that go wrong for a sample of native raw files. None if it has no means to.
+
+        `model` has the QDQ model, and the float model and encodings that `passes` made it from.
         """
 
     def load_wrapper(self, job: Job, wrapper: str, files: Files) -> str | None:

@@ -108,7 +108,7 @@ def test_float_channel_last_edges_are_written_as_compiled_and_read_as_onnx(verif
 
 def test_fp16_runs_a_seeded_sample_and_has_no_steps_to_count(verify, net):
     verified = verify(net.spec(encodings={"precision": "fp16"})).assert_quiet(50)
-    assert verified.statuses["oracle-lsb"] == "skip"
+    assert (verified.statuses["oracle-lsb"], verified.checks["oracle-lsb"].data) == ("pass", {})
     assert "a seeded sample" in verified.checks["sqnr"].message
     bounded = verify(net.spec(encodings={"precision": "fp16"}, gates={"max_lsb": 1}))
     assert bounded.statuses["oracle-lsb"] == "warn"

@@ -33,7 +33,6 @@ class Measured(Compared):
 def numeric_checks(evidence: Measured, pipeline: Pipeline, runner: str) -> Iterator[Check]:
     outputs = evidence["outputs"]
     samples = "a seeded sample" if evidence["seeded"] else counted(evidence["samples"], "sample")
-    yield _oracle_lsb(outputs, pipeline.gates.max_lsb, runner)
     yield _sqnr(outputs, pipeline.gates.min_sqnr_db, f"{samples} on {runner}")
     yield _varies(outputs, runner)
     if accuracy := evidence["accuracy"]:
@@ -52,26 +51,6 @@ def loses_accuracy(evidence: Compared, gates: Gates) -> bool:
     return any(
         each["sqnr_db"] < gates.min_sqnr_db or each["collapsed"] for each in evidence["outputs"].values()
     )
-
-
-def _oracle_lsb(outputs: Outputs, limit: int | None, runner: str) -> Check:
-    gaps = {name: output["max_lsb"] for name, output in outputs.items() if output["max_lsb"] is not None}
-    if not gaps and limit is not None:
-        return warned(
-            "oracle-lsb", "No output is quantized, so gates.max_lsb has no effect. Use min_sqnr_db."
-        )
-    if not gaps:
-        return skipped("oracle-lsb", "No output is quantized, so there are no LSB to count.")
-    largest = max(gaps.values())
-    if limit is not None and (over := [name for name, gap in gaps.items() if gap > limit]):
-        message = (
-            f"On {runner}, {listing(over)} is up to {largest} LSB from the integer oracle, and gates.max_lsb "
-            f"is {limit}. Rounding grows with depth and with 16-bit activations: if sqnr passes, raise the "
-            "limit."
-        )
-        return failed("oracle-lsb", message, over, max_lsb=largest, outputs=gaps)
-    message = f"On {runner}, every output is within {largest} LSB of the integer oracle."
-    return passed("oracle-lsb", message, max_lsb=largest, outputs=gaps)
 
 
 def _sqnr(outputs: Outputs, least: float, where: str) -> Check:

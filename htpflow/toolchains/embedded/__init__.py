@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, TypeVar
 
+from htpflow.accuracy.evidence import Miscompiled
 from htpflow.engine.action import Action, File, Files, Json, Record, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Job, Made
+from htpflow.passes import Selected
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Target
 from htpflow.toolchains.embedded.wheel import compiler_problem, compiler_version
@@ -103,6 +105,20 @@ class EmbeddedToolchain:
         return job.run(
             _action("emulator:run_context", {"context.bin": context, **under("inputs", inputs)}, params)
         )
+
+    def bisect(
+        self,
+        job: Job,
+        model: Files,
+        facts: Converted,
+        passes: Sequence[Selected],
+        sample: Files,
+        target: Target,
+    ) -> Made[Miscompiled | None]:
+        params = {"names": _node_names(facts), "target": _options(target), "passes": passes}
+        inputs, tools = {**model, **under("inputs", sample)}, versions("numpy", "onnx", "onnxruntime")
+        record = job.run(_action("miscompiles:locate", inputs, params, tools))
+        return Made({**record.files, "bisection.log": record.log}, record.evidence)
 
     def load_wrapper(self, job: Job, wrapper: str, files: Files) -> str | None:
         if compiler_problem():

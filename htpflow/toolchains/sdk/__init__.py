@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from htpflow.accuracy.evidence import Miscompiled
 from htpflow.engine.action import File, Files, Json, Record, named, under
 from htpflow.engine.task import Job, Made
+from htpflow.passes import Selected
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Pipeline, Target
 from htpflow.toolchains.evidence import Bundled, Compiled, ContextInfo, ConverterReport, Dlc, Io, Quantized
@@ -71,6 +73,17 @@ class SdkToolchain:
         call = commands.run(commands.CONTEXT, input_numbers(io, compiled), samples)
         params = {"outputs": expected_outputs(io, compiled), "samples": samples}
         return sdk.run("emulate", {commands.CONTEXT: context, **under("in", inputs)}, params, call)
+
+    def bisect(
+        self,
+        job: Job,
+        model: Files,
+        facts: Converted,
+        passes: Sequence[Selected],
+        sample: Files,
+        target: Target,
+    ) -> Made[Miscompiled | None]:
+        return Made(evidence=None)
 
     def load_wrapper(self, job: Job, wrapper: str, files: Files) -> str | None:
         return "the SDK's contexts need the SDK's own runtime"

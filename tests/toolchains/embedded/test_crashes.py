@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from htpflow.stages.quantize import Quantize
-from htpflow.toolchains.embedded.crashes import smallest_failing
+from htpflow.toolchains.embedded.pieces import smallest_failing
 from tests.support.bench import bench_fixture, pipeline
 from tests.support.project import ROOT
 from tests.support.qdq_graphs import Qdq

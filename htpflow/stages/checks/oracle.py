@@ -1,0 +1,173 @@
+"""The oracle-lsb check: the compiled graph computes the same function as the QDQ model on the CPU.
+
+It works in three steps, and a right build seldom needs more than the first:
+
+1. The comparison of the outputs names the suspects.
+2. `study` asks whether a dithered oracle moves as far.
+3. If it does not, the toolchain bisects the graph on the emulator.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict, cast
+
+from htpflow.accuracy.evidence import Deviation, Deviations, Miscompiled, OutputFigures, WrongNodes
+from htpflow.checks import Check, failed, passed, warned
+from htpflow.engine.action import Action, Files, named, total_size, under, within
+from htpflow.engine.identity import versions
+from htpflow.engine.task import Job, Made
+from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.stages.checks.tensor_error import override_entry
+from htpflow.stages.convert import Convert
+from htpflow.stages.model import Model
+from htpflow.stages.split import part_files
+from htpflow.text import listing
+from htpflow.toolchains import toolchain_for
+
+_ID = "oracle-lsb"
+# A difference that builds up over many nodes fails once it is this share of the output's range.
+_MOST_DRIFT = 1 / 8
+
+
+class PartRun(NamedTuple):
+    """What the compiled form of one part read and wrote, as "<sample>/<index>.raw"."""
+
+    convert: Convert
+    inputs: Files
+    outputs: Files
+
+
+class Unexplained(TypedDict):
+    """A difference from the oracle that rounding does not explain.
+
+    Attributes:
+        search: None if the toolchain cannot bisect.
+        modules: The PyTorch module of each node at fault, where the export recorded it.
+    """
+
+    sample: int
+    deviation: Deviation
+    search: Miscompiled | None
+    modules: dict[str, str]
+
+
+def study(
+    job: Job, outputs: Mapping[str, OutputFigures], runs: list[PartRun], target: Target
+) -> Made[Unexplained | None]:
+    """Each part is judged on the inputs that it got, so the first that goes wrong is the one at fault."""
+    for sample in sorted({each["suspect"] for each in outputs.values() if each["suspect"] is not None}):
+        for stage, inputs, results in runs:
+            converted, feeds = job.made(stage), within(str(sample), inputs)
+            qdq = within("oracle", converted.kept)
+            action = Action(
+                "htpflow.accuracy.rounding:judge_run",
+                inputs={**qdq, **under("inputs", feeds), **under("outputs", within(str(sample), results))},
+                params={"model": "model_encoded.onnx"},
+                tools=versions("numpy", "onnx", "onnxruntime"),
+                memory_bytes=5 * total_size(qdq),
+            )
+            if deviation := cast(Deviations, job.run(action).evidence)["deviation"]:
+                source = part_files(job, stage.pipeline, stage.graph, stage.part)
+                files = {**qdq, **named("model.onnx", source), **named("encodings.npz", source)}
+                found = toolchain_for(stage.pipeline).bisect(
+                    job, files, converted.evidence, stage.passes, feeds, target
+                )
+                fault = found.evidence and found.evidence["fault"]
+                known = job.made(Model(stage.pipeline, graph=stage.graph)).evidence["modules"]
+                modules = {node: known[node] for node in fault["nodes"] if node in known} if fault else {}
+                evidence = Unexplained(
+                    sample=sample, deviation=deviation, search=found.evidence, modules=modules
+                )
+                return Made(found.files, evidence)
+    return Made(evidence=None)
+
+
+def matches_oracle(
+    outputs: Mapping[str, OutputFigures], unexplained: Unexplained | None, pipeline: Pipeline, runner: str
+) -> Check:
+    """`gates.max_lsb`, if it is given, takes the place of the default bound for the quantized outputs."""
+    gaps = {name: output["max_lsb"] for name, output in outputs.items() if output["max_lsb"] is not None}
+    limit, largest = pipeline.gates.max_lsb, max(gaps.values(), default=None)
+    data: dict[str, Any] = {"max_lsb": largest, "outputs": gaps} if gaps else {}
+    over = [name for name, gap in gaps.items() if limit is not None and gap > limit]
+    if unexplained:
+        deviation, search = unexplained["deviation"], unexplained["search"]
+        fault = search["fault"] if search else None
+        message = f"On {runner}, {_differs(deviation)}. Rounding does not explain that. "
+        message += _blame(fault, unexplained["modules"], pipeline) if fault else _no_blame(search)
+        subjects = dict.fromkeys((*(fault["nodes"] if fault else ()), deviation["output"], *over))
+        drifts = search and search["reproduced"] and not fault and deviation["share"] < _MOST_DRIFT
+        allowed = limit is not None and bool(gaps) and (deviation["output"] in gaps or deviation["lsb"])
+        verdict = warned if (drifts or allowed) and not over else failed
+        return verdict(_ID, message, subjects, **data, **unexplained)
+    if over:
+        message = (
+            f"On {runner}, {listing(over)} is up to {largest} LSB from the integer oracle, and gates.max_lsb "
+            f"is {limit}. Rounding explains that much, since it grows with depth and with 16-bit "
+            "activations: if sqnr passes, raise the limit."
+        )
+        return failed(_ID, message, over, **data)
+    if not gaps and limit is not None:
+        return warned(_ID, "No output is quantized, so gates.max_lsb has no effect. Use min_sqnr_db.")
+    within_steps = (
+        f"within {largest} LSB of the integer oracle, which is" if gaps else "as near the oracle as is"
+    )
+    return passed(
+        _ID, f"On {runner}, every output is {within_steps} usual for this graph's rounding.", **data
+    )
+
+
+def _differs(deviation: Deviation) -> str:
+    shape, region = deviation["shape"], deviation["region"]
+    spans = (
+        ":" if [start, stop] == [0, size] else str(start) if stop - start == 1 else f"{start}:{stop}"
+        for (start, stop), size in zip(region, shape, strict=False)
+    )
+    is_local = any(each != [0, size] for each, size in zip(region, shape, strict=False))
+    where = f", all in [{', '.join(spans)}]" if is_local else ""
+    steps = f", {deviation['lsb']:,} LSB away" if deviation["lsb"] else ""
+    return (
+        f"{deviation['output']} differs from the oracle in {deviation['count']:,} of its "
+        f"{math.prod(shape):,} values{where}: one is {deviation['found']} in place of "
+        f"{deviation['expected']}{steps}"
+    )
+
+
+def _blame(fault: WrongNodes, modules: Mapping[str, str], pipeline: Pipeline) -> str:
+    def described(node: str) -> str:
+        return f"{node} ({fault['nodes'][node]}{f' in {modules[node]}' if modules.get(node) else ''})"
+
+    nodes = listing(map(described, fault["nodes"]), 8)
+    what = "node to go wrong is" if len(fault["nodes"]) == 1 else "nodes to go wrong do so only together:"
+    return (
+        f"The first {what} {nodes}, from {listing(fault['inputs'])} to {listing(fault['outputs'])}. "
+        f"{_remedy(fault, pipeline)} miscompiled.onnx, beside the log, is a small model that shows it."
+    )
+
+
+def _remedy(fault: WrongNodes, pipeline: Pipeline) -> str:
+    if fault["deviation"]["overflows"]:
+        return "Its values pass 65,504, the most that fp16 holds. Scale them down, or quantize to 16 bits."
+    remedies = []
+    if off := [name for name, switch in pipeline.model.rewrites.items() if switch is False]:
+        remedies.append(
+            f"First switch {listing(off)} on again under model.rewrites: passes avoid such faults."
+        )
+    if overrides := fault["overrides"]:
+        entries = ", ".join(override_entry(name, rule) for name, rule in overrides.items())
+        remedies.append(f"On the emulator it is right with this under encodings: `overrides: {{{entries}}}`.")
+    else:
+        tensors = json.dumps(fault["reads"], ensure_ascii=False)
+        remedies.append(f"To run it and all that follows on the CPU, set `cpu: {{after: {tensors}}}`.")
+    return " ".join(remedies)
+
+
+def _no_blame(search: Miscompiled | None) -> str:
+    if not search:
+        return "To find the node, end the model earlier with model.outputs, or try `toolchain: embedded`."
+    if search["reproduced"]:
+        return "It builds up over many nodes, none of which is wrong alone. Try another precision."
+    return (
+        "Compiled anew, the graph is right on the emulator, so the fault is in this artifact or its runner."
+    )
