@@ -39,6 +39,8 @@ PRELOAD = (
     "htpflow.toolchains.embedded.emulator",
     "htpflow.accuracy.comparison",
     "htpflow.accuracy.cpu_run",
+    "htpflow.accuracy.local_error",
+    "htpflow.accuracy.ranking",
 )
 
 
@@ -67,10 +69,13 @@ def preload():
         pkgutil.resolve_name(name)
 
 
-def build(spec):
-    """The tools' output goes to a log beside the spec."""
+def build(spec, run=None):
+    """The tools' output goes to a log beside the spec.
+
+    `run(job, context)` gives the outputs in place of verify. It is called even if the context's gate fails.
+    """
     reader, writer = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_serve, args=(spec.resolve(), writer))
+    child = multiprocessing.get_context("fork").Process(target=_serve, args=(spec.resolve(), run, writer))
     child.start()
     writer.close()
     try:
@@ -84,13 +89,13 @@ def build(spec):
         child.join()
 
 
-def _serve(spec, writer):
+def _serve(spec, run, writer):
     with spec.with_suffix(".log").open("w") as log, tempfile.TemporaryDirectory() as folder:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
         built = Built()
         try:
-            _run_stages(spec, _Job(Path(folder)), built)
+            _run_stages(spec, _Job(Path(folder)), built, run)
         except InputError as error:
             built.status, built.findings = "refused", {"input": str(error)}
         except Exception as error:
@@ -99,14 +104,16 @@ def _serve(spec, writer):
     writer.send(built)
 
 
-def _run_stages(spec, job, built):
+def _run_stages(spec, job, built, run):
     [pipeline] = load_specs([spec])
     for task in with_needs(final_stages(pipeline)).values():
         made = job.made(task)
         checks = list(task.check(made))
         if task.stage == "model":
             built.passes = made.evidence["rewrites"]
-        if "outputs.npz" in made.files:
+        if run and "context.bin" in made.files:
+            built.outputs = run(job, task)
+        if not run and "outputs.npz" in made.files:
             built.outputs = dict(np.load(job.path(made.files["outputs.npz"])))
         if failed := {check.id: check.message for check in checks if check.status == "fail"}:
             built.status, built.findings = "refused", failed
