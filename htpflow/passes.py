@@ -57,6 +57,8 @@ PASSES = [
     Pass("qoperator", "import", module=".qoperator:QOperator"),
     Pass("integer_product", "import", module=".qoperator:IntegerProduct"),
     Pass("quantized_moves", "import"),
+    Pass("weight_first", "import", module=".quantized_weights:WeightFirst"),
+    Pass("gather_block_quantized", "import", module=".quantized_weights:GatherBlockQuantized"),
     Pass("loops", "import", options={"max_steps": 512}, module=".decompositions.loops:Loops"),
     Pass("sequences", "import", module=".decompositions.sequences:Sequences"),
     Pass("recurrent", "import", options={"max_steps": 512}, module=".decompositions.recurrent:Recurrent"),

@@ -29,7 +29,7 @@ def find_changes(
     for name, encoding in asked.items():
         if not _same(encoding, stored := graph.encodings[name]):
             note(name, encoding, stored, causes.get(name) or _cause_of_assignment(graph, name, encoding))
-    for step in steps:
+    for step in steps if asked else ():
         for name, used, cause in _uses(graph, step):
             if name not in asked or _same(used, stored := graph.encodings[name]):
                 continue

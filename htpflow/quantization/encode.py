@@ -36,11 +36,16 @@ def encode(
     folded: Sequence[str],
     dropped: Sequence[str],
     changed_weights: Sequence[str],
+    qoperator: bool,
     passes: Sequence[Selected],
     labels: Mapping[str, str],
     places: Mapping[str, str],
 ) -> Encoded:
-    """Write the final encodings. `labels` are users' names of files, `places` those of overrides."""
+    """Write the final encodings. `labels` are users' names of files, `places` those of overrides.
+
+    `qoperator` says that the source had that form, whose float constants are a limit of its quantizer and
+    not its author's choice.
+    """
     graphs = [load(Path(model)) for model in models]
     listed = read_encodings(Path(file), labels[file]) if file else EncodingsFile()
     measured = [read_ranges(Path(name), labels.get(name, name)) for name in ranges]
@@ -60,8 +65,8 @@ def encode(
         activation_bits,
         granularity,
         block_size if granularity in ("per_block", "lpbq") else None,
-        derives_weights=bool(ranges) or not (file or is_qdq),
-        left_float=frozenset() if ranges or file else _left_float(graphs),
+        derives_weights=bool(ranges) or qoperator or not (file or is_qdq),
+        left_float=frozenset() if ranges or file or qoperator else _left_float(graphs),
         stale=frozenset(changed_weights) & listed.encodings.keys(),
         ranges=_merged([*(found.tensors for found in measured), *_constant_ranges(graphs)]),
         kv=kv,

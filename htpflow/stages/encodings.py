@@ -66,6 +66,7 @@ class Encodings(Stage[Encoded]):
                     "folded": of_all_models("folded"),
                     "dropped": of_all_models("dropped"),
                     "changed_weights": of_all_models("changed_weights"),
+                    "qoperator": any("qoperator" in model.evidence["rewrites"] for model in models),
                     "passes": select(
                         "encodings",
                         self.pipeline.model.rewrites,

@@ -10,6 +10,7 @@ from htpflow.model.runtime import open_session
 from htpflow.model.sqnr import sqnr_db
 from htpflow.quantization import op_rules
 from htpflow.quantization.encoding import affine, covering, moved
+from tests.support.onnx_text import model_of
 from tests.support.quantizing import Build, conv_net, entry, model, save, save_encodings
 
 ROWS, IMAGE = "float[2,4,64] x", "float[1,4,4,4] x"
@@ -58,7 +59,11 @@ LAYOUTS = {
     "blocks of outputs": (ROWS, PRODUCT, (64, 8), (64, 2), "axis=1, block_size=4", "blocks"),
     "input channels": (IMAGE, "p = Conv(d, w)", (8, 4, 3, 3), (4,), "axis=1", "axis"),
     "grouped transposed": (IMAGE, "p = ConvTranspose<group=2>(d, w)", (4, 3, 2, 2), (3,), "axis=1", "axis"),
-    "first operand": (ROWS, "p = MatMul(w, d)", (8, 4), (8, 2), "axis=1, block_size=2", "not_a_weight"),
+    "first operand": ("float[2,64,4] x", "p = MatMul(w, d)", (8, 64), (8,), "axis=0", None),
+    "first operand, blocks": (
+        "float[64,4] x", "p = MatMul(w, d)", (8, 64), (8, 2), "axis=1, block_size=32", None,
+    ),
+    "first operand, columns": (ROWS, "p = MatMul(w, d)", (8, 4), (4,), "axis=1", "not_a_weight"),
     "table": (
         "float[2,64] x", "e = Gather(w, ids)  p = Add(d, e)", (8, 64), (8,), "axis=0", "not_a_weight",
     ),
@@ -75,6 +80,32 @@ def test_a_qdq_weight_is_applied_exactly_or_requantized_at_a_stated_cost(project
     status, found = changes(build)
     assert (status, found.get("W")) == ("warn" if cause else "pass", cause)
     assert sqnr_db(open_session(source).run(None, {"x": x})[0], build.oracle(x=x)) > (35 if cause else 70)
+
+
+def test_a_table_in_blocks_from_onnxruntimes_4_bit_quantizer_needs_no_calibration(project):
+    source = model_of(
+        "(int64[3] ids) => (float[3,32] y) { y = ms.GatherBlockQuantized<block_size=16>(T, ids, s) }",
+        T=np.random.default_rng(0).integers(-8, 8, (5, 32)).astype("int4"),
+        s=(np.arange(1, 11, dtype="f4") / 64).reshape(5, 2),
+    )
+    ids = save(project, source, ids=np.array([[4, 0, 2]]))["ids"][0]
+    build = Build(project, encodings={"precision": "w8a16"})
+    assert changes(build) == ("warn", {"T": "not_a_weight"})
+    assert sqnr_db(open_session(source).run(None, {"ids": ids})[0], build.oracle(ids=ids)) > 80
+
+
+def test_a_float_weight_behind_a_quantizer_is_requantized_from_its_rounded_values(project):
+    source = model(
+        """(float[4,64] x) => (float[4,8] y) {
+            q = QuantizeLinear<axis=0>(W, t, u)  w = DequantizeLinear<axis=0>(q, t, u)  y = MatMul(x, w)
+        }""",
+        W=(64, 8),
+        t=np.linspace(0.05, 0.2, 64, dtype="f4"),
+        u=np.zeros(64).astype("int4"),
+    )
+    x = save(project, source)["x"][0]
+    build = Build(project, encodings={"calibration": "calib.npz", "precision": "w4a16"})
+    assert sqnr_db(open_session(source).run(None, {"x": x})[0], build.oracle(x=x)) > 35
 
 
 def test_asymmetric_channels_are_requantized_and_the_cost_is_the_measured_one(project):

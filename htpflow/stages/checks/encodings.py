@@ -30,8 +30,8 @@ class _Cause(NamedTuple):
 _PER_CHANNEL = "Export it symmetric, with a scale for each output channel, to have it applied exactly"
 _CAUSES = {
     "axis": _Cause(
-        "HTP has scales only along a weight's output channels, and one for a grouped ConvTranspose. "
-        "Export it so, to have it applied exactly"
+        "HTP has scales only along a weight's output channels, and a grouped ConvTranspose has one. "
+        "Export it in that form to have it applied exactly"
     ),
     "zero_points": _Cause(f"HTP has no zero points beside several scales. {_PER_CHANNEL}"),
     "blocks": _Cause(

@@ -23,7 +23,7 @@ EVERY_OPERATOR = """(float[1,4,8,8] x, int64[1] id, bool[1,8] pick) => (float[1,
     s = Sigmoid(m)  l = LeakyRelu<alpha=0.2>(m)  g = Mul(s, l)  j = Concat<axis=1>(g, m)
     a = AveragePool<kernel_shape=[2,2]>(j)  o = GlobalAveragePool(a)  f = Flatten(o)
     h = Gemm<transB=1>(f, G, C)  e = Gather(T, id)  t = Add(h, e)  u = MatMul(t, V)
-    w = Where(pick, u, t)  y = Softmax<axis=1>(w)
+    n = PRelu(u, slope)  w = Where(pick, n, t)  y = Softmax<axis=1>(w)
 }"""
 RANDOM = np.random.default_rng(0)
 SAMPLE = {"x": RANDOM.normal(size=(1, 4, 8, 8)).astype("f4"), "id": np.array([2]), "pick": np.eye(1, 8) == 0}
@@ -42,7 +42,7 @@ class Samples(CalibrationDataReader):
 )
 def test_a_qoperator_model_keeps_its_function_its_scales_and_its_names(project, kind, per_channel, opset):
     weights = {"W": (8, 4, 3, 3), "B": (8,), "G": (8, 16), "C": (8,), "T": (5, 8), "V": (8, 8)}
-    source = model_of(EVERY_OPERATOR, opset, pads=np.array([0, 0, 1, 1] * 2), fill=0.5, **weights)
+    source = model_of(EVERY_OPERATOR, opset, pads=np.array([0, 0, 1, 1] * 2), fill=0.5, slope=(8,), **weights)
     for node in source.graph.node:
         node.name = f"make_{node.output[0]}"
     options = {"activation_type": kind, "weight_type": QuantType.QInt8, "per_channel": per_channel}
