@@ -1,5 +1,6 @@
 """What all stages share: their place in a pipeline, and the name that follows from it."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -59,7 +60,7 @@ class Stage(Task[E]):
 
     def dry_run(self, job: DryJob) -> Made[Json]:
         """The part of `make` that calls a vendor's programs, for `run --dry-run`. Most stages have none."""
-        return Made(job.record.files)
+        return Made(evidence=defaultdict(list))
 
     @cached_property
     def name(self) -> str:

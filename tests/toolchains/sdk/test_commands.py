@@ -81,3 +81,22 @@ def test_each_example_shows_its_commands_with_no_sdk_and_is_left_out_of_a_bare_d
     task, lines = dry_run(pipeline)[-1]
     assert task.split(":")[1] in ("verify", "profile")
     assert any(line.startswith(("adb shell", "QAIRT_SDK_ROOT/bin")) for line in lines)
+
+
+def test_a_dry_run_covers_parts_graphs_and_gates_that_name_nodes(tmp_path):
+    spec = {
+        "model": "absent.onnx",
+        "toolchain": "sdk",
+        "encodings": {"calibration": "absent.npz"},
+        "graphs": {"one": {"dims": {"n": 1}}, "two": {"dims": {"n": 2}}},
+        "split": {"parts": 2},
+        "targets": ["SM8650", "SM8550"],
+        "verify": {"devices": ["phone"]},
+        "profile": [{"route": "static", "soc": "SM8750"}, {"route": "optrace"}],
+        "gates": {"allow_float": ["node"]},
+    }
+    (tmp_path / "net.yaml").write_text(json.dumps(spec))
+    scripts = dict(dry_run(*load_specs([tmp_path / "net.yaml"])))
+    stages = ["convert", "quantize", "context", "verify", "bundle", "profile"]
+    assert {task.split(":")[1] for task in scripts} == set(stages)
+    assert "--input_list __,input_list.txt" in scripts["net:verify:on-phone:two"][-1]
