@@ -49,7 +49,9 @@ def isolated(function: Callable[[], T], *, quiet: bool = False) -> T | Crash:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         result.seek(0)
         if status == -signal.SIGKILL or (status and shortage):
-            raise ToolError("the tool ran out of memory or disk. Try fewer jobs, or split the model.")
+            raise ToolError(
+                "the tool was killed. It may be out of memory or disk: try fewer jobs, or `split`."
+            )
         if -status in _FAULTS:
             return Crash(str(signal.strsignal(-status)))
         if status:
@@ -63,12 +65,16 @@ def isolated(function: Callable[[], T], *, quiet: bool = False) -> T | Crash:
 def confirmed(function: Callable[[], T]) -> T | Crash:
     """As `isolated`, for an Action. A crash is cached as the model's, so it counts only if it repeats."""
     given = set(Path().iterdir())
-    for _ in range(2):
-        if not isinstance(outcome := isolated(function), Crash):
-            break
-        for path in set(Path().iterdir()) - given:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-    return outcome
+
+    def attempt() -> T | Crash:
+        if isinstance(outcome := isolated(function), Crash):
+            for path in set(Path().iterdir()) - given:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        return outcome
+
+    if isinstance(first := attempt(), Crash) and attempt() != first:
+        raise ToolError(f"the tool crashed ({first.name}), but not on a second try. Run again.")
+    return first
 
 
 def _run(function: Callable[[], object], log: int, result: IO[bytes]) -> NoReturn:

@@ -96,18 +96,15 @@ def test_two_runs_at_once_run_each_action_once_between_them(built, clean):
     assert_equal(built, clean)
 
 
-def test_a_segfault_in_the_compiler_is_one_error_and_is_not_cached(built):
+def test_a_segfault_in_the_compiler_that_repeats_fails_the_gate_at_its_node(built):
     """Block weights crash it unless it is told of them, so a record is changed to say that there are none."""
     blocks = {"calibration": "calib.npz", "precision": "w4a16", "granularity": "lpbq", "block_size": 32}
     built.spec(encodings=blocks).run("--stage", "convert").ok()
     for path in (built / ".htpflow/v1/records").iterdir():
         path.write_bytes(seal(read_sealed(path).replace(b'"blockwise": true', b'"blockwise": false')))
-    before = records(built)
-    outcome = complete(built)
-    (message,) = outcome.err.splitlines()
-    assert (outcome.code, "net:quantize: the tool crashed (Segmentation fault)" in message) == (3, True)
-    assert [path.name for path in (built.build / "quantize").iterdir()] == ["error.log"]
-    assert records(built) == before
+    assert (complete(built).code, built.checks("quantize")["runs-on-htp"]["status"]) == (1, "fail")
+    assert "(Segmentation fault) on this Conv" in built.checks("quantize")["runs-on-htp"]["message"]
+    assert (built.build / "quantize/crash.onnx").is_file()
     assert_no_litter(built)
 
 

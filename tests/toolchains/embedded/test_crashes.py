@@ -73,11 +73,14 @@ def test_a_crash_of_the_compiler_is_traced_to_its_node(tmp_path):
 @pytest.mark.parametrize(
     ("action", "outcome"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", "ToolError: the tool ran out of memory"),
-        ("os.write(2, b'what(): std::bad_alloc'), os.abort()", "ToolError: the tool ran out of memory"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "ToolError: the tool was killed"),
+        ("os.write(2, b'what(): std::bad_alloc'), os.abort()", "ToolError: the tool was killed"),
         ("signal.signal(2, signal.SIG_DFL), os.kill(os.getpid(), 2)", "ToolError: the tool was stopped"),
         ("os.kill(os.getpid(), signal.SIGINT), time.sleep(9)", "ToolError: the tool was stopped"),
-        ("os.path.exists('scratch/once') or (open('scratch/once', 'w'), os.abort())", "(True,)"),
+        (
+            "os.path.exists('scratch/once') or (open('scratch/once', 'w'), os.abort())",
+            "ToolError: the tool crashed (Aborted), but not",
+        ),
         ("open('model.dlc', 'w'), os.abort()", "Crash(name='Aborted')"),
     ],
 )
