@@ -7,6 +7,7 @@ import numpy as np
 from onnx.helper import make_node
 
 from htpflow.model.evidence import Comparison
+from htpflow.model.integer_source import compare_stepwise, integer_results, make_weights_unsigned
 from htpflow.model.masks import MASK_MAGNITUDE
 from htpflow.model.proto import pb
 from htpflow.model.runtime import open_session, seeded_inputs
@@ -39,6 +40,8 @@ def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> 
         return {"error": _reason(error)}
     outputs = zip(prepared.graph.output, expected, actual, strict=True)
     figures = {value.name: agreement_db(want, got) for value, want, got in outputs}
+    if min(figures.values()) < _EQUAL_DB and (cuts := integer_results(source, prepared)):
+        return {"sqnr_db": compare_stepwise(_exact(source), prepared, sample, cuts), "stepwise": True}
     comparison: Comparison = {"sqnr_db": figures}
     if min(figures.values()) < _EQUAL_DB and any(node.op_type == "Softmax" for node in source.graph.node):
         with suppress(Exception):  # If a model does not run on the further inputs, the figures stand.
@@ -113,6 +116,7 @@ def _exact(source: pb.ModelProto) -> pb.ModelProto:
     model = pb.ModelProto()
     model.CopyFrom(source)
     del model.graph.value_info[:]
+    make_weights_unsigned(model)
     for node in model.graph.node:
         if node.op_type == "MatMulNBits":
             replace_all(node.attribute, (each for each in node.attribute if each.name != "accuracy_level"))

@@ -30,6 +30,7 @@ class Comparison(TypedDict, total=False):
     sqnr_db: dict[str, float]
     padded: list[str]  # Outputs whose SQNR leaves out padding tokens with wholly masked attention rows.
     from_masked_rows: list[str]  # Outputs that are wholly made from such tokens, in the padded sample.
+    stepwise: bool  # Each integer operator was compared alone, on the source's inputs to it.
     source_error: str
     error: str
 

@@ -58,10 +58,16 @@ class Policy:
 
 
 class Assignment(NamedTuple):
-    """`asked` has the encodings that the user gave, before any was fitted to what HTP runs."""
+    """The encodings, and what the user asked for.
+
+    Attributes:
+        asked: The encodings that the user gave, before any was fitted to what HTP runs.
+        bits_only: Those of them whose scales the user left open.
+    """
 
     encodings: dict[str, Encoding]
     asked: dict[str, Encoding]
+    bits_only: set[str]
 
 
 def assign(
@@ -89,6 +95,7 @@ class _Assigner:
         self._join_tied_ranges()
         self.result: dict[str, Encoding] = {}
         self.asked = {name: encoding for name, encoding in given.items() if name not in rules}
+        self.bits_only: set[str] = set()
         self.overridden = rules.keys()
 
     def run(self) -> Assignment:
@@ -100,13 +107,17 @@ class _Assigner:
             self._make_runnable(name)
         for name in self.graph.parameters:
             self._make_room_for_bias(name)
-        return Assignment(self.result, self.asked)
+        return Assignment(self.result, self.asked, self.bits_only)
 
     def _set(self, name: str, encoding: Encoding | None) -> None:
         if encoding:
             self.result[name] = encoding
             if name in self.overridden:
                 self.asked[name] = encoding
+                if self.rules[name].keys().isdisjoint(("scale", "range")) and encoding != self.known.get(
+                    name
+                ):
+                    self.bits_only.add(name)
 
     def _join_tied_ranges(self) -> None:
         """An owner's range holds those of the tensors that are tied to it, and any pad value."""

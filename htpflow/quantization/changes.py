@@ -10,31 +10,40 @@ import numpy as np
 
 from htpflow.model.sqnr import sqnr_db
 from htpflow.operators.op import Role, Tie
+from htpflow.quantization.assignment import Assignment
 from htpflow.quantization.encoding import Encoding
 from htpflow.quantization.evidence import Change
 from htpflow.quantization.graph import QuantGraph, op_of
-from htpflow.quantization.op_rules import Encodings, Step, channel_axis
+from htpflow.quantization.op_rules import Step, channel_axis
 
 
 def find_changes(
-    graph: QuantGraph, steps: list[Step], asked: Encodings, causes: Mapping[str, str]
+    graph: QuantGraph, steps: list[Step], assignment: Assignment, causes: Mapping[str, str]
 ) -> list[Change]:
-    """One change for each tensor and cause. `causes` explains those that the assignment or a pass made."""
+    """One change for each tensor and cause. `causes` explains those that a pass made."""
     found: dict[tuple[str, str], Change] = {}
+    asked = assignment.asked
+
+    def keeps(name: str, before: Encoding, after: Encoding) -> bool:
+        if name in assignment.bits_only:
+            return before.bits == after.bits and (after.centred or not before.symmetric)
+        return _same(before, after)
 
     def note(name: str, before: Encoding, after: Encoding, cause: str, node: str | None = None) -> None:
         if (name, cause) not in found:
             found[name, cause] = _change(graph, name, before, after, cause, node)
 
     for name, encoding in asked.items():
-        if not _same(encoding, stored := graph.encodings[name]):
+        if not keeps(name, encoding, stored := graph.encodings[name]):
             note(name, encoding, stored, causes.get(name) or _cause_of_assignment(graph, name, encoding))
     for step in steps if asked else ():
         for name, used, cause in _uses(graph, step):
-            if name not in asked or _same(used, stored := graph.encodings[name]):
+            if name not in asked:
                 continue
             # A node reads and writes all its operands at its own bitwidth. That keeps every value.
-            if cause == "weight_form" or not _same(used, stored.widened(used.bits)):
+            stored = graph.encodings[name]
+            is_widened = used.bits > stored.bits and cause != "weight_form"
+            if not keeps(name, stored.widened(used.bits) if is_widened else stored, used):
                 note(name, stored, used, cause, step.node.name)
     return list(found.values())
 

@@ -73,14 +73,14 @@ def encode(
     )
     names = {name: None for graph in graphs for name in (*graph.activations, *graph.parameters)}
     encodings: dict[str, Encoding] = {}
-    asked = []
+    assignments = []
     unscaled = {} if precision == "fp16" else _unscaled(graphs, listed, labels.get(file or "", ""))
     try:
         rules = match_overrides(overrides, names, _unencodable(graphs, folded), {*folded} & {*dropped})
         rules |= {name: {**rule, "key": name, **rules.get(name, {})} for name, rule in unscaled.items()}
         for graph, known in zip(graphs, given, strict=True):
             assignment = assign(graph, known, rules, policy)
-            asked.append(assignment.asked)
+            assignments.append(assignment)
             for name, encoding in assignment.encodings.items():
                 if name not in encodings or (
                     name in graph.activations and _is_wider(encoding, encodings[name])
@@ -103,8 +103,8 @@ def encode(
     steps = [(graph, plan_step(graph, node)) for graph in graphs for node in graph.nodes]
     changes = {
         (change["tensor"], change["cause"]): change
-        for graph, wanted in zip(graphs, asked, strict=True)
-        for change in find_changes(graph, [step for own, step in steps if own is graph], wanted, causes)
+        for graph, made in zip(graphs, assignments, strict=True)
+        for change in find_changes(graph, [step for own, step in steps if own is graph], made, causes)
     }
     biased = [(graph, step) for graph, step in steps if step.bias_scale is not None]
     shapes = {name: graph.shape(name) for graph in graphs for name in graph.parameters}
@@ -115,7 +115,7 @@ def encode(
         kv_unequal=[past for past, present in kv.items() if encodings.get(past) != encodings.get(present)],
         mask_ranges=findings.mask_ranges(given[0].keys() & graphs[0].activations.keys(), encodings),
         moved_to_grid=findings.grid_costs(graphs),
-        asked=len({name for wanted in asked for name in wanted}),
+        asked=len({name for made in assignments for name in made.asked}),
         changes=list(changes.values()),
         unsupported=findings.unsupported(steps),
         biases=len({step.node.name for _, step in biased}),

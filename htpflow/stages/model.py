@@ -160,6 +160,8 @@ def _equal_to_source(evidence: Prepared) -> Check:
         )
         return warned("equal-to-source", message, leaking, sqnr_db=lowest)
     message = f"Every output matches the source on a seeded input, to {lowest} dB or better."
+    if comparison.get("stepwise"):
+        message += " Each integer operator was compared alone, and may round to the neighbouring step."
     if padded := comparison.get("padded"):
         message += f" In {listing(padded)}, that leaves out padding whose attention rows are wholly masked."
     return passed("equal-to-source", message, sqnr_db=lowest)

@@ -195,7 +195,8 @@ def test_an_entry_cannot_give_an_activation_4_bits(project):
         ("y = MatMul(x, x)", {"x": {"range": [-1, 9]}}, ("pass", {"x": "narrowed"})),
         ("a = Mul(x, x)  y = Mul(a, x)", {"a": {"bits": 8}}, ("pass", {"a": "widen_between_products"})),
         ("a = Exp(x)  y = Log(a)", {"y": {"range": [-1, 1]}}, ("warn", {"y": "coarser_step"})),
-        ("y = LayerNormalization(x, g)", {"g": {"bits": 16}}, ("warn", {"g": "gain"})),
+        ("y = LayerNormalization(x, g)", {"g": {"bits": 16, "range": [-1, 3]}}, ("warn", {"g": "gain"})),
+        ("y = LayerNormalization(x, g)", {"g": {"bits": 16}}, ("pass", {})),
         ("y = Add(x, g)", {"[xg]": {"bits": 8}}, ("pass", {})),
     ],
 )
@@ -203,6 +204,13 @@ def test_a_changed_override_is_reported_with_its_cause(project, body, overrides,
     save(project, model(f"(float[4,4] x) => (float[4,4] y) {{ {body} }}", g=(4,)))
     options = {"calibration": "calib.npz", "precision": "w8a16", "overrides": overrides}
     assert changes(Build(project, encodings=options)) == expected
+
+
+def test_room_for_a_bias_changes_no_override_that_leaves_the_scale_open(project):
+    save(project, conv_net(W=np.full((8, 8, 1, 1), 1e-9, np.float32)))
+    build = Build(project, encodings={"calibration": "calib.npz", "overrides": {"W": {"bits": 8}}})
+    assert build.entries["W"]["scale"][0] > 1e-9 / 127
+    assert changes(build) == ("pass", {})
 
 
 def test_a_rule_that_the_finding_does_not_know_cannot_escape_it(project, monkeypatch):

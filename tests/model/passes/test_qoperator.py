@@ -11,6 +11,7 @@ from onnxruntime.quantization import (
     quantize_static,
 )
 
+from htpflow.model.passes import qoperator
 from htpflow.model.runtime import open_session
 from htpflow.model.sqnr import sqnr_db
 from htpflow.quantization.graph_io import from_native, to_native
@@ -62,6 +63,34 @@ def test_a_qoperator_model_keeps_its_function_its_scales_and_its_names(project, 
     }
     assert all(build.entries[name]["scale"] == scales[f"{name}_scale"] for name in "xsgjhWGTV")
     assert build.oracle(**SAMPLE) == pytest.approx(open_session(quantized).run(None, SAMPLE)[0], abs=0.02)
+
+
+def deep_chain(layers=12):
+    """Its products often lie halfway between two steps, and each layer amplifies a changed rounding."""
+    body = "  ".join(f"t{n + 1} = QLinearMatMul(t{n}, s, z, W, k, zero, s, z)" for n in range(layers))
+    return model_of(
+        f"""(float[64,16] x) => (float[64,16] y) {{
+            t0 = QuantizeLinear(x, s, z)  {body}  y = DequantizeLinear(t{layers}, s, z)
+        }}""",
+        s=0.03,
+        z=np.uint8(128),
+        W=np.random.default_rng(0).integers(-1, 2, (16, 16), np.int8),
+        k=0.5,
+        zero=np.int8(0),
+    )
+
+
+def test_roundings_that_add_up_through_many_layers_are_no_fault():
+    result = prepared(deep_chain())
+    assert sqnr_db(result.run_source()[0], result.run()[0]) < 30
+    assert result.checks["equal-to-source"].status == "pass"
+
+
+def test_a_wrong_scale_in_the_rewrite_fails_at_its_layer(monkeypatch):
+    right = qoperator._scale
+    monkeypatch.setattr(qoperator, "_scale", lambda value: right(value) * 1.03)
+    check = prepared(deep_chain(2)).checks["equal-to-source"]
+    assert (check.status, check.subjects) == ("fail", ("t1", "t2"))
 
 
 def test_a_dynamically_quantized_model_gets_one_finding(project):
