@@ -3,9 +3,11 @@
 Only the hidden state is inferred, so that one sweep rewrites every layer. The rest follows from the rewrite.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
 import onnx_ir as ir
 
 from htpflow.model.graph import static_shape
@@ -28,6 +30,42 @@ def _attention(node: ir.Node, x: Shape, weight: Shape, *_: Shape) -> Shape:
     return (*x[:2], sizes[2] if sizes else weight[1] // 3)
 
 
+def _broadcast(node: ir.Node, *shapes: Shape) -> Shape:
+    positions = (0, 1, 4) if node.op_type == "QLinearWhere" else (0, 3)
+    return np.broadcast_shapes(*(shapes[position] for position in positions))
+
+
+def _concat(node: ir.Node, *shapes: Shape) -> Shape:
+    pieces, axis = shapes[2 : len(node.inputs) : 3], node.attributes["axis"].value
+    sizes = list(pieces[0])
+    sizes[axis] = sum(piece[axis] for piece in pieces)
+    return tuple(sizes)
+
+
+def _gemm(node: ir.Node, *shapes: Shape) -> Shape:
+    return shapes[0][node.attributes.get_int("transA", 0)], shapes[3][
+        1 - node.attributes.get_int("transB", 0)
+    ]
+
+
+def _average_pool(node: ir.Node, x: Shape, *_: Shape) -> Shape:
+    given, rank = node.attributes, len(x) - 2
+    strides, pads = given.get_ints("strides", [1] * rank), given.get_ints("pads", [0] * 2 * rank)
+    sizes = []
+    for axis, (size, kernel, stride) in enumerate(
+        zip(x[2:], given["kernel_shape"].value, strides, strict=True)
+    ):
+        if given.get_string("auto_pad", "").startswith("SAME"):
+            sizes.append(math.ceil(size / stride))
+            continue
+        rounding = math.ceil if given.get_int("ceil_mode") else math.floor
+        windows = rounding((size + pads[axis] + pads[axis + rank] - kernel) / stride) + 1
+        sizes.append(min(windows, math.ceil((size + pads[axis]) / stride)))  # None starts in the padding.
+    return (*x[:2], *sizes)
+
+
+# The input whose type the result has, where that is not the first.
+_TYPE_FROM = {"QGemm": 8, "QLinearConcat": 2, "QLinearWhere": 1}
 _SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 _LIKE_INPUT = (
     *QDQ_OPS, *_SKIP_NORMS, "BiasGelu", "FastGelu", "Gelu", "GroupNormalization", "LayerNormalization",
@@ -41,6 +79,13 @@ _SHAPES: dict[str, Callable[..., Shape]] = {
     "MultiHeadAttention": _multi_head_attention,
     "PackedMultiHeadAttention": lambda node, query, key, value, *_: value or (query[0], query[1] * query[3]),
     "Attention": _attention,
+    # A QOperator model is cut for the CPU before it is rewritten, which needs its shapes.
+    **dict.fromkeys(("QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax"), lambda node, x, *_: x),
+    **dict.fromkeys(("QLinearAdd", "QLinearMul", "QLinearWhere"), _broadcast),
+    "QGemm": _gemm,
+    "QLinearAveragePool": _average_pool,
+    "QLinearConcat": _concat,
+    "QLinearGlobalAveragePool": lambda node, x, *_: (*x[:2], *[1] * (len(x) - 2)),
 }
 
 
@@ -49,10 +94,15 @@ def infer(node: ir.Node) -> None:
     operands = list(filter(None, node.inputs))
     if node.domain not in (CONTRIB, WITHDRAWN) or None in map(static_shape, operands):
         return
-    with suppress(LookupError, TypeError, ZeroDivisionError):
+    if node.attributes.get_int("channels_last"):
+        return
+    with suppress(LookupError, TypeError, ValueError, ZeroDivisionError):
         shape = _SHAPES[node.op_type](node, *(static_shape(value) or () for value in node.inputs), (), ())
         kind = ir.TensorType(ir.DataType.FLOAT) if node.op_type == "DequantizeLinear" else operands[0].type
         if node.op_type == "QuantizeLinear":
             kind = operands[2].type if len(operands) > 2 else ir.TensorType(ir.DataType.UINT8)
+        elif position := _TYPE_FROM.get(node.op_type):
+            like = node.inputs[position] if position < len(node.inputs) else None
+            kind = like.type if like else ir.TensorType(ir.DataType.FLOAT)
         for value in node.outputs[::3] if node.op_type in _SKIP_NORMS else node.outputs[:1]:
             value.type, value.shape = kind, ir.Shape(shape)

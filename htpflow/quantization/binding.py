@@ -58,7 +58,8 @@ def _readings(graph: QuantGraph, name: str, flat: Encoding, axis: int) -> Iterat
     """
     shape = graph.shape(name)
     blocks, rest = divmod(flat.scale.size, shape[axis] if shape else 1)
-    if len(shape) > 1 and blocks > 1 and not (rest or shape[block_axis(axis)] % blocks):
+    is_usual = len(shape) > 1 and axis == (_channel_axis(graph, name) or 0)
+    if is_usual and blocks > 1 and not (rest or shape[block_axis(axis)] % blocks):
         for by_channel in (True, False) if axis else (True,):
             size = shape[block_axis(axis)] // blocks
             yield _from_tiles(graph, name, _tiles(flat, shape, axis, size, by_channel=by_channel))

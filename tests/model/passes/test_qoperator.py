@@ -86,6 +86,22 @@ def test_roundings_that_add_up_through_many_layers_are_no_fault():
     assert result.checks["equal-to-source"].status == "pass"
 
 
+def test_a_qoperator_model_can_end_on_the_cpu(project):
+    source = model_of(
+        """(float[1,2,5,5] x) => (int64[2,N] y) {
+            q = QuantizeLinear(x, s, z)  a = ms.QLinearAdd(q, s, z, q, s, z, s, z)
+            c = ms.QLinearConcat<axis=1>(s, z, q, s, z, a, s, z)
+            p = ms.QLinearAveragePool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(c, s, z, s, z)
+            f = Flatten(p)  d = DequantizeLinear(f, s, z)  y = NonZero(d)
+        }""",
+        s=0.03,
+        z=np.uint8(128),
+    )
+    onnx.save(source, project / "model.onnx")
+    build = Build(project, encodings=None, cpu={"after": ["d"]})
+    assert [each["shape"] for each in build.facts["io"]["outputs"]] == [[1, 36]]
+
+
 def test_a_wrong_scale_in_the_rewrite_fails_at_its_layer(monkeypatch):
     right = qoperator._scale
     monkeypatch.setattr(qoperator, "_scale", lambda value: right(value) * 1.03)
