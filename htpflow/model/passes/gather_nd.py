@@ -10,7 +10,17 @@ import onnx_ir as ir
 
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.constant_gather import is_weight
-from htpflow.model.passes.rule import Pattern, Replacement, Rule, any_node, attribute, inputs, require, shape
+from htpflow.model.passes.rule import (
+    Pattern,
+    Replacement,
+    Rule,
+    any_node,
+    attribute,
+    constant,
+    inputs,
+    require,
+    shape,
+)
 
 
 class GatherNd(Rule):
@@ -19,7 +29,7 @@ class GatherNd(Rule):
 
     def rewrite(self, op: Builder, node: ir.Node) -> Replacement:
         data, indices = inputs(node, 2)
-        require(not is_weight(data))
+        require(data.const_value is not None or not is_weight(data))
         dims, batch_dims, (*taken, depth) = shape(data), attribute(node, "batch_dims", 0), shape(indices)
         batches, indexed, row = dims[:batch_dims], dims[batch_dims:][:depth], dims[batch_dims + depth :]
         count = math.prod(taken)
@@ -32,8 +42,12 @@ class GatherNd(Rule):
         if batch_dims:
             starts = np.arange(math.prod(batches)) * math.prod(indexed)
             rows = op.Add(rows, starts.repeat(count // len(starts)))
-        table = op.reshape(data, (math.prod(batches + indexed), math.prod(row)), "table")
-        return [op.reshape(op.Gather(table, rows, name=node.name), shape(node.outputs[0]))]
+        flat, result = (math.prod(batches + indexed), math.prod(row)), shape(node.outputs[0])
+        if data.const_value is not None and data.dtype == ir.DataType.FLOAT:
+            table = op.changed(data, constant(data).reshape(flat))  # Overrides can go on naming it.
+        else:
+            table = op.reshape(data, flat, "table")
+        return [op.reshape(op.Gather(table, rows, name=node.name), result)]
 
 
 run = GatherNd.run
