@@ -1,0 +1,48 @@
+"""Runs a detector's package in ONNX Runtime on the emulator, and holds its boxes to the float model's."""
+
+import numpy as np
+import onnxruntime as ort
+import onnxruntime_qnn
+
+SAME_IOU = 0.9
+NEAR_TIE = 0.02  # Between two scores. A matching box's score must be this close too.
+RIVAL_IOU = 0.5  # Boxes that overlap this much may suppress each other.
+
+
+def compare(model, wrapper, samples, min_score):
+    """Counts the float model's boxes, and the boxes that only one side has, with and without a near tie."""
+    ort.register_execution_provider_library("QNNExecutionProvider", onnxruntime_qnn.get_library_path())
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == "QNNExecutionProvider"]
+    options = ort.SessionOptions()
+    options.add_provider_for_devices(devices, {"backend_path": onnxruntime_qnn.get_qnn_htp_path()})
+    sessions = ort.InferenceSession(model), ort.InferenceSession(wrapper, options)
+    counts = dict.fromkeys(("float", "same", "near_ties", "wrong"), 0)
+    for sample in samples:
+        expected, found = (_detections(session.run(None, sample)) for session in sessions)
+        ious = _ious(expected, found)
+        near = np.abs(expected[:, None, 4] - found[:, 4]) <= NEAR_TIE
+        same = near & (ious >= SAME_IOU) & (expected[:, None, 5] == found[:, 5])
+        rivals = near & (ious >= RIVAL_IOU)
+        counts["float"] += len(expected)
+        counts["same"] += int(same.any(1).sum())
+        for boxes, axis in ((expected, 1), (found, 0)):
+            alone = ~same.any(axis)
+            is_tie = rivals.any(axis) | (boxes[:, 4] <= min_score + NEAR_TIE)
+            counts["near_ties"] += int((alone & is_tie).sum())
+            counts["wrong"] += int((alone & ~is_tie).sum())
+    return counts
+
+
+def _detections(outputs):
+    """Rows of corners, score and label, from YOLO's one padded output or from torchvision's three."""
+    rows = outputs[0][0] if len(outputs) == 1 else np.column_stack(outputs)
+    return rows[rows[:, 4] > 0]
+
+
+def _ious(first, second):
+    def area(low, high):
+        return np.clip(high - low, 0, None).prod(-1)
+
+    a, b = first[:, None], second[None]
+    both = area(np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:4], b[..., 2:4]))
+    return both / (area(a[..., :2], a[..., 2:4]) + area(b[..., :2], b[..., 2:4]) - both)
