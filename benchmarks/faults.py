@@ -57,7 +57,9 @@ class Forked(Project):
     def start(self, *arguments, module="htpflow", **options):
         def run():
             os.closerange(3, 1 << 16)  # Popen takes this for the exec that never comes.
-            sys.stdout, sys.argv, status = sys.__stdout__, [module, *arguments], 1
+            # Opened anew, since the parent's streams may believe that they are files and can seek.
+            sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
+            sys.argv, status = [module, *arguments], 1
             os.environ.update(self.env)
             try:
                 runpy.run_module(module, run_name="__main__")
