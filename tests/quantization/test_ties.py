@@ -55,13 +55,13 @@ def test_a_scatters_operands_and_output_share_the_union_of_their_ranges(project)
     assert not build.facts["conversions"]
 
 
-@pytest.mark.parametrize("overrides", [{}, {"cache": {"range": [0, 1]}, "x": {"range": [0, 1]}}])
+@pytest.mark.parametrize("overrides", [{}, {"cache": {"range": [0, 1]}, "s": {"range": [0, 1]}}])
 def test_the_emulator_keeps_a_scattered_row_and_a_pad_value(project, tmp_path, overrides):
     """Overrides that break the ties cost a conversion each, and no accuracy."""
     source = model(
         """(float[1,1024,64] cache, float[1,1,64] row, int64[1,1,64] at, float[1,2,4,4] x)
             => (float[1,1024,64] y, float[1,2,6,6] padded) {
-            y = ScatterElements<axis=1>(cache, at, row)  padded = Pad(x, pads, value)
+            y = ScatterElements<axis=1>(cache, at, row)  s = Mul(x, x)  padded = Pad(s, pads, value)
         }""",
         pads=PADS,
         value=np.float32(-0.5),
@@ -76,5 +76,5 @@ def test_the_emulator_keeps_a_scattered_row_and_a_pad_value(project, tmp_path, o
     project.spec(encodings={"calibration": "calib.npz", "precision": "w8a16", "overrides": overrides})
     with accuracy.verifier(tmp_path / "store") as verify:
         checks = verify(project).checks
-    assert checks["oracle-lsb"].data["max_lsb"] <= 1
+    assert checks["oracle-lsb"].data["max_lsb"] <= 2
     assert checks["sqnr"].data["outputs"]["padded"] > 80

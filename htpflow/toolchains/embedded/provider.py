@@ -53,6 +53,8 @@ def dump_dlc(source: Source, folder: Path, *, blockwise: bool, verbose: bool = F
     options.log_severity_level = _VERBOSE if verbose else _WARNING
     options.intra_op_num_threads = 1
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    # That pass would merge a conversion with the Q before it, and keep only the overlap of their ranges.
+    options.add_session_config_entry("session.disable_double_qdq_remover", "1")
     for key, value in source.config.items():
         options.add_session_config_entry(key, value)
     use_provider(
