@@ -18,7 +18,7 @@ import numpy as np
 from generator import make_case
 from generator.graph import CALIBRATION_SAMPLES, SAMPLES
 
-from htpflow.toolchains import toolchain_for
+from htpflow.toolchains.toolchain import toolchain_for
 
 UNSEEN = 2
 NOISY_RUNS, SPARE_RUNS = 8, 3

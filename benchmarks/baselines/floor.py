@@ -37,8 +37,8 @@ def dlc(model):
 
 
 def estimate():
-    from htpflow.spec.pipeline import Target
     from htpflow.spec.socs import find_soc
+    from htpflow.spec.target import Target
     from htpflow.toolchains.embedded.htp import Htp
     from htpflow.toolchains.embedded.system import System
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
+from htpflow.spec.socs import find_soc
+from htpflow.spec.target import Target
 from htpflow.toolchains.embedded.compiler import write_context
 from htpflow.toolchains.embedded.library import Library
 from htpflow.toolchains.embedded.quantize import MODEL, convert_to_dlc
@@ -42,7 +44,7 @@ def main(source, folder):
         for path in source.parent.glob(f"{MODEL}*"):
             Path(path.name).hardlink_to(path)
         timed("all", convert_to_dlc)("model", inputs, outputs, nodes, added, blockwise=False)
-    timed("all", write_context.__wrapped__)(["model"], {"soc": "SM8650", "vtcm_mb": 8})
+    timed("all", write_context.__wrapped__)(["model"], Target(find_soc("SM8650"), 8).to_json())
     seconds["htpflow"] = seconds.pop("all") - seconds["provider"] - seconds["compiler"]
     print(f"\n{json.dumps(seconds)}", flush=True)
     os._exit(0)

@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from htpflow.spec.socs import soc_name
 from htpflow.text import byte_size, printable
 from htpflow.toolchains.contents import Contents, contents
 from htpflow.toolchains.evidence import DlcGraph, GraphInfo
-from htpflow.toolchains.names import described, soc_name
+from htpflow.toolchains.names import described
 
 _KINDS = {"dlc": "DLC", "context": "context binary", "fcb": "FCB"}
 _OPTIONS = ("vtcm_mb", "optimization", "hvx_threads", "dlbc")
@@ -32,7 +33,7 @@ def _lines(path: Path, facts: Contents) -> Iterator[str]:
     if shared := facts.get("shared_bytes"):
         yield f"Weights shared between SoCs: {byte_size(shared)}"
     for context in facts.get("contexts", ()):
-        soc = soc_name(context)
+        soc = soc_name(context["soc_id"])
         yield f"{soc}: v{context['arch']}, {byte_size(context['size_bytes'])}, compiled by {context['build']}"
         for graph in context["graphs"]:
             yield from _graph(graph)

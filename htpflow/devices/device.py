@@ -13,7 +13,8 @@ from htpflow.devices.address import Server
 from htpflow.devices.shell import ShellCommand
 from htpflow.engine.digests import sha256_of
 from htpflow.errors import InputError, ToolError
-from htpflow.spec.socs import Soc, all_socs
+from htpflow.spec.socs import all_socs
+from htpflow.spec.target import Soc
 from htpflow.text import byte_size, listing
 
 _SLOWEST_BYTES_PER_SECOND = 200_000

@@ -15,7 +15,7 @@ from htpflow.devices.adb import calling
 from htpflow.devices.address import Server, as_word, readings
 from htpflow.devices.device import Device
 from htpflow.errors import InputError, ToolError
-from htpflow.spec.socs import Soc
+from htpflow.spec.target import Soc
 from htpflow.text import listing
 
 READY = "device"

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from htpflow.engine.action import File
 from htpflow.engine.task import Job
 from htpflow.errors import InputError
-from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.spec.pipeline import Pipeline
 from htpflow.spec.socs import find_soc
+from htpflow.spec.target import Target
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.context import Context
 from htpflow.stages.convert import Convert

@@ -9,9 +9,9 @@ from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 from htpflow.engine.action import Files
 from htpflow.engine.task import Job
 from htpflow.package.graphs import Choice
-from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Io
 from htpflow.toolchains.names import names_of
+from htpflow.toolchains.toolchain import toolchain_for
 
 DOMAIN = "com.microsoft"
 # From an FCB, the emulator takes this SoC's context or none.

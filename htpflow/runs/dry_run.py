@@ -16,10 +16,10 @@ from htpflow.stages.convert import Convert
 from htpflow.stages.model import Model
 from htpflow.stages.plan import final_stages
 from htpflow.stages.stage import Stage
-from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.dry_run import EMPTY, DryJob
 from htpflow.toolchains.evidence import Io, Tensor
 from htpflow.toolchains.names import graph_name
+from htpflow.toolchains.toolchain import toolchain_for
 
 
 def dry_run(pipeline: Pipeline) -> list[tuple[str, list[str]]]:

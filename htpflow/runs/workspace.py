@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TextIO
 
-from htpflow import toolchains
 from htpflow.engine.execution.admission import usable_cores
 from htpflow.engine.execution.executor import Executor, LocalExecutor
 from htpflow.engine.remote.address import Address
@@ -22,7 +21,13 @@ from htpflow.text import printable
 
 BUILD = Path("build")
 # The modules of the Actions that follow an override, in their order.
-PRELOAD = ("htpflow.quantization.encode", "htpflow.quantization.convert", *toolchains.PRELOAD)
+PRELOAD = (
+    "htpflow.quantization.encode",
+    "htpflow.quantization.convert",
+    "onnxruntime",
+    "htpflow.toolchains.embedded.quantize",
+    "htpflow.toolchains.embedded.hextimate",
+)
 # Not more, because doit wakes every idle thread whenever a task ends.
 _CLUSTER_THREADS = 256
 

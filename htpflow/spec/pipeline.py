@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from htpflow.errors import SpecError
 from htpflow.passes import Switches
-from htpflow.spec.socs import Soc
+from htpflow.spec.target import Target
 
 Precision = Literal["w8a8", "w8a16", "w4a8", "w4a16", "fp16"]
 Granularity = Literal["per_tensor", "per_channel", "per_block", "lpbq"]
@@ -103,17 +103,6 @@ class IoOptions:
 
     layout: Literal["onnx", "channel_last"] = "onnx"
     dtype: Literal["native", "float"] = "native"
-
-
-@dataclass(frozen=True)
-class Target:
-    """None leaves an option to the compiler."""
-
-    soc: Soc
-    vtcm_mb: int
-    optimization: int | None = None
-    hvx_threads: int | None = None
-    dlbc: bool = False
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,11 @@ from htpflow.spec.pipeline import (
     Route,
     Sdk,
     Split,
-    Target,
     VerifyOptions,
     where,
 )
-from htpflow.spec.socs import Soc, find_soc, require_hextimate
+from htpflow.spec.socs import find_soc, require_hextimate
+from htpflow.spec.target import Soc, Target
 
 _IMAGE_KEYS = ("resize", "crop", "mean", "std", "channels")
 OPTIONS = ("vtcm_mb", "optimization", "hvx_threads", "dlbc")

@@ -1,34 +1,11 @@
 """The SoCs that the HTP compiler knows. A new one is a row in socs.csv."""
 
 import csv
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from htpflow.errors import InputError, did_you_mean
-
-
-@dataclass(frozen=True)
-class Soc:
-    """`id` is QNN's own number. fp16 support belongs to the SoC, not to its arch."""
-
-    name: str
-    aliases: tuple[str, ...]
-    id: int
-    arch: int
-    vtcm_mb: int
-    fp16: bool
-    hextimate: bool
-
-    @property
-    def numeric_class(self) -> str:
-        """SoCs of one class compute the same bits."""
-        return "v68 and v69" if self.arch < 73 else "v73 and up"
-
-    @property
-    def wide_weights(self) -> bool:
-        """Whether a weight, or the second operand of a product, can have 16 bits."""
-        return self.arch >= 73
+from htpflow.spec.target import Soc
 
 
 @cache
@@ -60,6 +37,11 @@ def find_soc(name: str) -> Soc:
 
 def soc_by_id(soc_id: int) -> Soc | None:
     return next((soc for soc in all_socs() if soc.id == soc_id), None)
+
+
+def soc_name(soc_id: int) -> str:
+    soc = soc_by_id(soc_id)
+    return soc.name if soc else f"SoC {soc_id}"
 
 
 def require_hextimate(soc: Soc) -> None:

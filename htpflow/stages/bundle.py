@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
-from htpflow.spec.pipeline import Target
+from htpflow.spec.socs import soc_name
+from htpflow.spec.target import Target
 from htpflow.stages.checks.context import compiles
 from htpflow.stages.context import (
     Context,
@@ -21,9 +22,9 @@ from htpflow.stages.context import (
 from htpflow.stages.stage import Stage
 from htpflow.stages.verify import Verify, verify_stages
 from htpflow.text import byte_size, counted, listing
-from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Bundled, ContextInfo
-from htpflow.toolchains.names import SHARED_LIBRARIES, arch_libraries, soc_name
+from htpflow.toolchains.names import SHARED_LIBRARIES, arch_libraries
+from htpflow.toolchains.toolchain import toolchain_for
 
 # Below this, the container's own bytes outweigh what sharing can save.
 _MIN_SHARED_BYTES = 1_000_000
@@ -114,7 +115,10 @@ class Bundle(Stage[BundleEvidence]):
 
 
 def _one_per_target(contexts: Sequence[ContextInfo], targets: Sequence[Target]) -> Check:
-    found, wanted = Counter(map(soc_name, contexts)), Counter(target.soc.name for target in targets)
+    found, wanted = (
+        Counter(soc_name(each["soc_id"]) for each in contexts),
+        Counter(target.soc.name for target in targets),
+    )
     if found == wanted:
         return passed("one-per-target", f"The FCB holds one context for each of {', '.join(wanted)}.", wanted)
     wrong = [soc for soc in wanted | found if found[soc] != wanted[soc]]
@@ -129,10 +133,16 @@ def _same_io(contexts: Sequence[ContextInfo]) -> Check:
         {graph["name"]: (graph["inputs"], graph["outputs"]) for graph in context["graphs"]}
         for context in contexts
     ]
-    odd = [soc_name(context) for context, io in zip(contexts, interfaces, strict=True) if io != interfaces[0]]
+    odd = [
+        soc_name(context["soc_id"])
+        for context, io in zip(contexts, interfaces, strict=True)
+        if io != interfaces[0]
+    ]
     if not odd:
         return passed("same-io", "Every context has the same graphs, inputs and outputs.")
-    message = f"The inputs or outputs for {listing(odd)} differ from those for {soc_name(contexts[0])}"
+    message = (
+        f"The inputs or outputs for {listing(odd)} differ from those for {soc_name(contexts[0]['soc_id'])}"
+    )
     return failed("same-io", f"{message}, so one app cannot serve both. Bundle them apart.", odd)
 
 

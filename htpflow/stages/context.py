@@ -9,16 +9,17 @@ from htpflow.engine.action import File
 from htpflow.engine.task import Cause, Causes, Job, Made
 from htpflow.errors import SpecError, ToolError, did_you_mean
 from htpflow.quantization.evidence import Converted
-from htpflow.spec.pipeline import Gates, Graph, Pipeline, Target
+from htpflow.spec.pipeline import Gates, Graph, Pipeline
+from htpflow.spec.target import Target
 from htpflow.stages.checks.context import compiles, context_size, io_as_declared, target_read_back
 from htpflow.stages.checks.kernels import Lowered, kernel_checks, known_nodes
 from htpflow.stages.model import Model
 from htpflow.stages.quantize import Quantize
 from htpflow.stages.stage import Stage
 from htpflow.text import counted
-from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Compiled, ContextInfo, Lowering
 from htpflow.toolchains.names import graph_name
+from htpflow.toolchains.toolchain import toolchain_for
 
 
 class Sources(TypedDict):

@@ -12,16 +12,16 @@ from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.passes import Selected, select, switched
 from htpflow.quantization.evidence import OVERRIDES, STORED, Conversion, Converted, Exported
-from htpflow.spec.pipeline import Target
+from htpflow.spec.target import Target
 from htpflow.stages.checks.passes import passes_applied, passes_keep_function
 from htpflow.stages.checks.split import graph_size
 from htpflow.stages.encodings import Encodings
 from htpflow.stages.split import part_files, part_needs
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
-from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.dry_run import EMPTY, DryJob
 from htpflow.toolchains.names import graph_name
+from htpflow.toolchains.toolchain import toolchain_for
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from htpflow.stages.inputs.model import weight_names
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
 from htpflow.text import counted
-from htpflow.toolchains import toolchain_for
+from htpflow.toolchains.toolchain import toolchain_for
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,14 +14,15 @@ from htpflow.engine.task import Causes, Job, Made, Task
 from htpflow.profiles.figures import written
 from htpflow.profiles.profile import Profile
 from htpflow.profiles.regression import compare_to_baseline, costliest_nodes, regression_check
-from htpflow.spec.pipeline import ProfileEntry, Target
+from htpflow.spec.pipeline import ProfileEntry
+from htpflow.spec.target import Target
 from htpflow.stages.context import Context, ContextEvidence, compile_checks, sources_of, target_causes
 from htpflow.stages.quantize import Quantize
 from htpflow.stages.stage import Stage
-from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.dry_run import DryJob
 from htpflow.toolchains.evidence import ContextInfo
 from htpflow.toolchains.names import graph_name, qnn_name
+from htpflow.toolchains.toolchain import toolchain_for
 
 _ACTIONS = "htpflow.toolchains.profiling"
 

@@ -10,9 +10,9 @@ from htpflow.stages.checks.context import by_cause, io_as_declared
 from htpflow.stages.convert import Convert
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
-from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import QuantizeEvidence, Refusal
 from htpflow.toolchains.names import graph_name
+from htpflow.toolchains.toolchain import toolchain_for
 
 
 @dataclass(frozen=True, eq=False)

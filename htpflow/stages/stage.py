@@ -8,7 +8,8 @@ from typing import ClassVar
 
 from htpflow.engine.action import Json
 from htpflow.engine.task import E, Made, Task
-from htpflow.spec.pipeline import Graph, Pipeline, Target
+from htpflow.spec.pipeline import Graph, Pipeline
+from htpflow.spec.target import Target
 from htpflow.toolchains.dry_run import DryJob
 
 # Every stage, in order, with the start of its artifact's name.

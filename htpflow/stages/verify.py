@@ -13,7 +13,8 @@ from htpflow.engine.identity import versions
 from htpflow.engine.task import Causes, Job, Made, Task
 from htpflow.model.evidence import CPU_AFTER, Prepared
 from htpflow.quantization.evidence import Converted
-from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.spec.pipeline import Pipeline
+from htpflow.spec.target import Target
 from htpflow.stages.checks.cpu_steps import whole_model
 from htpflow.stages.checks.data import class_count, unread_files
 from htpflow.stages.checks.diagnosis import Diagnosis
@@ -29,10 +30,10 @@ from htpflow.stages.model import Model
 from htpflow.stages.split import part_files
 from htpflow.stages.stage import Stage
 from htpflow.text import json_bytes
-from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.dry_run import ONE_SAMPLE, DryJob
 from htpflow.toolchains.evidence import Io, Tensor
 from htpflow.toolchains.names import graph_name, names_of
+from htpflow.toolchains.toolchain import toolchain_for
 
 # A raw file for each sample, by tensor name.
 Tensors = dict[str, list[File]]

@@ -8,10 +8,10 @@ from typing import Literal, NotRequired, TypedDict, TypeVar
 from htpflow.errors import InputError, ToolError
 from htpflow.spec.socs import soc_by_id
 from htpflow.toolchains.artifacts.container import context_records, is_container, members
-from htpflow.toolchains.embedded import compiler_problem
 from htpflow.toolchains.embedded.isolation import Crash, isolated
 from htpflow.toolchains.embedded.library import QnnError
 from htpflow.toolchains.embedded.system import context_info, dlc_graphs
+from htpflow.toolchains.embedded.wheel import compiler_problem
 from htpflow.toolchains.evidence import ContextInfo, DlcGraph
 
 Result = TypeVar("Result")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from htpflow.errors import ToolError
-from htpflow.toolchains.embedded import compiler_problem
 from htpflow.toolchains.embedded.emulator import LoadedGraph
+from htpflow.toolchains.embedded.wheel import compiler_problem
 from htpflow.toolchains.evidence import Io
 from htpflow.toolchains.names import names_of
 

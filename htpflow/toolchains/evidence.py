@@ -4,12 +4,14 @@ Every node is named as in the user's model. Kernels that serve no node, such as 
 inputs and outputs, are filed under NO_NODE.
 """
 
-from typing import NotRequired, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypeAlias, TypedDict
 
-from htpflow.engine.task import Made
 from htpflow.quantization.evidence import Converted
 from htpflow.quantization.evidence import Io as Io
 from htpflow.quantization.evidence import Tensor as Tensor
+
+if TYPE_CHECKING:
+    from htpflow.engine.task import Made
 
 NO_NODE = ""
 
@@ -108,7 +110,7 @@ class QuantizeEvidence(Quantized):
     source: Converted
 
 
-Dlc = Made[QuantizeEvidence]
+Dlc: TypeAlias = "Made[QuantizeEvidence]"
 
 
 class Compiled(TypedDict):

@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from htpflow.errors import ToolError
-from htpflow.spec.pipeline import Graph
-from htpflow.spec.socs import soc_by_id
 from htpflow.text import listing
-from htpflow.toolchains.evidence import ContextInfo, Tensor
+from htpflow.toolchains.evidence import Tensor
+
+if TYPE_CHECKING:
+    from htpflow.spec.pipeline import Graph
 
 
 def qnn_name(name: str) -> str:
@@ -55,12 +57,7 @@ def described(tensor: Tensor) -> str:
     return f"{tensor['dtype']} {tensor['shape']}{encoding}"
 
 
-def soc_name(context: ContextInfo) -> str:
-    soc = soc_by_id(context["soc_id"])
-    return soc.name if soc else f"SoC {context['soc_id']}"
-
-
-def graph_name(graph: Graph) -> str:
+def graph_name(graph: "Graph") -> str:
     """The graph's name in the DLC and in every context."""
     return qnn_name(graph.name or "model")
 

@@ -18,12 +18,13 @@ from htpflow.devices.address import known_servers
 from htpflow.devices.device import Device
 from htpflow.devices.discovery import reserved
 from htpflow.errors import InputError
-from htpflow.spec.pipeline import Devices, Prepare, Target
-from htpflow.spec.socs import Soc, find_soc, require_hextimate
+from htpflow.spec.pipeline import Devices, Prepare
+from htpflow.spec.socs import find_soc, require_hextimate, soc_name
+from htpflow.spec.target import Soc, Target
 from htpflow.text import listing
 from htpflow.toolchains.artifacts.container import context_records, dlc_version, is_container
 from htpflow.toolchains.evidence import GraphInfo, Tensor
-from htpflow.toolchains.names import match_names, qnn_name, soc_name
+from htpflow.toolchains.names import match_names, qnn_name
 from htpflow.toolchains.sdk import commands, reports
 from htpflow.toolchains.sdk.commands import CONTEXT, DLC, OUT, PROFILING_LOG, SCHEMATIC, TRACE
 from htpflow.toolchains.sdk.installation import find_sdk
@@ -146,7 +147,7 @@ def _check(host: Host, path: Path, soc: Soc, work: Path, artifact_dir: Path) -> 
     context = host.describe(path, work / "utility")
     host.sdk.require_able_to_load(str(path), context["build"])
     if context["soc_id"] != soc.id:
-        raise InputError(f"{path} was compiled for {soc_name(context)}, not {soc.name}.")
+        raise InputError(f"{path} was compiled for {soc_name(context['soc_id'])}, not {soc.name}.")
     graph, *others = context["graphs"]
     if others:
         raise InputError(f"{path} holds several graphs. Profile it from its spec, with `route: optrace`.")

@@ -59,6 +59,13 @@ def test_every_file_that_an_action_of_a_real_build_loads_is_in_its_key(tmp_path,
         assert not [path for path in keyed if re.match("htpflow/(cli|report|runs|stages/checks)/", path)]
 
 
+@pytest.mark.parametrize("module", ["quantize", "compiler", "fcb", "emulator", "hextimate"])
+def test_a_new_pass_soc_or_spec_key_reruns_no_vendor_tool(module):
+    keyed = code.reached(f"htpflow.toolchains.embedded.{module}")
+    unrelated = r"schemas/|htpflow/(passes\.py|spec/(socs|pipeline)\.|toolchains/sdk/|.*/toolchain\.py)"
+    assert [path for path in keyed if re.match(unrelated, path)] == []
+
+
 def test_an_upgrade_rebuilds_only_what_it_can_change(built, tmp_path):
     for name in ("htpflow", "schemas"):
         shutil.copytree(ROOT / name, tmp_path / "new" / name)

@@ -6,7 +6,7 @@ from htpflow.spec import pipeline as spec
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.quantize import Quantize
 from htpflow.toolchains.artifacts.container import members
-from htpflow.toolchains.embedded import EmbeddedToolchain
+from htpflow.toolchains.embedded.toolchain import EmbeddedToolchain
 from tests.support.bench import Bench, bench_fixture, pipeline
 from tests.support.qdq_graphs import float_bias, float_conv, one_conv
 
@@ -45,8 +45,10 @@ def test_a_damaged_context_does_not_load(bench):
     path = bench.store.path(made.files["bundle.dlc"])
     data, member = bytearray(path.read_bytes()), members(path)["htp.cache.sm8650.0"]
     data[member.span] = bytes(member.size)
-    load = replace(bench.job.actions[-1], function=f"{EmbeddedToolchain.__module__}.emulator:load_contexts")
-    errors = bench.job.run(replace(load, inputs={"bundle.dlc": bench.put(bytes(data))}, params={})).evidence
+    load = replace(bench.job.actions[-1], function="htpflow.toolchains.embedded.emulator:load_contexts")
+    socs = {str(target.soc.id): target.soc.name for target in task.pipeline.targets}
+    load = replace(load, inputs={"bundle.dlc": bench.put(bytes(data))}, params={"socs": socs})
+    errors = bench.job.run(load).evidence
     checks = {check.id: check for check in task.check(replace(made, evidence={**made.evidence, **errors}))}
     assert (checks["loads-on-x86"].status, checks["loads-on-x86"].subjects) == ("fail", ("SM8650",))
 
@@ -55,7 +57,7 @@ def test_a_new_last_target_compiles_that_soc_alone(bench):
     bench.given(heavy()).make(bundle())
     longer = bundle(*SOCS, "SM8750")
     assert bench.given(heavy()).faults(longer) == {}
-    assert [action.params["target"]["soc"] for action in bench.ran] == ["SM8750", "SM8750"]
+    assert [action.params["target"]["soc"]["name"] for action in bench.ran] == ["SM8750", "SM8750"]
     assert longer.causes(bench.job).keys() - bundle().causes(bench.job).keys() == {"target SM8750"}
 
 

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import soc_by_id
+from htpflow.spec.target import Target
 from htpflow.toolchains.embedded.htp import Htp
 from htpflow.toolchains.embedded.library import QnnError
 from htpflow.toolchains.embedded.system import System

@@ -54,7 +54,7 @@ def _convert(args, overrides):
     from htpflow.quantization.formats.aimet import read_encodings
     from htpflow.quantization.formats.qdq_import import load
     from htpflow.quantization.formats.stored import write_stored
-    from htpflow.toolchains.embedded import EmbeddedToolchain
+    from htpflow.toolchains.embedded.toolchain import EmbeddedToolchain
 
     if overrides["version"] != "1.0.0":
         python_log("ERROR", f"Encountered Error: unsupported encodings version {overrides['version']}")

@@ -14,8 +14,9 @@ from htpflow.engine.job import TaskJob
 from htpflow.engine.sources import Sources
 from htpflow.engine.store import Store
 from htpflow.engine.task import Made
-from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.spec.pipeline import Pipeline
 from htpflow.spec.socs import find_soc
+from htpflow.spec.target import Target
 from tests.support.project import ROOT
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from htpflow.toolchains.embedded import compiler_problem
+from htpflow.toolchains.embedded.wheel import compiler_problem
 from tests.standins.sdk import StandInSdk
 from tests.support.project import Project
 

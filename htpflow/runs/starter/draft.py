@@ -11,7 +11,7 @@ from htpflow.spec.document import read_document
 from htpflow.spec.load import schema_path
 from htpflow.spec.pipeline import Pipeline, Precision
 from htpflow.spec.sections import Section, read_pipeline
-from htpflow.spec.socs import Soc
+from htpflow.spec.target import Soc
 from htpflow.text import one_line, yaml_scalar
 
 

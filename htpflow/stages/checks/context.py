@@ -6,10 +6,11 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from htpflow.checks import Check, failed, passed, skipped, warned
-from htpflow.spec.pipeline import Target
+from htpflow.spec.socs import soc_name
+from htpflow.spec.target import Target
 from htpflow.text import byte_size, listing
 from htpflow.toolchains.evidence import NO_NODE, ContextInfo, Io, Refusal, Tensor
-from htpflow.toolchains.names import described, match_names, names_of, soc_name
+from htpflow.toolchains.names import described, match_names, names_of
 
 K = TypeVar("K", bound=Hashable)
 
@@ -41,7 +42,7 @@ def target_read_back(context: ContextInfo, target: Target) -> Check:
     """The tools accept a misspelt option or an unknown SoC without a word, and compile for a default."""
     soc = target.soc
     comparisons: list[tuple[str, object, object]] = [
-        ("SoC", soc_name(context), soc.name),
+        ("SoC", soc_name(context["soc_id"]), soc.name),
         ("arch", f"v{context['arch']}", f"v{soc.arch}"),
     ]
     for graph in context["graphs"]:

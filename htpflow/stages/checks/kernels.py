@@ -7,7 +7,8 @@ from typing import NamedTuple
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.errors import did_you_mean
 from htpflow.quantization.evidence import Converted
-from htpflow.spec.pipeline import Gates, Target
+from htpflow.spec.pipeline import Gates
+from htpflow.spec.target import Target
 from htpflow.stages.checks.context import alike, by_cause, largest
 from htpflow.text import byte_size, counted, listing
 from htpflow.toolchains.evidence import Lowering

@@ -17,13 +17,14 @@ from htpflow.checks import Check, failed, passed, warned
 from htpflow.engine.action import Action, Files, named, total_size, under, within
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Job, Made
-from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.spec.pipeline import Pipeline
+from htpflow.spec.target import Target
 from htpflow.stages.checks.tensor_error import override_entry
 from htpflow.stages.convert import Convert
 from htpflow.stages.model import Model
 from htpflow.stages.split import part_files
 from htpflow.text import listing
-from htpflow.toolchains import toolchain_for
+from htpflow.toolchains.toolchain import toolchain_for
 
 _ID = "oracle-lsb"
 # A difference that builds up over many nodes fails once it is this share of the output's range.

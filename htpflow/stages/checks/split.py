@@ -8,8 +8,8 @@ from htpflow.checks import Check, failed, passed, warned
 from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Pipeline
 from htpflow.text import byte_size, counted, listing
-from htpflow.toolchains import toolchain_for
 from htpflow.toolchains.evidence import Io, Tensor
+from htpflow.toolchains.toolchain import toolchain_for
 
 # The DSP has 32-bit addresses, and activations and the runtime need their share.
 _MAX_CONTEXT_MB = 2000

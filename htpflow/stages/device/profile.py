@@ -11,8 +11,8 @@ from htpflow.engine.action import Action
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.spec.pipeline import Command
 from htpflow.stages.profile import Profiled, ProfileStage
-from htpflow.toolchains import device_runtime
 from htpflow.toolchains.dry_run import DryJob
+from htpflow.toolchains.toolchain import device_runtime
 
 
 @dataclass(frozen=True, eq=False)

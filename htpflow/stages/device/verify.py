@@ -8,14 +8,15 @@ from htpflow.devices.address import as_word
 from htpflow.engine.action import Action, File, Files, Record
 from htpflow.engine.digests import digest_json
 from htpflow.engine.task import Job, Made, Task
-from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.spec.pipeline import Pipeline
+from htpflow.spec.target import Target
 from htpflow.stages.bundle import Bundle
 from htpflow.stages.context import Context
 from htpflow.stages.stage import ARTIFACTS
 from htpflow.stages.verify import Verification, VerifyEvidence
-from htpflow.toolchains import device_runtime
 from htpflow.toolchains.dry_run import ONE_SAMPLE, DryJob
 from htpflow.toolchains.evidence import ContextInfo, Io
+from htpflow.toolchains.toolchain import device_runtime
 
 
 class Identified(TypedDict):

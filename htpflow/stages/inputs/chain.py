@@ -5,7 +5,8 @@ from typing import TypedDict
 from htpflow.engine.task import Job
 from htpflow.model.evidence import Port
 from htpflow.quantization.evidence import Io
-from htpflow.spec.pipeline import Graph, Pipeline, Target
+from htpflow.spec.pipeline import Graph, Pipeline
+from htpflow.spec.target import Target
 from htpflow.stages.context import runnable_context
 from htpflow.stages.convert import Convert
 from htpflow.stages.inputs.verify_samples import raw_samples

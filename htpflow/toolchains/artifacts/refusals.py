@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from htpflow.errors import ToolError
-from htpflow.spec.socs import Soc
+from htpflow.spec.target import Soc
 from htpflow.text import byte_size
 from htpflow.toolchains.evidence import Refusal
 

@@ -7,8 +7,7 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec
 
-from htpflow.spec.pipeline import Target
-from htpflow.spec.socs import find_soc
+from htpflow.spec.target import Target
 from htpflow.toolchains.artifacts.lowering import LoweredGraph, summarise
 from htpflow.toolchains.artifacts.op_mapping import write_op_mapping
 from htpflow.toolchains.artifacts.refusals import compiler_refusal
@@ -34,7 +33,7 @@ class Compilation:
     """Compiles <graph>/model.dlc for each of `graphs` into one context, unless there are `refusals`."""
 
     def __init__(self, graphs: Sequence[str], target: Mapping[str, Any], *, share_socs: bool = False) -> None:
-        self.target = Target(**{**target, "soc": find_soc(target["soc"])})
+        self.target = Target.from_json(target)
         self.system, self.htp = System(), Htp()
         self.context = self.htp.context(
             self.target.soc.id, share_graphs=len(graphs) > 1, share_socs=share_socs
@@ -91,7 +90,8 @@ def write_context(graphs: Sequence[str], target: Mapping[str, Any]) -> Compiled:
         return compiled.evidence()
     binary = compiled.htp.binary(compiled.context)
     Path("context.bin").write_bytes(binary)
-    write_op_mapping(target["soc"], {name: graph.lowered for name, graph in compiled.graphs.items()})
+    lowered = {name: graph.lowered for name, graph in compiled.graphs.items()}
+    write_op_mapping(compiled.target.soc.name, lowered)
     for name, graph in compiled.graphs.items():
         Path(f"{name}_schematic.bin").write_text(
             without_addresses(graph.schematic), "utf-8", "surrogateescape"

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from htpflow.errors import InputError
@@ -11,7 +11,7 @@ from htpflow.toolchains.embedded import abi
 from htpflow.toolchains.embedded.htp import Htp, mapped
 from htpflow.toolchains.embedded.library import QnnError
 from htpflow.toolchains.embedded.system import System
-from htpflow.toolchains.names import bound, dtype_of_code, item_bytes, soc_name
+from htpflow.toolchains.names import bound, dtype_of_code, item_bytes
 
 
 class _Buffer:
@@ -65,7 +65,7 @@ def run_context(samples: Sequence[str], inputs: Sequence[str], outputs: Sequence
             Path(sample, f"{index}.raw").write_bytes(data)
 
 
-def load_contexts() -> dict[str, dict[str, str | None]]:
+def load_contexts(socs: Mapping[str, str]) -> dict[str, dict[str, str | None]]:
     """Action: load each context of bundle.dlc. From a whole FCB the emulator would pick only v68."""
     bundle, htp = Path("bundle.dlc"), Htp()
     places = members(bundle)
@@ -73,9 +73,9 @@ def load_contexts() -> dict[str, dict[str, str | None]]:
     for name, context in context_records(bundle).items():
         try:
             htp.free(htp.load(mapped(bundle, *places[name]), context["soc_id"]))
-            errors[soc_name(context)] = None
+            errors[socs[str(context["soc_id"])]] = None
         except QnnError as error:
-            errors[soc_name(context)] = str(error)
+            errors[socs[str(context["soc_id"])]] = str(error)
     return {"load_errors": errors}
 
 

@@ -27,14 +27,14 @@ def estimate(graph: str, target: Mapping[str, Any]) -> Compiled:
     compilation = Compilation([graph], target)
     if compilation.refusals:
         return compilation.evidence()
-    compiled = compilation.graphs[graph]
+    compiled, soc = compilation.graphs[graph], compilation.target.soc.name
     events: dict[int, Any] = dict(compilation.htp.events(compiled.profile))
     if _CYCLES not in events or _TRACE not in events:
-        raise ToolError(f"This compiler gave no Hextimate figures for {target['soc']}. Use the static route.")
+        raise ToolError(f"This compiler gave no Hextimate figures for {soc}. Use the static route.")
     trace = _parse_trace(events[_TRACE])
     cycles = _attribute(trace, compiled.lowered, op_owners(compiled.schematic, compiled.node_of))
     Path("chrometrace.json").write_text(json.dumps(trace, separators=(",", ":")) + "\n", encoding="utf-8")
-    static = traffic_profile(target["soc"], kernel_rows(compiled.lowered))
+    static = traffic_profile(soc, kernel_rows(compiled.lowered))
     write_profile(_profile(static, cycles, events, trace["Hextimate Configuration"]["sim_core_freq"]))
     return compilation.evidence()
 

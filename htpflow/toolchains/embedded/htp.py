@@ -7,7 +7,7 @@ from ctypes import POINTER, byref, c_char_p, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from htpflow.spec.pipeline import Target
+from htpflow.spec.target import Target
 from htpflow.toolchains.embedded import abi
 from htpflow.toolchains.embedded.abi import htp_options, option
 from htpflow.toolchains.embedded.library import Call, Handle, Library

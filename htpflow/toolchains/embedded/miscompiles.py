@@ -22,7 +22,7 @@ from htpflow.quantization.encoding import FLOAT
 from htpflow.quantization.evidence import STORED
 from htpflow.quantization.formats.qdq_import import load_encoded
 from htpflow.quantization.formats.stored import write_stored
-from htpflow.spec.socs import find_soc
+from htpflow.spec.target import Target
 from htpflow.toolchains.embedded.compiler import write_context
 from htpflow.toolchains.embedded.emulator import run_context
 from htpflow.toolchains.embedded.isolation import isolated
@@ -123,7 +123,7 @@ def _overrides(nodes: Mapping[str, str], target: Mapping[str, Any]) -> Iterator[
     quantized = [name for name in written if not graph.encodings.get(name, FLOAT).is_float]
     if narrow := [name for name in quantized if graph.encodings[name].bits < 16]:
         yield {name: {"bits": 16} for name in narrow}
-    if quantized and find_soc(target["soc"]).fp16:
+    if quantized and Target.from_json(target).soc.fp16:
         yield {name: {"float": True} for name in quantized}
 
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 from htpflow.errors import InputError
-from htpflow.spec.pipeline import Pipeline, Target
+from htpflow.spec.pipeline import Pipeline
+from htpflow.spec.target import Target
 from htpflow.toolchains.evidence import Io
 from htpflow.toolchains.sdk.invocation import PREPARE_LIBRARY, Invocation
 

@@ -4,7 +4,7 @@ from htpflow.devices.address import as_word
 from htpflow.engine.action import Action, File, Files, Record, named, under
 from htpflow.engine.task import Job
 from htpflow.spec.pipeline import Graph, Pipeline, ProfileEntry
-from htpflow.spec.socs import Soc
+from htpflow.spec.target import Soc
 from htpflow.toolchains.artifacts.container import dlc_version
 from htpflow.toolchains.evidence import ContextInfo, Dlc, GraphInfo, Io, Tensor
 from htpflow.toolchains.names import graph_name, names_of, qnn_name

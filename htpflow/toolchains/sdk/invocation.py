@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from htpflow.devices.shell import ShellCommand
-from htpflow.spec.socs import Soc
+from htpflow.spec.target import Soc
 from htpflow.toolchains.sdk.installation import ANDROID, HOST, Installation, device_libraries
 
 PREPARE_LIBRARY = "libQnnHtpPrepare.so"

@@ -40,6 +40,8 @@ def test_a_crash_of_the_provider_names_its_node_and_leaves_a_small_model(bench):
 
 COMPILER_CRASHES_ON_TANH = """
 import json, os, pathlib
+from htpflow.spec.socs import find_soc
+from htpflow.spec.target import Target
 from htpflow.toolchains.embedded import compiler, crashes, htp, isolation, quantize
 
 finalize = htp.Htp.finalize
@@ -48,7 +50,7 @@ def crashing(*arguments):
     return os.abort() if "squash" in nodes else finalize(*arguments)
 htp.Htp.finalize = crashing
 
-names, target = json.load(open("names.json")), dict(soc="SM8650", vtcm_mb=8)
+names, target = json.load(open("names.json")), Target(find_soc("SM8650"), 8).to_json()
 os.chdir("model")
 quantize.write_dlc("model", inputs=["x"], outputs=["y"], **names)
 os.chdir("..")

@@ -7,7 +7,7 @@ import pytest
 from htpflow.errors import InputError
 from htpflow.package.wrappers import wrapper
 from htpflow.stages.context import Context
-from htpflow.toolchains.embedded import EmbeddedToolchain
+from htpflow.toolchains.embedded.toolchain import EmbeddedToolchain
 from tests.support.bench import bench_fixture, pipeline
 from tests.support.project import ROOT
 from tests.support.qdq_graphs import difference, one_conv

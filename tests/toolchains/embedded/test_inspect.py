@@ -5,7 +5,7 @@ import pytest
 
 from htpflow.stages.context import Context
 from htpflow.toolchains import contents as module
-from htpflow.toolchains.embedded import EmbeddedToolchain
+from htpflow.toolchains.embedded.toolchain import EmbeddedToolchain
 from tests.support.bench import bench_fixture, pipeline
 from tests.support.qdq_graphs import one_conv
 

@@ -6,8 +6,9 @@ import pytest
 
 from htpflow.errors import ToolError
 from htpflow.stages.quantize import Quantize
-from htpflow.toolchains.embedded import compiler_problem, wheel
+from htpflow.toolchains.embedded import wheel
 from htpflow.toolchains.embedded.quantize import convert_to_dlc
+from htpflow.toolchains.embedded.wheel import compiler_problem
 from tests.support.bench import bench_fixture, pipeline
 from tests.support.project import ROOT
 from tests.support.qdq_graphs import one_conv

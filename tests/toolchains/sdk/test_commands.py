@@ -6,8 +6,8 @@ import pytest
 from htpflow.errors import InputError, ToolError
 from htpflow.runs.dry_run import dry_run
 from htpflow.spec.load import load_specs
-from htpflow.spec.pipeline import Target
 from htpflow.spec.socs import find_soc
+from htpflow.spec.target import Target
 from htpflow.toolchains.sdk import commands
 from htpflow.toolchains.sdk.installation import ROOT_VARIABLES
 from htpflow.toolchains.sdk.raw_files import locate_outputs

@@ -1,0 +1,50 @@
+"""What a compile is for: a SoC, and the compiler's options.
+
+An Action gets its target as a parameter, so its key has one SoC's row and not the whole table.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Soc:
+    """`id` is QNN's own number. fp16 support belongs to the SoC, not to its arch."""
+
+    name: str
+    aliases: tuple[str, ...]
+    id: int
+    arch: int
+    vtcm_mb: int
+    fp16: bool
+    hextimate: bool
+
+    @property
+    def numeric_class(self) -> str:
+        """SoCs of one class compute the same bits."""
+        return "v68 and v69" if self.arch < 73 else "v73 and up"
+
+    @property
+    def wide_weights(self) -> bool:
+        """Whether a weight, or the second operand of a product, can have 16 bits."""
+        return self.arch >= 73
+
+
+@dataclass(frozen=True)
+class Target:
+    """None leaves an option to the compiler."""
+
+    soc: Soc
+    vtcm_mb: int
+    optimization: int | None = None
+    hvx_threads: int | None = None
+    dlbc: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the SoC's aliases, which shape no result."""
+        return {**vars(self), "soc": {**vars(self.soc), "aliases": ()}}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return cls(**{**data, "soc": Soc(**{**data["soc"], "aliases": ()})})
