@@ -125,6 +125,12 @@ def test_edge_pads_are_right_in_fp16(verify, tmp_path):
     built(verify, tmp_path, model, precision="fp16").assert_quiet(60)
 
 
+def test_a_16_bit_swish_is_right_at_a_height_where_the_fused_kernel_is_not(verify, tmp_path):
+    text = "(float[1,32,10,10] x) => (y) { a = Conv(x, w)  s = Sigmoid(a)  y = Mul(a, s) }"
+    project = save(Project(tmp_path), model_of(text, w=(64, 32, 1, 1)), x=normal(2, 1, 32, 10, 10))
+    verify(project.spec(encodings={"calibration": "calib.npz", "precision": "w8a16"})).assert_quiet(35)
+
+
 @pytest.mark.parametrize(
     ("encoding", "source", "added"),
     [

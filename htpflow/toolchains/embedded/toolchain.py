@@ -41,6 +41,7 @@ class EmbeddedToolchain:
         "prelu_on_rows",
         "edge_pad_as_gather",
         "equal_as_bounds",
+        "unfused_swish",
     )
 
     slow_above_nodes: ClassVar[int | None] = 12_000
