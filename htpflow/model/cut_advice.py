@@ -82,15 +82,23 @@ class Dataflow:
             moves=[str(node.name) for node in watched if self._origin(node) in moved],
         )
 
-    def joins(self) -> list[list[str]]:
-        """The computed inputs of each Concat past the last layers. A cut at them moves no layer."""
+    def joins(self) -> list[dict[str, str]]:
+        """For each Concat past the last layers, its computed inputs, each with the tensor to cut it at.
+
+        That is the input itself, or its logits: HTP's Sigmoid rounds the scores of rare classes to 0.
+        """
         tail = self._tail(set())
-        pieces = (
-            [name for name in step.reads if name in self._writer and tail.issuperset(self._readers[name])]
-            for number, step in enumerate(self._steps)
-            if step.op == "Concat" and number in tail
-        )
-        return [names for names in pieces if len(names) > 1]
+
+        def is_free(name: str) -> bool:
+            return name in self._writer and tail.issuperset(self._readers[name])
+
+        def place(name: str) -> str:
+            maker = self._steps[self._writer[name]]
+            return maker.reads[0] if maker.op == "Sigmoid" and is_free(maker.reads[0]) else name
+
+        concats = (step for step in self._steps if step.op == "Concat")
+        joins = ({name: place(name) for name in step.reads if is_free(name)} for step in concats)
+        return [pieces for pieces in joins if len(pieces) > 1]
 
     def _origin(self, node: ir.Node) -> int | None:
         """A pass names each new node "<the node it replaces>/<label>", or else keeps the output's name."""

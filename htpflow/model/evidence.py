@@ -108,7 +108,7 @@ class Prepared(TypedDict):
     blockers: list[Blocker]
     cut: Cut | None  # The cheapest that takes the unconditional blockers off HTP, if any does.
     cut_without_fp16: Cut | None  # The same, with the nodes that have only an fp16 kernel.
-    joins: list[list[str]]  # The inputs of each Concat that follows the last layers.
+    joins: list[dict[str, str]]  # Of each Concat past the last layers: its inputs, and where to cut each.
     declined: dict[str, str]  # Why a pass left a node alone.
     differs_at: list[str]  # The other kinds of activations for which the passes would write another model.
     helpful: list[str]  # Passes that are off, and would replace a node that is not standard ONNX.

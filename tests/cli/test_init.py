@@ -85,8 +85,8 @@ def test_boxes_and_scores_keep_their_own_encodings(written, workspace):
         w=(4, 8, 1, 1), v=(4, 8, 1, 1), side=640.0,
     )  # fmt: skip
     x = normal(2, *SHAPE)
-    spec = written(renamed(model, scores="no: [scores]"), x=x)
-    assert (spec["cpu"], spec["encodings"]["precision"]) == ({"after": ["boxes", "no: [scores]"]}, "w8a16")
+    spec = written(renamed(model, b="no: [logits]"), x=x)
+    assert (spec["cpu"], spec["encodings"]["precision"]) == ({"after": ["boxes", "no: [logits]"]}, "w8a16")
     logits = np.einsum(
         "oc,chw->who", onnx.numpy_helper.to_array(model.graph.initializer[1])[..., 0, 0], x[0, 0]
     )

@@ -168,7 +168,7 @@ class Chooser:
         if not (model["joins"] and (made := self._built(Calibrate(pipeline, graph=pipeline.graphs[0])))):
             return False
         ranges = json.loads(self._workspace.store.path(made.files["ranges.json"]).read_bytes())["tensors"]
-        pieces = [name for join in model["joins"] if _differ(join, ranges) for name in join]
+        pieces = [name for join in model["joins"] if _differ(join, ranges) for name in join.values()]
         if pieces:
             self._choose(after=list(dict.fromkeys([*self.draft.after, *pieces])))
             self._explain_cut("a Concat joins very different ranges, and each piece needs its own encoding")
@@ -213,7 +213,7 @@ class Chooser:
         self._explain(cpu=f"{earlier}; {reason}" if earlier else reason)
 
 
-def _differ(pieces: Sequence[str], ranges: Mapping[str, Mapping[str, float]]) -> bool:
+def _differ(pieces: Iterable[str], ranges: Mapping[str, Mapping[str, float]]) -> bool:
     """An encoding always holds zero. Integer pieces have no range, and a piece of zeros loses nothing."""
     spans = [max(ranges[name]["max"], 0) - min(ranges[name]["min"], 0) for name in pieces if name in ranges]
     return any(0 < span * _RANGE_RATIO < max(spans) for span in spans)
@@ -231,4 +231,4 @@ def _loss(trial: _Trial) -> str:
     if trial.sqnr_db is None:
         failed = (check.id for result in trial.failures for check in result.checks if check.status == "fail")
         return f"{trial.draft.precision} fails {listing(dict.fromkeys(failed))}"
-    return f"{trial.draft.precision} keeps only {trial.sqnr_db:.0f} dB"
+    return f"{trial.draft.precision} keeps only {trial.sqnr_db:.1f} dB"
