@@ -29,6 +29,8 @@ PRECISIONS = ("w8a16", "fp16")
 OPSETS = (21, 23, 24, 25, 26)
 # Round's test sits on halves, where rounding the input to any grid changes the answer.
 ON_TIES = {"Round"}
+# These checks only repeat the op table, so they are ignored where the table itself is under test.
+FROM_THE_TABLE = ("has-kernel", "integer-kernel")
 
 # The chosen tests, by how many of their inputs are fed. The others become constants, as in a real model.
 CHOSEN = {
@@ -167,7 +169,7 @@ def attempt(case, precision, args, rewrites=None):
     onnx.save(case.model, args.work / f"{case.name}.onnx")
     np.savez(args.work / f"{case.name}.npz", **{name: values[None] for name, values in case.feeds.items()})
     calibration = {} if precision == "fp16" else {"calibration": f"{case.name}.npz"}
-    spec = args.work / f"{case.name}_{precision}{'_unchanged' if rewrites else ''}.yaml"
+    spec = args.work / f"{case.name}_{precision}{'' if rewrites is None else '_unchanged'}.yaml"
     sections = {
         "model": {"path": f"{case.name}.onnx", "rewrites": rewrites or {}},
         "encodings": {"precision": precision, **calibration},
@@ -175,10 +177,11 @@ def attempt(case, precision, args, rewrites=None):
         "targets": [args.soc],
     }
     spec.write_text(json.dumps(sections, indent=2))
-    built = forked.build(spec)
+    built = forked.build(spec, ignored=() if rewrites is None else FROM_THE_TABLE)
     sqnr_db = _worst_db(case, built.outputs)
     if built.status != "built":
-        outcome = "CRASH" if built.status == "crashed" else "refused"
+        crashed = built.status == "crashed" or any("crash" in each for each in built.findings.values())
+        outcome = "CRASH" if crashed else "refused"
     else:
         outcome = "match" if sqnr_db >= MATCH_DB else "ties" if case.op in ON_TIES else "WRONG"
     details = [f"{sqnr_db:.0f} dB"] if built.outputs else []
@@ -198,14 +201,15 @@ def first_match(case, args, rewrites=None):
 
 
 def contradictions(case, found, outcomes, args):
-    """Where the op table says otherwise. An operator that is always decomposed is also built unchanged."""
+    """Where the op table says otherwise. To test a row's kernel, the operator is also built unchanged."""
     row = case.row
     by_kernel = {"integer": "w8a16", "fp16": "fp16", "none": "none"}[row.kernel]
-    promised = "w8a16" if row.decomposition else by_kernel
+    rewrite = row.fallback or (None if row.forms else row.decomposition)
+    promised = "w8a16" if rewrite else by_kernel
     if found != promised and "ties" not in outcomes:
         yield f"{case.op}: the op table promises {promised}, but the first match of {case.name} is {found}"
-    if row.decomposition and not row.forms:
-        unchanged, _ = first_match(case, args, {row.decomposition: False})
+    if args.all_kernels if rewrite else row.kernel != "integer":
+        unchanged, _ = first_match(case, args, {rewrite: False} if rewrite else {})
         if unchanged != by_kernel:
             yield f"{case.op}: the op table's kernel is {row.kernel}, but unchanged it matches at {unchanged}"
 
@@ -228,6 +232,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", metavar="OP", help="only these, such as Einsum")
     parser.add_argument("--all-cases", action="store_true", help="every test of each operator")
+    parser.add_argument(
+        "--all-kernels", action="store_true", help="also build decomposed operators unchanged"
+    )
     parser.add_argument("--precisions", nargs="+", default=PRECISIONS, help="in the order to try them")
     parser.add_argument("--soc", default="SM8650")
     parser.add_argument("--work", type=Path, default=Path("build/conformance"), help="kept between runs")

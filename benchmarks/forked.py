@@ -25,7 +25,7 @@ from htpflow.passes import PASSES, select
 from htpflow.spec.load import load_specs
 from htpflow.stages.plan import final_stages
 
-TIMEOUT_S = 600
+TIMEOUT_S = 120
 PRELOAD = (
     "jsonschema",
     "onnxruntime",
@@ -69,13 +69,15 @@ def preload():
         pkgutil.resolve_name(name)
 
 
-def build(spec, run=None):
-    """The tools' output goes to a log beside the spec.
+def build(spec, run=None, ignored=()):
+    """The tools' output goes to a log beside the spec. The `ignored` checks stop nothing.
 
     `run(job, context)` gives the outputs in place of verify. It is called even if the context's gate fails.
     """
     reader, writer = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_serve, args=(spec.resolve(), run, writer))
+    child = multiprocessing.get_context("fork").Process(
+        target=_serve, args=(spec.resolve(), run, ignored, writer)
+    )
     child.start()
     writer.close()
     try:
@@ -89,13 +91,13 @@ def build(spec, run=None):
         child.join()
 
 
-def _serve(spec, run, writer):
+def _serve(spec, run, ignored, writer):
     with spec.with_suffix(".log").open("w") as log, tempfile.TemporaryDirectory() as folder:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
         built = Built()
         try:
-            _run_stages(spec, _Job(Path(folder)), built, run)
+            _run_stages(spec, _Job(Path(folder)), built, run, ignored)
         except InputError as error:
             built.status, built.findings = "refused", {"input": str(error)}
         except Exception as error:
@@ -104,11 +106,11 @@ def _serve(spec, run, writer):
     writer.send(built)
 
 
-def _run_stages(spec, job, built, run):
+def _run_stages(spec, job, built, run, ignored):
     [pipeline] = load_specs([spec])
     for task in with_needs(final_stages(pipeline)).values():
         made = job.made(task)
-        checks = list(task.check(made))
+        checks = [check for check in task.check(made) if check.id not in ignored]
         if task.stage == "model":
             built.passes = made.evidence["rewrites"]
         if run and "context.bin" in made.files:

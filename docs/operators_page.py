@@ -22,7 +22,8 @@ benchmark](performance.md#operators) checks this page against the compiler.
 | native | HTP has a kernel for it: an integer one at W8A8, W8A16, W4A8 and W4A16, and an fp16 one |
 | decomposed | A [rewrite](rewrites.md#rules) replaces it with native operators that compute the same |
 | fp16 only | In a quantized model, list the node under `gates.allow_float`. The SoC must have fp16 |
-| CPU only | It cannot be part of a graph for HTP |
+| fp16, or slowly in integers | It runs in integers, unless `gates.allow_float` lists the node |
+| CPU only | It must be in a [step on the CPU](cpu.md). The finding prints the cut |
 
 Support is the same from v68 to v81, but for the [limits](#limits-by-precision-and-arch) at the end.
 
@@ -47,6 +48,8 @@ model:
 def support(row):
     if row.decomposition and not row.forms:
         return "decomposed"
+    if row.fallback:
+        return "fp16, or slowly in integers"
     return {"integer": "native", "fp16": "fp16 only", "none": "CPU only"}[row.kernel]
 
 
@@ -59,7 +62,7 @@ def page():
     standard = {name: OPS[name] for name in sorted(OPS, key=str.lower) if onnx.defs.has(name, MAX_OPSET)}
     lines = [INTRODUCTION]
     for name, row in standard.items():
-        rewrite = f"`{row.decomposition}`" if row.decomposition else ""
+        rewrite = f"`{rule}`" if (rule := row.decomposition or row.fallback) else ""
         lines.append(f"| {name} | {support(row)} | {rewrite} | {notes(row)} |")
     lines += ["", "## Limits by precision and arch", "", "`target-support` names each node that meets one."]
     lines += ["", "| Operators | On | Limit | Fix |", "|---|---|---|---|"]

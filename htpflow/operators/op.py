@@ -102,6 +102,7 @@ class Op:
         kernel: What runs it if no pass rewrites it.
         decomposition: The import pass that rewrites it, or those of its forms that have no kernel.
         forms: Which forms that pass rewrites, in words. Empty if it rewrites all.
+        fallback: The HTP pass that runs it in integers, more slowly, unless gates.allow_float lists it.
         note: What else the manual says of it.
         fill: The position of the constant that it writes into its output, such as a pad value.
         channel_axis: The axis of its weight along which the output channels lie, if scales may too.
@@ -119,6 +120,7 @@ class Op:
     kernel: Kernel = "integer"
     decomposition: str | None = None
     forms: str = ""
+    fallback: str | None = None
     note: str = ""
     limits: tuple[Limit, ...] = ()
     max_rank: int = 5

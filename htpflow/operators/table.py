@@ -34,6 +34,7 @@ _FOLDED = Op((Role.SETTING,), "none", note="Folded into a constant, if its input
 _RANDOM = Op(kernel="none", note="Make the noise an input of the model")
 _CPU = Op(kernel="none")
 _UNROLLED = "Unrolled up to `max_steps`"
+_NATURAL = "Computed indices must not be negative"
 _SINES = "Its sines and cosines are quantized as weights"
 _COMPUTED_WEIGHTS = "with computed weights"
 
@@ -55,7 +56,7 @@ def _always(decomposition: str, kernel: Kernel = "none", note: str = "") -> Op:
 OPS: dict[str, Op] = {
     # Products with a weight
     "Conv": replace(
-        _with(_CONV, "layers", "with a computed bias"),
+        _with(_CONV, "layers", "with a computed bias, or dilated in depth"),
         channel_axis=0,
         takes_blocks=True,
         variant=lambda a: replace(_CONV, channel_axis=0) if a.get("group", 1) != 1 else None,
@@ -128,9 +129,11 @@ OPS: dict[str, Op] = {
     "Det": _always("reductions", note="Up to 5 by 5"),
     **_rows("ReduceL1 ReduceLogSum ReduceSumSquare", _always("function_body")),
     **_rows("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", _always("function_body")),
-    "TopK": replace(_MOVE, kernel="fp16"),
+    "TopK": replace(_MOVE, kernel="fp16", fallback="integer_top_k"),
     # Pooling and resampling
-    "AveragePool": _with(Op(layout="nhwc"), "pooling", "with dilations, wide pads or `ceil_mode`"),
+    "AveragePool": _with(
+        Op(layout="nhwc"), "pooling", "with dilations, `ceil_mode`, or pads that HTP gets wrong"
+    ),
     "GlobalAveragePool": Op(layout="nhwc"),
     "GlobalMaxPool": _with(replace(_MOVE, layout="nhwc"), "pooling", "of rank 5"),
     "MaxPool": _with(
@@ -146,23 +149,25 @@ OPS: dict[str, Op] = {
         limits=(NO_FLOAT_VOLUMES,),
         variant=lambda a: _CPU if a.get("mode") == "cubic" else None,
     ),
-    # Cubic interpolation overshoots its input's range.
+    # Cubic interpolation overshoots its input's range, yet its integer kernel needs one encoding for both.
     "Resize": Op(
         _ONE_OPERAND,
         decomposition="resampling",
         forms="with antialiasing, cropping, other axes, or a scale or rounding that HTP would ignore",
         tie=Tie.INTERPOLATES,
-        variant=lambda a: Op(_ONE_OPERAND) if a.get("mode") == "cubic" else None,
+        variant=lambda a: Op(_ONE_OPERAND, tie=Tie.SHARES) if a.get("mode") == "cubic" else None,
     ),
     "RoiAlign": Op(kernel="fp16"),
     "MaxRoiPool": _CPU,
     # Data movement
     **_rows("Flatten Reshape Squeeze Transpose Unsqueeze", _MOVE),
     **_rows("Expand Tile", replace(_MOVE, limits=(COMPUTED_SETTING,))),
-    **_rows("Gather GatherElements", replace(_MOVE, note="Computed indices must not be negative")),
+    **_rows("Gather GatherElements", replace(_MOVE, note=_NATURAL)),
     **_rows("DepthToSpace SpaceToDepth", replace(_MOVE, layout="nhwc")),
     **_rows("Identity Split", replace(_MOVE, layout="any")),
-    "Slice": replace(_MOVE, layout="any", limits=(COMPUTED_SETTING,)),
+    "Slice": _with(
+        replace(_MOVE, layout="any", limits=(COMPUTED_SETTING,)), "indexing", "at a computed position"
+    ),
     "GatherND": replace(_MOVE, kernel="fp16", decomposition="gather_nd"),
     "Concat": Op(tie=Tie.JOINS),
     "Pad": _with(
@@ -173,7 +178,7 @@ OPS: dict[str, Op] = {
     "CenterCropPad": _always("function_body"),
     **_rows("Col2Im ReverseSequence TensorScatter Trilu", _always("indexing")),
     "OneHot": Op((Role.SETTING,), "none", "indexing"),
-    "ScatterElements": _with(Op(tie=Tie.SHARES), "indexing", "with a reduction"),
+    "ScatterElements": _with(Op(tie=Tie.SHARES), "indexing", "with a reduction", _NATURAL),
     "ScatterND": replace(_always("indexing", "fp16"), tie=Tie.SHARES),
     # Control flow and sequences
     "If": replace(_CPU, note="A constant condition leaves only its branch"),
@@ -190,10 +195,10 @@ OPS: dict[str, Op] = {
     "SequenceMap": _always("function_body"),
     # Quantization
     **_rows("DequantizeLinear QuantizeLinear", Op(_ONE_OPERAND, note="Read as the model's encodings")),
-    **_rows("QLinearConv QLinearMatMul", Op(_ONE_OPERAND, "none", "qoperator")),
+    **_rows("QLinearConv QLinearMatMul", Op(_ONE_OPERAND, decomposition="qoperator")),
     **_rows(
         "ConvInteger MatMulInteger",
-        Op(_ONE_OPERAND, "none", "integer_product", note="If a Cast and a constant factor follow it"),
+        Op(_ONE_OPERAND, "none", "integer_product", forms="if a Cast and a constant factor follow it"),
     ),
     "DynamicQuantizeLinear": Op(_ONE_OPERAND, "none", note="Start from the float model"),
     # Constants, random numbers, shapes that depend on the data, and text

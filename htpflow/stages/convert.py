@@ -10,12 +10,14 @@ from htpflow.checks import Check, failed, passed, warned
 from htpflow.engine.action import Action, Json, named, total_size, under
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Cause, Causes, Job, Made, Task
+from htpflow.operators.table import OPS, PLAIN
 from htpflow.passes import Selected, select, switched
 from htpflow.quantization.evidence import OVERRIDES, STORED, Conversion, Converted, Exported
 from htpflow.spec.target import Target
 from htpflow.stages.checks.passes import passes_applied, passes_keep_function
 from htpflow.stages.checks.split import graph_size
 from htpflow.stages.encodings import Encodings
+from htpflow.stages.model import Model
 from htpflow.stages.split import part_files, part_needs
 from htpflow.stages.stage import Stage
 from htpflow.text import counted, listing
@@ -49,7 +51,7 @@ class Convert(Stage[Converted]):
             Action(
                 "htpflow.quantization.convert:convert",
                 inputs={**model, STORED: files[STORED]},
-                params={"passes": self.passes},
+                params={"passes": [self._sparing_allowed(job, each) for each in self.passes]},
                 tools=versions("numpy", "onnx", "onnxruntime", "protobuf"),
                 memory_bytes=2 * total_size(model),
             )
@@ -65,6 +67,16 @@ class Convert(Stage[Converted]):
             cast(Converted, {**exported, "moved_to_grid": moved, **converted.evidence}),
             {**converted.kept, **under("oracle", qdq)},
         )
+
+    def _sparing_allowed(self, job: Job, selected: Selected) -> Selected:
+        """Tell a pass that stands in for an fp16 kernel which of its nodes may keep that kernel."""
+        allowed = [
+            each["node"]
+            for each in job.made(Model(self.pipeline, graph=self.graph)).evidence["blockers"]
+            if OPS.get(each["op"], PLAIN).fallback == selected["name"]
+            if each["node"] in self.pipeline.gates.allow_float
+        ]
+        return {**selected, "options": {**selected["options"], "allowed": allowed}} if allowed else selected
 
     def dry_run(self, job: DryJob) -> Made[Json]:
         toolchain_for(self.pipeline).convert(job, {}, EMPTY, {}, job.io, graph_name(self.graph))

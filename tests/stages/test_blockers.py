@@ -16,6 +16,8 @@ from tests.support.onnx_text import model_of
 from tests.support.project import Project
 
 WEIGHTS = {"w1": (6, 6, 3, 3), "w2": (6, 6, 3, 3), "small": (6, 6, 1, 1), "k": np.array([2]), "half": 0.5}
+# Without its slow integer form, TopK has only an fp16 kernel.
+MODEL = {"path": "model.onnx", "rewrites": {"integer_top_k": False}}
 NO_FP16 = ["SM8650", "QCS6490"]
 
 
@@ -30,7 +32,7 @@ def failures(tmp_path):
 
     def judge(model, **sections):
         with contextlib.chdir(tmp_path):
-            Project(tmp_path).spec(**sections)
+            Project(tmp_path).spec(**{"model": MODEL} | sections)
             [pipeline] = load_specs([Path("net.yaml")])
             Path("source").mkdir(exist_ok=True)
             Path("source/model.onnx").write_bytes(model.SerializeToString())

@@ -146,6 +146,7 @@ class _Judge:
 
     def _integer_kernel(self) -> Iterator[Check]:
         if not (found := self._float_only()):
+            yield from self._slow_integers()
             return
         message = f"HTP has only an fp16 kernel for {self._named(found)}."
         if socs := self._without_fp16:
@@ -160,6 +161,14 @@ class _Judge:
                 f"To let that run in fp16, set `gates: {{allow_float: {_flow(allowed)}}}`"
             )
             yield failed("integer-kernel", message, _nodes(staying), allow_float=allowed)
+
+    def _slow_integers(self) -> Iterator[Check]:
+        if found := [each for each in self._not_allowed() if each in self._staying("fp16-only")]:
+            allowed = [*self._pipeline.gates.allow_float, *_nodes(found)]
+            message = f"The integer kernel for {self._named(found)} is exact, but slow."
+            if not self._without_fp16:
+                message += f" To use the fp16 one, set `gates: {{allow_float: {_flow(allowed)}}}`"
+            yield warned("integer-kernel", message, _nodes(found))
 
     def _standard_ops(self) -> Check:
         if not (found := self._of("nonstandard")):
@@ -196,6 +205,14 @@ class _Judge:
         return Check(id, "fail", f"{message} {advice}", tuple(subjects), data)
 
     def _float_only(self) -> list[Blocker]:
+        return [each for each in self._not_allowed() if not self._falls_back(each)]
+
+    def _falls_back(self, blocker: Blocker) -> bool:
+        name, pipeline = OPS[blocker["op"]].fallback, self._pipeline
+        is_on = name is not None and pipeline.model.rewrites.get(name) is not False
+        return is_on and blocker["node"] not in pipeline.gates.allow_float
+
+    def _not_allowed(self) -> list[Blocker]:
         """The nodes that have only an fp16 kernel, where the spec or a target does not allow one."""
         if not self._bitwidth_is_known or self._bitwidth is None:
             return []

@@ -40,6 +40,8 @@ class EmbeddedToolchain:
         "batch_norm_as_conv",
         "prelu_on_rows",
         "edge_pad_as_gather",
+        "integer_top_k",
+        "gather_rows",
         "equal_as_bounds",
         "unfused_swish",
     )

@@ -130,6 +130,8 @@ def _pow(op: Emitter, node: ir.Node) -> ir.Value:
 def _mod(op: Emitter, node: ir.Node) -> ir.Value:
     """HTP's own Mod divides in floating point. Its integer Div is exact, and truncates as ONNX's does."""
     x, y = inputs(node, 2)
+    if dtype(x).itemsize < 4:  # HTP's integer arithmetic is in int32.
+        return op.cast(op.again(node, *(op.cast(each, ir.DataType.INT32) for each in (x, y))), x.dtype)
 
     def remainder(dividend: ir.Value) -> ir.Value:
         quotient = op.Div(dividend, y)

@@ -82,21 +82,12 @@ def _scatter(op: Emitter, data: ir.Value, rows: ir.Value, updates: ir.Value, red
     """Write the matrix `updates` into those `rows` of the matrix `data`."""
     require(reduction in ("none", *_REDUCTIONS), f"its reduction {reduction} is unknown")
     (height, width), count = shape(data), shape(rows)[0]
-    sources = np.arange(height + count, dtype=np.int32)
     if reduction == "none":
-        both = op.Concat(data, updates, axis=0)
-        if rows.const_value is None:  # Only row numbers are scattered, which needs no encoding.
-            return op.Gather(both, op.ScatterElements(sources[:height], rows, sources[height:]))
-        sources[constant(rows)] = sources[height:].copy()
-        return op.take(both, 0, sources[:height])
+        return _overwrite(op, data, rows, updates)
     if rows.const_value is not None:
         table = _writers(constant(rows), height, width)
-        if reduction in _NEUTRAL:
-            pool = op.Concat(updates, np.full((1, width), _NEUTRAL[reduction]), axis=0)
-        else:  # A row's own value leaves its maximum as it is.
-            pool = op.Concat(updates, data, axis=0)
-            table = np.where(table == count, count + np.arange(height)[:, None], table)
-        candidates = op.Gather(pool, table)
+        missed = _NEUTRAL[reduction] if reduction in _NEUTRAL else op.reshape(data, (height, 1, width))
+        candidates = op.Where((table < count)[..., None], op.Gather(updates, table % count), missed)
     elif reduction == "add" and is_float(data):
         require_size(count, height)
         hits = op.Where(op.Equal(op.reshape(rows, (count, 1)), np.arange(height)), 1.0, 0.0)
@@ -110,6 +101,18 @@ def _scatter(op: Emitter, data: ir.Value, rows: ir.Value, updates: ir.Value, red
     return op.node(
         _COMBINATIONS[reduction], data, op.node(_REDUCTIONS[reduction], candidates, [1], keepdims=0)
     )
+
+
+def _overwrite(op: Emitter, data: ir.Value, rows: ir.Value, updates: ir.Value) -> ir.Value:
+    """Only row numbers are scattered, which needs no encoding."""
+    (height, width), count = shape(data), shape(rows)[0]
+    if rows.const_value is not None and width > 1:  # HTP's Concat of single columns is wrong, or hangs.
+        sources = np.arange(height)
+        sources[constant(rows)] = height + np.arange(count)
+        return op.take(op.Concat(data, updates, axis=0), 0, sources)
+    writers = op.ScatterElements(np.full(height, -1, np.int32), rows, np.arange(count, dtype=np.int32))
+    written = op.reshape(op.Greater(writers, -1), (height, 1))
+    return op.Where(written, op.Gather(updates, op.Max(writers, 0)), data)
 
 
 def _writers(targets: Array, height: int, width: int) -> Array:
@@ -142,6 +145,20 @@ def _tensor_scatter(op: Emitter, node: ir.Node) -> ir.Value:
             op.Gather(both, op.Where(written, op.Add(offsets, slots), np.arange(slots)), axis=axis)
         )
     return op.concat(results, 0)
+
+
+def _slice(op: Emitter, node: ir.Node) -> ir.Value:
+    """At a computed position, with a length that the export declares."""
+    x, starts, ends, axes, steps = inputs(node, 5)
+    require(starts.const_value is None or ends.const_value is None)
+    [count], dims = shape(starts), shape(node.outputs[0])
+    settings = setting(axes, "axes", range(count)), setting(steps, "steps", [1] * count)
+    result: ir.Value = x
+    for start, axis, step in zip(op.split(starts, 0, [1] * count), *settings, strict=True):
+        size = shape(x)[axis]
+        first = op.Clip(_from_the_start(op, start, size), 0, size - 1)
+        result = op.Gather(result, op.Add(first, np.arange(dims[axis]) * step), axis=axis)
+    return result
 
 
 def _reverse_sequence(op: Emitter, node: ir.Node) -> ir.Value:
@@ -219,6 +236,7 @@ class Indexing(Decomposition):
         "ReverseSequence": _reverse_sequence,
         "ScatterElements": _scatter_elements,
         "ScatterND": _scatter_nd,
+        "Slice": _slice,
         "TensorScatter": _tensor_scatter,
         "Trilu": _trilu,
     }

@@ -13,7 +13,8 @@ from htpflow.model.passes.rule import attribute, constant, inputs, require, shap
 def _conv(op: Emitter, node: ir.Node) -> ir.Value:
     x, weight, bias = inputs(node, 3)
     dilations = attribute(node, "dilations", ())
-    if node.op_type == "ConvTranspose" and any(each != 1 for each in dilations):
+    # A Conv can be dilated along its last two axes, and a ConvTranspose along none.
+    if any(each != 1 for each in (dilations[:-2] if node.op_type == "Conv" else dilations)):
         dense = constant(weight)
         kernel = [(size - 1) * each + 1 for size, each in zip(dense.shape[2:], dilations, strict=True)]
         spread = np.zeros((*dense.shape[:2], *kernel))

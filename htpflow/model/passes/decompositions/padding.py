@@ -36,7 +36,8 @@ def _pad(op: Emitter, node: ir.Node) -> ir.Value:
     if mode == "constant":
         has_kernel = is_static(fill)
     else:
-        has_kernel = mode != "wrap" and len(dims) <= 4 and math.prod(dims) <= _LARGEST_MIRRORED
+        has_kernel = mode != "wrap" and (mode == "edge" or widths.min() >= 0)
+        has_kernel = has_kernel and len(dims) <= 4 and math.prod(dims) <= _LARGEST_MIRRORED
     if has_kernel and is_float(x):
         require(axes is not None)
         return op.again(node, x, widths.ravel(), fill)

@@ -50,6 +50,12 @@ class _Axis:
         reach = (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
         return max(reach - self.before - self.size, 0)
 
+    @property
+    def drops_a_window(self) -> bool:
+        """Whether ceil_mode omits a last window that starts in the padding. HTP would keep it."""
+        room = self.before + self.size + self.after - (self.kernel - 1) * self.dilation - 1
+        return -(-room // self.stride) + 1 > self.count
+
 
 def _axes(node: ir.Node) -> list[_Axis]:
     sizes, counts = shape(node.inputs[0])[2:], shape(node.outputs[0])[2:]
@@ -57,10 +63,16 @@ def _axes(node: ir.Node) -> list[_Axis]:
     lists = [attribute(node, name, [1] * rank) for name in ("kernel_shape", "strides", "dilations")]
     pads = attribute(node, "pads", [0] * 2 * rank)
     axes = [_Axis(*each) for each in zip(sizes, counts, *lists, pads[:rank], pads[rank:], strict=True)]
+    if attribute(node, "ceil_mode"):  # Before opset 22, shape inference counts a window that runtimes omit.
+        axes = [replace(a, count=min(a.count, (a.before + a.size - 1) // a.stride + 1)) for a in axes]
     if not mode.startswith("SAME"):
         return axes
     firsts = [(axis.overhang + (mode == "SAME_LOWER")) // 2 for axis in axes]
     return [replace(axis, before=n, after=axis.overhang - n) for axis, n in zip(axes, firsts, strict=True)]
+
+
+def _is_miscounted(node: ir.Node, axes: list[_Axis]) -> bool:
+    return bool(attribute(node, "ceil_mode")) and any(axis.drops_a_window for axis in axes)
 
 
 def _window(axes: list[_Axis]) -> dict[str, list[int]]:
@@ -73,19 +85,19 @@ def _pads(axes: list[_Axis]) -> list[int]:
 
 def _padded_mean(op: Emitter, x: ir.Value, axes: list[_Axis]) -> ir.Value:
     """The mean of each whole window, with zeros wherever it leaves the input."""
-    pads, rank, channels = _pads(axes), len(axes), shape(x)[1]
-    if any(axis.dilation != 1 for axis in axes):
-        kernel = [axis.kernel for axis in axes]
-        weight, dilations = np.full((channels, 1, *kernel), 1 / math.prod(kernel)), [a.dilation for a in axes]
-        return op.Conv(x, weight, group=channels, pads=pads, dilations=dilations, **_window(axes))
-    padded = op.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]]) if any(pads) else x
-    return op.AveragePool(padded, **_window(axes))
+    pads, kernel, dilations = _pads(axes), [a.kernel for a in axes], [a.dilation for a in axes]
+    if not any(pads) and max(dilations) == 1:
+        return op.AveragePool(x, **_window(axes))
+    # The compiler would fuse a Pad back into the pool. Equal weights are exact at any bitwidth.
+    weight = np.full((shape(x)[1], 1, *kernel), 1 / math.prod(kernel))
+    return op.Conv(x, weight, group=len(weight), pads=pads, dilations=dilations, **_window(axes))
 
 
 def _average_pool(op: Emitter, node: ir.Node) -> ir.Value:
     axes, counts_pads = _axes(node), attribute(node, "count_include_pad")
     is_dilated, is_ragged = any(a.dilation != 1 for a in axes), any(a.overhang > a.after for a in axes)
-    require(is_dilated or is_ragged or (not counts_pads and any(map(_has_wide_pads, axes))))
+    if not (is_dilated or is_ragged or _is_miscounted(node, axes)):
+        _require_faulty_kernel(op, node, axes)
     counted = [
         (axis.taps < axis.size + axis.after if counts_pads else axis.inside).mean(axis=1) for axis in axes
     ]
@@ -93,9 +105,16 @@ def _average_pool(op: Emitter, node: ir.Node) -> ir.Value:
     return op.scaled(_padded_mean(op, inputs(node, 1)[0], axes), 1 / reduce(np.multiply.outer, counted))
 
 
-def _has_wide_pads(axis: _Axis) -> bool:
-    """The kernel that leaves padding out of the mean is wrong or crashes with these."""
-    return axis.kernel <= 3 and (max(axis.before, axis.after) > 1 or axis.before + axis.after >= axis.kernel)
+def _require_faulty_kernel(op: Emitter, node: ir.Node, axes: list[_Axis]) -> None:
+    """With pads, some of HTP's kernels are wrong or crash."""
+    kernel, pads = [axis.kernel for axis in axes], {*_pads(axes), *(axis.after for axis in axes)}
+    require(any(pads))
+    if attribute(node, "count_include_pad"):
+        require(kernel == [2, 2])
+        return
+    is_lopsided = kernel == [3, 3] and all(axis.stride == 1 for axis in axes) and pads != {1}
+    if not is_lopsided and shape(node.inputs[0])[1] > 1:  # With one channel, the padding would count.
+        op.keep_at("8-bit", "16-bit")
 
 
 def _lp_pool(op: Emitter, node: ir.Node) -> ir.Value:
@@ -121,6 +140,7 @@ def _global_max_pool(op: Emitter, node: ir.Node) -> ir.Value:
 
 def _max_pool(op: Emitter, node: ir.Node) -> Replacement:
     [x], axes = inputs(node, 1), _axes(node)
+    is_miscounted = _is_miscounted(node, axes)
     if (widths := _lowest_padding(x)) is not None:
         x = inputs(x.producer(), 1)[0]
         axes = [
@@ -133,7 +153,7 @@ def _max_pool(op: Emitter, node: ir.Node) -> Replacement:
         and all(axis.dilation == 1 for axis in axes)
         and not any(o.name for o in node.outputs[1:])
     )
-    require(widths is not None or not is_plain)
+    require(widths is not None or is_miscounted or not is_plain)
     require(all(axis.inside.any(axis=1).all() for axis in axes), "a window lies wholly in the padding")
     require(widths is None or not has_indices)
     return [_maxima(op, x, axes), _places_of_maxima(op, node, axes) if has_indices else None]
@@ -162,9 +182,12 @@ def _maxima(op: Emitter, x: ir.Value, axes: list[_Axis]) -> ir.Value:
         return op.reshape(result, (batch, channels, *(axis.count for axis in axes)))
     axes = list(axes)
     for index, axis in enumerate(axes):
-        if axis.dilation != 1:  # Lay the windows side by side.
-            x = op.take(x, 2 + index, _repeating_a_tap(np.where(axis.inside, axis.taps, -1)).ravel())
-            axes[index] = _Axis(axis.count * axis.kernel, axis.count, axis.kernel, axis.kernel, 1, 0, 0)
+        if axis.dilation != 1:
+            windows = op.Gather(x, _repeating_a_tap(np.where(axis.inside, axis.taps, -1)), axis=2 + index)
+            x = op.ReduceMax(windows, [3 + index], keepdims=0)
+            axes[index] = _Axis(axis.count, axis.count, 1, 1, 1, 0, 0)
+    if all(axis.kernel == axis.stride == 1 for axis in axes):
+        return x
     return op.MaxPool(x, pads=_pads(axes), **_window(axes))
 
 

@@ -124,6 +124,8 @@ def _interpolated(op: Emitter, node: ir.Node, lines: dict[int, _Line], is_spatia
     [x], is_cubic = inputs(node, 1), attribute(node, "mode") == "cubic"
 
     def htp_agrees(line: _Line) -> bool:
+        if line.after == 1 and attribute(node, _MAPPING) == "pytorch_half_pixel":
+            return False
         if line.scale is None or math.isclose(line.scale * line.before, line.after, rel_tol=1e-6):
             return True
         return np.allclose(line.weights(), replace(line, scale=None).weights(), atol=1e-4)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.decomposing import decomposed, floats, ints, left_alone
+from tests.support.onnx_text import model_of, prepared
 
 IMAGE, VOLUME = "float[1,2,7,8] x", "float[1,2,4,5,6] x"
 
@@ -23,6 +24,11 @@ def test_scatter_elements_adds_repeated_indices(computed):
     inputs = "float[3,4] x, float[2,3] u" + (", int64[2,3] i" if computed else "")
     body = 'y = ScatterElements<axis=1, reduction="add">(x, i, u)'
     decomposed("indexing", inputs, body, **({"feeds": indices} if computed else indices))
+
+
+def test_a_slice_at_a_computed_position_is_a_gather():
+    text = "(float[2,9] x, int64[1] s) => (float[2,3] y) { e = Add(s, n) y = Slice(x, s, e, one) }"
+    prepared(model_of(text, n=ints(3), one=ints(1))).assert_fired("indexing", s=ints(-5))
 
 
 def test_assigning_to_a_slice_needs_no_gather():
@@ -84,6 +90,9 @@ def test_pad(inputs, call):
         (IMAGE, "MaxPool<kernel_shape=[2,3], dilations=[2,2], strides=[1,2], pads=[1,1,1,1], ceil_mode=1>"),
         (VOLUME, "MaxPool<kernel_shape=[3,2,3], strides=[2,1,2], pads=[1,0,1,1,1,1]>"),
         (VOLUME, "GlobalMaxPool"),
+        (IMAGE, "MaxPool<kernel_shape=[1,1], strides=[2,2], ceil_mode=1>"),
+        (VOLUME, "AveragePool<kernel_shape=[2,2,2], dilations=[2,1,2]>"),
+        ("float[1,1,5,5] x", "AveragePool<kernel_shape=[5,5], pads=[2,2,2,2]>"),
         (IMAGE, 'LpPool<kernel_shape=[2,2], auto_pad="SAME_LOWER", p=3>'),
         (IMAGE, "LpPool<kernel_shape=[3,3], strides=[2,2]>"),
         (IMAGE, "GlobalLpPool"),
