@@ -105,7 +105,9 @@ class Table(NamedTuple):
 
 def codec_of(data: bytes) -> str:
     """The codec of a user's text, or of its first bytes: a Unicode form, or else Windows-1252."""
-    import chardet  # A run with nothing to do decodes nothing.
+    if data.isascii() and b"\0" not in data:  # Nearly every file, and the detector takes 0.1 s to load.
+        return "utf-8"
+    import chardet
 
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_CODECS, compat_names=False)
     return (found["encoding"] or "cp1252").replace("ascii", "utf-8")  # A stream may leave ASCII later.

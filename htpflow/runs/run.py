@@ -10,7 +10,6 @@ from htpflow.engine.history import Reasons
 from htpflow.engine.outputs import Contents, OutputFolder
 from htpflow.engine.records import Attempt
 from htpflow.engine.result import Result
-from htpflow.engine.scheduling import schedule
 from htpflow.engine.session import Session
 from htpflow.engine.store import Store
 from htpflow.engine.task import Job, Task, with_needs
@@ -183,6 +182,10 @@ class Run:
 
     def _schedule(self, tasks: dict[str, Task], *, keep_going: bool) -> None:
         try:
+            if all(map(self.is_current, tasks.values())):
+                return  # Spares an idle run the import of doit.
+            from htpflow.engine.scheduling import schedule
+
             schedule(tasks, self, jobs=self.options.jobs, keep_going=keep_going)
         except BaseException:
             self.stop()

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     """Hold `path`, which exists only meanwhile. Without `wait`, a held lock raises TimeoutError."""
+    from filelock import FileLock  # Not at the top, where it would delay the start of the fork server.
+
     with FileLock(path, blocking=wait, poll_interval=0.02, thread_local=False):
         try:
             yield

@@ -52,7 +52,7 @@ def test_a_checkout_with_no_compiler_builds_from_s3_and_then_imports_no_extra(tm
     idle = second.run().ok()
     assert idle.having("fresh") == set(idle.tasks)
     imported = set(re.findall(r"\| +(\w+)$", idle.err, re.MULTILINE))
-    assert imported & {"doit", "fsspec", "s3fs", "distributed", "dask"} == {"doit"}
+    assert imported & {"htpflow", "doit", "fsspec", "s3fs", "distributed", "dask"} == {"htpflow"}
 
 
 def test_wrong_s3_credentials_give_one_warning_and_are_told_nowhere(built, s3):
