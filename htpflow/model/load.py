@@ -40,7 +40,7 @@ def load(path: Path, label: str, spill: Spill) -> ir.Model:
 
 
 def _read(path: Path, label: str, spill: Spill) -> ir.Model:
-    proto = read_model(path, label)
+    proto = read_model(path, label, mapped=True)
     for opset in proto.opset_import:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     # onnx-ir refuses a link that leaves the tensor's base folder, and an Action's inputs are such links.

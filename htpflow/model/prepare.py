@@ -132,7 +132,7 @@ def prepare(
         if _is_right(comparison, min_sqnr_db)
         else faulty_passes(outcome.counts, is_right_without),
     )
-    write_model(result, Path("model.onnx"))
+    write_model(result, Path("model.onnx"), scratch=spill.path)
     print(f"{counted(len(source.graph.node), 'node')} in the source, {len(model.graph):,} in model.onnx")
     return evidence
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx as pb
 from google.protobuf.message import DecodeError
 from onnx.helper import get_attribute_value
@@ -15,13 +16,16 @@ __all__ = ["all_tensors", "attributes", "external_location", "pb", "read_model"]
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_model(path: Path, label: str | None = None) -> pb.ModelProto:
-    """The model without its external weights. `label` is the user's name for the file."""
+def read_model(path: Path, label: str | None = None, *, mapped: bool = False) -> pb.ModelProto:
+    """The model without its external weights. `label` is the user's name for the file.
+
+    `mapped` saves a copy of the file, and is for workers: a process dies if a file is cut short while mapped.
+    """
     label = label or path.name
-    data = path.read_bytes()
-    if not data:
+    if not path.stat().st_size:
         raise InputError(f"{label} is empty. Export or download the model again.")
-    if data.startswith(_LFS_POINTER):
+    data = np.memmap(str(path), mode="r").data if mapped else path.read_bytes()
+    if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise InputError(f"{label} is a Git LFS pointer, not the model. Run `git lfs pull`.")
     try:
         model = pb.ModelProto.FromString(data)
@@ -29,7 +33,7 @@ def read_model(path: Path, label: str | None = None) -> pb.ModelProto:
         model = pb.ModelProto()
     if not (model.ir_version and model.graph.output and model.opset_import):
         # Every ONNX writer starts with field 1, the IR version.
-        if data[0] == 0x08:
+        if data[:1] == b"\x08":
             raise InputError(f"{label} is a truncated or damaged ONNX model. Export or download it again.")
         raise InputError(f"{label} is not an ONNX model. Export the model to ONNX, and name that file.")
     return model
