@@ -142,7 +142,7 @@ class _Job:
         path.write_bytes(data)
         return self.source(path)
 
-    def remember(self, key, compute):
+    def remember(self, key, compute, preload=()):
         return compute()
 
     def run(self, action):

@@ -63,7 +63,7 @@ class TaskJob:
     def put(self, data: bytes) -> File:
         return self.store.put(data)
 
-    def remember(self, key: Json, compute: Callable[[], Json]) -> Json:
+    def remember(self, key: Json, compute: Callable[[], Json], preload: tuple[str, ...] = ()) -> Json:
         """A value computed from blobs alone is shared, so that others need not download them for it."""
         name, cache = digest_json([package_digest(), key]), self.store.shared.get(self.group)
 
@@ -77,7 +77,8 @@ class TaskJob:
             opened = self._opened[start:]
             return {"value": value, "from_blobs": bool(opened) and not any(file.source for file in opened)}
 
-        note = self.store.remember(["job", key], learn, again=bool(cache) and self.distrust_remote)
+        again = bool(cache) and self.distrust_remote
+        note = self.store.remember(["job", key], learn, again=again, preload=preload)
         if cache and note["from_blobs"]:
             cache.offer_note(name, note["value"])
         return note["value"]

@@ -63,8 +63,12 @@ class Job(Protocol):
     def put(self, data: bytes) -> File:
         """A small file made without an Action."""
 
-    def remember(self, key: Json, compute: Callable[[], Json]) -> Json:
-        """`compute()`, kept under `key` and all of htpflow's source: for pure work that is slow."""
+    def remember(self, key: Json, compute: Callable[[], Json], preload: tuple[str, ...] = ()) -> Json:
+        """`compute()`, kept under `key` and all of htpflow's source: for pure work that is slow.
+
+        `preload` has the slow modules of an Action that a new value likely needs. The fork server imports
+        them meanwhile.
+        """
 
 
 class Task(ABC, Generic[E]):

@@ -28,7 +28,7 @@ def read_model(path: Path, label: str | None = None, *, mapped: bool = False) ->
     if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise InputError(f"{label} is a Git LFS pointer, not the model. Run `git lfs pull`.")
     try:
-        model = pb.ModelProto.FromString(data)
+        model = pb.ModelProto.FromString(data)  # type: ignore[arg-type]
     except DecodeError:
         model = pb.ModelProto()
     if not (model.ir_version and model.graph.output and model.opset_import):

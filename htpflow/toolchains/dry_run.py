@@ -46,5 +46,5 @@ class DryJob:
     def path(self, file: File) -> Path:
         raise NotImplementedError("A dry run has no files.")
 
-    def remember(self, key: Json, compute: Callable[[], Json]) -> Json:
+    def remember(self, key: Json, compute: Callable[[], Json], preload: tuple[str, ...] = ()) -> Json:
         return ""

@@ -97,7 +97,7 @@ class Build:
     def path(self, file):
         return file.source
 
-    def remember(self, key, compute):
+    def remember(self, key, compute, preload=()):
         return compute()
 
     def run(self, action):

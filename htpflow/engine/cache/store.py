@@ -16,7 +16,7 @@ import json
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -52,7 +52,7 @@ class MissingBlob(ToolError):
 class LocalStore:
     """
     Attributes:
-        on_miss: Called before `remember` computes a value that it does not hold.
+        on_miss: Called with its `preload`, before `remember` computes a value that it does not hold.
         added_bytes: About how much disk this run's results took.
     """
 
@@ -65,7 +65,7 @@ class LocalStore:
         self.digests = DigestCache(self.notes.get("hashes"))
         self.lease = Lease(self.tmp, self.private_folder)
         self.usage = Usage(root / FORMAT / "usage", self.tmp / "usage.lock")
-        self.on_miss: Callable[[], None] = lambda: None
+        self.on_miss: Callable[[Sequence[str]], None] = lambda _: None
         self.added_bytes = 0
         self._saved_code: dict[str, str] = json.loads(self.notes.get(f"code {package_digest()}") or b"{}")
         known_digests.update(self._saved_code)
@@ -134,10 +134,12 @@ class LocalStore:
             return None
         return self.memos / digest_json([action.code, action.function, action.memo, dict(action.tools)])
 
-    def remember(self, key: Json, compute: Callable[[], Json], *, again: bool = False) -> Json:
+    def remember(
+        self, key: Json, compute: Callable[[], Json], *, again: bool = False, preload: Sequence[str] = ()
+    ) -> Json:
         name = digest_json([package_digest(), key])
         if again or (data := self.notes.get(name)) is None:
-            self.on_miss()
+            self.on_miss(preload)
             data = json.dumps(compute()).encode()
             self.notes.put(name, data)
         return json.loads(data)

@@ -43,6 +43,7 @@ class Processes:
         self._mutex = threading.Condition()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._calls: set[socket.socket] = set()
+        self._asked: set[str] = set()
         self._closed = False
 
     def call(self, folder: Path, timeout_s: float) -> None:
@@ -56,12 +57,16 @@ class Processes:
         if status:
             raise ToolError(_crash(status))
 
-    def warm_up(self) -> None:
-        """Start the server now, so that it imports while the caller still plans."""
+    def warm_up(self, modules: Sequence[str] = ()) -> None:
+        """Start the server now, so that it imports while the caller still plans. It takes `modules` next."""
         if self._fork:
-            with self._mutex:
-                if not self._closed:
-                    self._requests()
+            with self._mutex, suppress(ToolError, OSError):  # The first call meets the same trouble.
+                self._requests()
+                if new := [module for module in modules if module not in self._asked]:
+                    self._asked.update(new)
+                    ours, theirs = socket.socketpair()
+                    with ours, theirs:
+                        self._send(new, ours, theirs)
 
     def close(self) -> None:
         with self._mutex:
@@ -77,13 +82,16 @@ class Processes:
         try:
             with theirs, self._mutex:
                 self._calls.add(call)
-                call.sendall(json.dumps(str(folder)).encode() + b"\n")
-                socket.send_fds(self._requests(), [b"c"], [theirs.fileno()])
+                self._send(str(folder), call, theirs)
             return _exit_status(call, timeout_s)
         finally:
             with call, self._mutex:
                 self._calls.discard(call)
                 self._mutex.notify_all()
+
+    def _send(self, request: object, ours: socket.socket, theirs: socket.socket) -> None:
+        ours.sendall(json.dumps(request).encode() + b"\n")
+        socket.send_fds(self._requests(), [b"c"], [theirs.fileno()])
 
     def _requests(self) -> socket.socket:
         if self._closed:

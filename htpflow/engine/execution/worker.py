@@ -27,7 +27,10 @@ from htpflow.errors import HtpflowError, InputError, explain
 
 
 def serve(descriptor: int, preload: list[str]) -> NoReturn:
-    """Each request is a socket, on which the call's folder arrives and its exit status goes back."""
+    """Each request is a socket, on which a call's folder arrives and its exit status goes back.
+
+    A list in the folder's place names the modules to import next.
+    """
     requests = socket.socket(fileno=descriptor)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.set_threshold(100_000)  # A collection in a worker copies every page that it shares with the server.
@@ -35,16 +38,18 @@ def serve(descriptor: int, preload: list[str]) -> NoReturn:
     while True:
         while due and not select.select([requests], [], [], 0)[0]:
             _import_quietly(due.pop(0))
-        due, later = due + later, []
         _, descriptors, _, _ = socket.recv_fds(requests, 1, 1)
         if not descriptors:
             os._exit(0)
         with socket.socket(fileno=descriptors[0]) as caller, suppress(OSError, ValueError):
             caller.set_inheritable(False)
             with caller.makefile("rb") as stream:
-                folder = Path(json.loads(stream.readline()))
-            call = _read_call(folder)
-            due[:0] = call.get("preload", ())
+                request = json.loads(stream.readline())
+            if isinstance(request, list):
+                due[:0] = request
+                continue
+            call = _read_call(folder := Path(request))
+            due, later = [*call.get("preload", ()), *due, *later], []
             _import_quietly(call["function"].partition(":")[0])
             if os.fork() == 0:
                 requests.close()

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from htpflow.model.outline import Outline
 
 MODEL = "model.onnx"
+_MODEL_STAGE = ("htpflow.model.prepare",)  # Slow to import, since onnx-ir imports sympy
 DOWNLOAD = "htpflow.stages.inputs.actions:download"
 
 
@@ -110,7 +111,7 @@ def _outline(job: Job, model: File, label: str) -> "Outline":
 
         return outline(job.path(model), label)
 
-    found: Outline = job.remember(["outline", model.digest], read)
+    found: Outline = job.remember(["outline", model.digest], read, _MODEL_STAGE)
     return found
 
 
@@ -165,7 +166,7 @@ def script_action(job: Job, pipeline: Pipeline) -> Action:
         {"script": name, "args": pipeline.model.args},
         versions(*job.remember(key, lambda: _imported_distributions(job, code))),
         extras={"label": str(path)},
-        preload=("htpflow.model.prepare",),  # onnx-ir imports sympy.
+        preload=_MODEL_STAGE,
     )
 
 
