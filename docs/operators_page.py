@@ -20,12 +20,12 @@ benchmark](performance.md#operators) checks this page against the compiler.
 | Support | Meaning |
 |---|---|
 | native | HTP has a kernel for it: an integer one at W8A8, W8A16, W4A8 and W4A16, and an fp16 one |
-| decomposed | A [rewrite](rewrites.md#rules) replaces it with native operators that compute the same |
+| decomposed | A [pass](rewrites.md#import-passes) replaces it with native operators that compute the same |
 | fp16 only | In a quantized model, list the node under `gates.allow_float`. The SoC must have fp16 |
 | fp16, or slowly in integers | It runs in integers, unless `gates.allow_float` lists the node |
 | CPU only | It must be in a [step on the CPU](cpu.md). The finding prints the cut |
 
-Support is the same from v68 to v81, but for the [limits](#limits-by-precision-and-arch) at the end.
+Support is the same from v68 to v81, except for the [limits](#limits-by-precision-and-arch) at the end.
 
 A decomposition adds tensors, which calibration encodes. Where HTP can run an operator as it is at the spec's
 precision, such as `LRN` at 8 bits or `GroupNormalization` in fp16, it stays as it is. It also stays where an
@@ -41,7 +41,7 @@ model:
 
 ## All operators
 
-| Operator | Support | Rewrite | Notes |
+| Operator | Support | Pass | Notes |
 |---|---|---|---|"""
 
 
@@ -54,7 +54,7 @@ def support(row):
 
 
 def notes(row):
-    sentences = [f"Rewritten {row.forms}" if row.forms else "", row.note]
+    sentences = [f"Decomposed form: {row.forms}" if row.forms else "", row.note]
     return " ".join(f"{each}." for each in sentences if each)
 
 
@@ -62,9 +62,9 @@ def page():
     standard = {name: OPS[name] for name in sorted(OPS, key=str.lower) if onnx.defs.has(name, MAX_OPSET)}
     lines = [INTRODUCTION]
     for name, row in standard.items():
-        rewrite = f"`{rule}`" if (rule := row.decomposition or row.fallback) else ""
-        lines.append(f"| {name} | {support(row)} | {rewrite} | {notes(row)} |")
-    lines += ["", "## Limits by precision and arch", "", "`target-support` names each node that meets one."]
+        pass_name = f"`{each}`" if (each := row.decomposition or row.fallback) else ""
+        lines.append(f"| {name} | {support(row)} | {pass_name} | {notes(row)} |")
+    lines += ["", "## Limits by precision and arch", "", "`target-support` names each node that hits one."]
     lines += ["", "| Operators | On | Limit | Fix |", "|---|---|---|---|"]
     for limit in dict.fromkeys([*COMMON_LIMITS, *(each for row in standard.values() for each in row.limits)]):
         names = ", ".join(name for name, row in standard.items() if limit in row.limits) or "All"

@@ -16,7 +16,7 @@ INTRODUCTION = f"""\
 
 A spec is one YAML file, and its stem names the pipeline. Only `model` and `targets` are required, with
 `encodings` unless the model is already QDQ. Paths are relative to the spec. [The
-schema](../schemas/spec.schema.json) works in editors too.
+schema](../schemas/spec.schema.json) works in editors too, and the [glossary](glossary.md) explains the terms.
 
 ```yaml
 model:
@@ -39,10 +39,10 @@ as `007` or `no` needs no quotes. A spec may have {load.MAX_BYTES // 10**6} MB, 
 nesting, {document.MAX_VALUES:,} values with its aliases expanded, and {load.MAX_VARIANTS:,} variants.
 
 A generator `script` runs with htpflow's Python, in a private folder that holds only itself and its
-`inputs`. Each input keeps its path from the spec, or its name in the hub repository. Other paths in the
-spec find a file that the script wrote before one beside the spec. The script runs again when its text, its
-arguments, its inputs or the version of a library that it imports changes. A hub `revision` is resolved
-once; `--force` resolves it again.
+`inputs`. Each input keeps its path from the spec, or its name in the hub repository. Any other path in the
+spec is looked up first among the script's outputs, and then beside the spec. The script runs again when
+its text, its arguments, its inputs or the version of a library that it imports changes. A hub `revision` is
+resolved once; `--force` resolves it again.
 """
 
 

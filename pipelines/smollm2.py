@@ -1,6 +1,6 @@
 """Exports SmolLM2 with onnxruntime-genai's model builder, and turns a few chats into samples for each graph.
 
-The samples follow the cache protocol of docs/rewrites.md.
+The samples follow the cache protocol of docs/transformers.md.
 """
 
 import os

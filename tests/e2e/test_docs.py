@@ -9,10 +9,13 @@ import sys
 
 import pytest
 
+from htpflow import passes
 from htpflow.cli import COMMANDS, _parser
 from htpflow.spec.document import read_document
 from htpflow.spec.load import schema_path
+from htpflow.stages.model import Model
 from tests.support.project import ROOT
+from tests.support.quantizing import Build, model, save
 
 SCHEMA = json.loads(schema_path("spec").read_bytes())
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -78,7 +81,9 @@ def test_the_spec_reference_is_what_the_schema_gives():
 
 def test_the_page_of_checks_has_every_check_and_no_other():
     source = "".join(path.read_text() for path in (ROOT / "htpflow").rglob("*.py"))
-    in_code = set(re.findall(r'\b(?:passed|failed|warned|skipped|Check)\(\s*"([a-z0-9-]+)"', source))
+    in_code = set(
+        re.findall(r'(?:\b_?(?:passed|failed|warned|skipped|Check)\(\s*|_ID = )"([a-z0-9-]+)"', source)
+    )
     assert (
         set(
             re.findall(
@@ -89,6 +94,40 @@ def test_the_page_of_checks_has_every_check_and_no_other():
         )
         == in_code
     )
+
+
+@pytest.mark.parametrize(
+    ("phase", "heading"), [("import", "Import"), ("encodings", "Encodings"), ("htp", "HTP")]
+)
+def test_the_page_of_passes_has_every_pass_in_its_phase_and_order(phase, heading):
+    section = (ROOT / "docs/rewrites.md").read_text().split(f"\n## {heading} passes\n")[1].split("\n#")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.+?) \|", section, re.MULTILINE)))
+    assert listed == [each.name for each in passes.PASSES if each.phase == phase]
+
+
+def test_the_example_passes_fire_and_keep_the_function(project, monkeypatch):
+    examples = zip(
+        ("import", "encodings", "htp"), blocks(ROOT / "docs/architecture.md", "python"), strict=True
+    )
+    rows = []
+    for phase, (_, text) in examples:
+        name = re.match(r"# .*/(\w+)\.py", text)[1]
+        (project / f"{name}.py").write_text(text)
+        rows.append(passes.Pass(name, phase, module=name))
+    monkeypatch.syspath_prepend(project.folder)
+    monkeypatch.setattr(passes, "PASSES", [*passes.PASSES, *rows])
+    nodes = "two = Constant<value_float = 2.0>()  a = Pow(x, two)  b = Flatten(a)  y = Softmax(b)"
+    save(project, model(f"(float[1,2,8] x) => (float[1,16] y) {{ {nodes} }}"))
+    build = Build(project)
+    stages = (Model(build.pipeline, graph=build.pipeline.graphs[0]), build.encodings, build.convert)
+    gates = [build.checks(stage) for stage in stages]
+    assert [gate["rewrites"].data["counts"] for gate in gates] == [{row.name: 1} for row in rows]
+    assert [gate["equal-to-source"].status for gate in (gates[0], gates[2])] == ["pass", "pass"]
+
+
+def test_the_readme_lists_every_page():
+    table = PAGES[0].read_text().partition("## Manual")[2]
+    assert set(re.findall(r"\(docs/(\w+\.md)\)", table)) == {page.name for page in PAGES[1:]}
 
 
 def test_the_page_of_commands_has_every_command():

@@ -1,8 +1,8 @@
 """GroupQueryAttention to plain operators, with a cache of fixed size.
 
 The source finds its place in the cache from lengths, which would take dynamic slices. Here the new keys and
-values always follow the whole past, and the attention mask says which slots are real. docs/rewrites.md has
-the protocol.
+values always follow the whole past, and the attention mask says which slots are real. docs/transformers.md
+has the protocol.
 """
 
 import onnx_ir as ir
