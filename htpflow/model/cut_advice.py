@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from htpflow.model.blockers import constant_values, is_dynamic
 from htpflow.model.evidence import CONDITIONAL, Blocker, BlockerKind, Cut
-from htpflow.model.graph import reads, static_shape, subgraphs
+from htpflow.model.graph import own_values, reads, static_shape, subgraphs
 from htpflow.model.opset import QDQ_OPS, runnable
 from htpflow.model.proto import pb
+from htpflow.model.ranks import MAX_RANK
 from htpflow.model.runtime import open_session
 
 # They finish the layer that they follow, and HTP fuses them into it.
@@ -52,6 +53,7 @@ class Dataflow:
         for number, step in enumerate(self._steps):
             for name in step.reads:
                 self._readers[name].append(number)
+        self._unfit = {str(value.name) for value in own_values(graph) if not _can_cross(value)}
         self._multiplications = self._estimated_multiplications()
         self._layers = self._find_layers()
 
@@ -63,9 +65,8 @@ class Dataflow:
         origins = set(map(self._origin, blocked))
         if not origins or None in origins:
             return None
-        plans = (
-            self._plan(early, late) for early, late in self._divisions({n for n in origins if n is not None})
-        )
+        steps = _closure((number for number in origins if number is not None), self._bound_to)
+        plans = (self._plan(early, late) for early, late in self._divisions(steps))
         best = min(filter(None, plans), key=lambda plan: self._cost(plan[0] | plan[1]), default=None)
         if best is None:
             return None
@@ -205,6 +206,13 @@ class Dataflow:
 
         return _closure(new(self._readers[tensor]), lambda number: new(self._successors(number)))
 
+    def _bound_to(self, number: int) -> list[int]:
+        """The steps that share with this one a tensor at which no cut can be."""
+        step = self._steps[number]
+        tensors = self._unfit.intersection((*step.reads, *step.writes))
+        writers = [self._writer[name] for name in tensors if name in self._writer]
+        return writers + [reader for name in tensors for reader in self._readers[name]]
+
     def _feeders(self, number: int) -> list[int]:
         return [self._writer[name] for name in self._steps[number].reads if name in self._writer]
 
@@ -265,6 +273,12 @@ def _step(node: ir.Node, constants: Collection[ir.Value]) -> _Step:
         if node.op_type == "ConvTranspose"
         else 1,
     )
+
+
+def _can_cross(value: ir.Value) -> bool:
+    """Whether it can be an input or output of HTP's part."""
+    shape = static_shape(value)
+    return shape is not None and len(shape) <= MAX_RANK
 
 
 def _is_product(node: ir.Node) -> bool:

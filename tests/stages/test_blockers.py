@@ -18,6 +18,7 @@ from tests.support.project import Project
 WEIGHTS = {"w1": (6, 6, 3, 3), "w2": (6, 6, 3, 3), "small": (6, 6, 1, 1), "k": np.array([2]), "half": 0.5}
 # Without its slow integer form, TopK has only an fp16 kernel.
 MODEL = {"path": "model.onnx", "rewrites": {"integer_top_k": False}}
+WEIGHTS["six"] = np.array([2, 3, 2, 3, 2, 3])
 NO_FP16 = ["SM8650", "QCS6490"]
 
 
@@ -112,6 +113,8 @@ def test_repeated_layers_are_named_once(failures):
         ),
         # The passes replace Asin and Dropout, so the cut cannot name what they write.
         ("a = Same(x, w1)  s = Asin(a)  p = Dropout(s)  y = Det(p)", {"after": ["p"]}),
+        # No tensor of rank 6 may pass the cut, though a pass lowers the Reshape that makes it.
+        ("a = Same(x, w1)  b = Reshape(a, six)  y = Softmax<axis=1>(b)", {"after": ["a"]}),
         ("n = RandomNormal<shape=[6]>()  a = Add(x, n)  y = Same(a, w1)", {"before": ["n"]}),
     ],
 )

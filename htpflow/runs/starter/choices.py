@@ -10,7 +10,7 @@ from htpflow.data.dims import FittedDims, guess_dims
 from htpflow.engine.result import Result
 from htpflow.engine.task import E, Made
 from htpflow.errors import InputError
-from htpflow.model.evidence import Prepared
+from htpflow.model.evidence import CPU_AFTER, Prepared
 from htpflow.runs.run import build_in_cache
 from htpflow.runs.starter.draft import Draft, Samples, relative
 from htpflow.runs.starter.samples import FitDims
@@ -33,6 +33,7 @@ _MARGIN_DB = 3
 _RANGE_RATIO = 16
 # A cut can part a pattern that a pass would have rewritten, which then needs a further cut.
 _MAX_CUTS = 4
+_SELECTIONS = frozenset(["NonMaxSuppression", "NonZero", "TopK"])
 
 
 @dataclass(frozen=True)
@@ -107,13 +108,11 @@ class Chooser:
             )
 
     def _quantize(self) -> None:
-        self._set("w8a16", "or w8a8, w4a8, w4a16, fp16")
+        self._set("w8a16", "not simulated yet; w8a8 is faster")
         if not (model := self._unblock()):
             return
-        selects = any(not step["continuous"] for step in model["cpu_steps"].values()) and self.draft.after
-        is_detector = self._part_joined_pieces(model) or selects
-        if model["attention"] or is_detector:
-            kind = "attention" if model["attention"] else "a head that gives boxes and scores"
+        is_joined = self._part_joined_pieces(model)
+        if kind := _sensitive_part(model) or ("a head that joins very different ranges" if is_joined else ""):
             best, reason = self._try("w8a16"), f"{kind} needs 16-bit activations"
         else:
             best, reason = self._try("w8a8"), "the fastest; w8a16 is more exact"
@@ -135,7 +134,7 @@ class Chooser:
 
     def _try(self, precision: Precision) -> _Trial:
         self._say(f"Simulating {precision}")
-        self._choose(precision=precision)
+        self._set(precision, "not simulated yet")
         made = None
         if self._unblock():
             pipeline = self.draft.pipeline()
@@ -209,8 +208,20 @@ class Chooser:
         self._choose(reasons={**self.draft.reasons, **reasons})
 
     def _explain_cut(self, reason: str) -> None:
-        earlier = self.draft.reasons.get("cpu")
-        self._explain(cpu=f"{earlier}; {reason}" if earlier else reason)
+        earlier = self.draft.reasons.get("cpu", reason)
+        self._explain(cpu=earlier if reason in earlier else f"{earlier}; {reason}")
+
+
+def _sensitive_part(model: Prepared) -> str:
+    """What calls for 16 bits, however well one sample does at 8. Empty if nothing does."""
+    last = model["cpu_steps"].get(CPU_AFTER)
+    parts = {
+        "attention": model["attention"],
+        "a recurrent layer, whose error grows with each step,": "recurrent" in model["rewrites"],
+        "a spectrum, whose quiet bins matter,": "fourier" in model["rewrites"],
+        "a selection by score": last and not _SELECTIONS.isdisjoint(last["ops"]),
+    }
+    return next((part for part, is_there in parts.items() if is_there), "")
 
 
 def _differ(pieces: Iterable[str], ranges: Mapping[str, Mapping[str, float]]) -> bool:

@@ -99,7 +99,7 @@ class _Judge:
         if found := self._of("dynamic", "dynamic-layers"):
             message = f"HTP needs static shapes, but one is known only at run time, at {self._named(found)}."
             advice = "Export the model without that step, and do it on the host."
-            return self._failed("static-shapes", message, advice, _outputs(found))
+            return self.failed("static-shapes", message, advice, _outputs(found))
         if self._evidence["invalid"] or self._of("nonstandard"):
             return skipped("static-shapes", "Shapes cannot be inferred past an invalid or unknown node.")
         return passed("static-shapes", "Every tensor has a static shape.")
@@ -131,18 +131,18 @@ class _Judge:
             ops = {each["op"] for each in found}
             message = f"HTP runs a fixed sequence of operators, so it cannot run {self._named(found)}."
             advice = " ".join(text for op, text in _CONTROL_FLOW_ADVICE.items() if op in ops)
-            yield self._failed("control-flow", message + self._switched_off(found), advice, _nodes(found))
+            yield self.failed("control-flow", message + self._switched_off(found), advice, _nodes(found))
 
     def _random_ops(self) -> Iterator[Check]:
         if found := self._of("random"):
             cause = f"HTP draws no random numbers, so it cannot run {self._named(found)}."
-            yield self._failed("random-ops", " ".join([cause, *_random_advice(found)]), "", _nodes(found))
+            yield self.failed("random-ops", " ".join([cause, *_random_advice(found)]), "", _nodes(found))
 
     def _has_kernel(self) -> Iterator[Check]:
         if found := self._of("no-kernel"):
             message = f"HTP has no kernel, at any precision, for {self._named(found)}."
             advice = "Replace each in the model, or export the model without it and do that step on the host."
-            yield self._failed("has-kernel", message + self._switched_off(found), advice, _nodes(found))
+            yield self.failed("has-kernel", message + self._switched_off(found), advice, _nodes(found))
 
     def _integer_kernel(self) -> Iterator[Check]:
         if not (found := self._float_only()):
@@ -152,7 +152,7 @@ class _Judge:
         if socs := self._without_fp16:
             message += f" There is no fp16 on {listing(socs)}.{self._switched_off(found)}"
             advice = "Replace each in the model, or drop the target."
-            yield self._failed("integer-kernel", message, advice, _nodes(found))
+            yield self.failed("integer-kernel", message, advice, _nodes(found))
         # The gates may not name a node that the cut takes away.
         elif staying := [each for each in found if each in self._staying("fp16-only")]:
             allowed = [*self._pipeline.gates.allow_float, *_nodes(staying)]
@@ -179,7 +179,7 @@ class _Judge:
         if off := self._evidence["helpful"]:
             sentences.append(f"Switch on {listing(off)} under model.rewrites.")
             return failed("standard-ops", " ".join(sentences), _nodes(found))
-        return self._failed(
+        return self.failed(
             "standard-ops", " ".join(sentences), "Export with standard operators.", _nodes(found)
         )
 
@@ -191,9 +191,9 @@ class _Judge:
         if self._evidence["quantized"]:
             return warned("rank-limit", f"{message}, unless the compiler fuses them away. {advice}", tensors)
         places = f", at {self._named(found)}" if (found := self._of("rank")) else ""
-        return self._failed("rank-limit", f"{message}{places}. {advice}", "", tensors)
+        return self.failed("rank-limit", f"{message}{places}. {advice}", "", tensors)
 
-    def _failed(self, id: str, message: str, otherwise: str, subjects: Iterable[str]) -> Check:
+    def failed(self, id: str, message: str, otherwise: str, subjects: Iterable[str]) -> Check:
         """A finding that ends with the cut, or with the advice `otherwise` if there is none."""
         if not (cut := self._cut):
             return Check(id, "fail", f"{message} {otherwise}".strip(), tuple(subjects))
