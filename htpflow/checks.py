@@ -9,7 +9,10 @@ Status = Literal["pass", "skip", "warn", "fail"]
 
 @dataclass(frozen=True)
 class Check:
-    """`id` is stable across releases. `subjects` are the user's own tensor, node or SoC names."""
+    """The verdict of one check.
+
+    `id` is stable across releases. `subjects` are the user's own tensor, node or SoC names.
+    """
 
     id: str
     status: Status

@@ -19,7 +19,7 @@ _REMEDIES = {
 
 
 class HtpflowError(Exception):
-    """Something that a user can cause or mend, so it is shown without a traceback."""
+    """An error that a user can cause or fix, so it is shown without a traceback."""
 
     exit_code = 3
     place = ""  # The spec's "file:line" that it is about, if any
@@ -70,7 +70,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def missing(path: Path) -> InputError:
-    """The error for a path that leads nowhere, with its true cause."""
+    """The error for a path that does not exist. It says so if the path is a dangling link."""
     for link in (path, *path.parents):
         if link.is_symlink() and not link.exists():
             return InputError(f"{link} is a link to {link.readlink()}, which does not exist. Mend the link.")
@@ -79,7 +79,7 @@ def missing(path: Path) -> InputError:
 
 
 def explain(exception: Exception) -> HtpflowError:
-    """Any exception, as one that can be shown."""
+    """Turn any exception into an HtpflowError with a message for the user."""
     if isinstance(exception, HtpflowError):
         return exception
     if isinstance(exception, MemoryError):

@@ -25,7 +25,7 @@ _EPILOG = "Exit codes: 0 success, 1 a gate failed, 2 a bad spec or input, 3 a to
 
 
 def program() -> int:
-    """`main` as a whole process, which has no use for collecting garbage as it starts or ends."""
+    """Run `main` as a whole process. Garbage collection at its start and end would only cost time."""
     signal.signal(signal.SIGINT, _exit_at_once)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = main()
@@ -53,7 +53,10 @@ def main(argv: list[str] | tuple[str, ...] | None = None) -> int:
 
 
 def _exit_at_once(*_: object) -> None:
-    """Before a command starts there is nothing to clean up, and an import may swallow an exception."""
+    """Handle Ctrl-C during start-up.
+
+    Before a command starts there is nothing to clean up, and an import may swallow an exception.
+    """
     os._exit(_INTERRUPTED)
 
 

@@ -30,7 +30,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _folders(folder: Path) -> list[Path]:
-    """A pipeline is known by its report too, so that a missing manifest is an error and not passed over."""
+    """The pipeline folders to check.
+
+    A pipeline is known by its report too, so that a missing manifest is an error and not passed over.
+    """
     pipelines = {file.parent for name in (MANIFEST, REPORT) for file in folder.glob(f"*/{name}")}
     return sorted(pipelines) if pipelines and not (folder / MANIFEST).is_file() else [folder]
 

@@ -59,13 +59,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _calibrations(pipeline: Pipeline) -> list[Calibrate]:
-    """Those that it would have with no pinned ranges."""
+    """The calibrate stages that the pipeline would have if its ranges were not pinned."""
     unpinned = replace(pipeline, encodings=replace(pipeline.encodings, ranges=None))
     return [task for task in with_needs(final_stages(unpinned)).values() if isinstance(task, Calibrate)]
 
 
 def _write(target: Path, sources: list[Path]) -> int:
-    """One file for all graphs."""
+    """Write the ranges of all graphs into one file."""
     from htpflow.quantization.calibration.ranges import Range, Ranges, read_ranges, union, write_ranges
 
     tensors: dict[str, Range] = {}

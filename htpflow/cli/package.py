@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _folder(choice: Choice, args: argparse.Namespace, *, several: bool) -> Path:
-    """Checked now, so that a wrong one does not cost a build."""
+    """The package's folder. It is validated before the build, so that a wrong one wastes no time."""
     name = f"{choice.pipeline.name}-{choice.targets[0].soc.name}" if args.soc else choice.pipeline.name
     folder: Path = args.output if args.output and not several else (args.output or Path("dist")) / name
     built = BUILD / choice.pipeline.name

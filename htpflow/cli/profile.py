@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def profile_file(path: Path) -> Path:
-    """A folder stands for its only profile."""
+    """The profile at a path: the file itself, or the only profile in a folder."""
     files = sorted(path.rglob("profile.json")) if path.is_dir() else [path]
     if len(files) != 1:
         found = f"several profiles: {listing(map(str, files))}" if files else "no profile.json"

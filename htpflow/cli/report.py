@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _folders(source: Path) -> list[Path]:
-    """A spec stands for all of its variants."""
+    """The build folders that the arguments name. A spec names those of all its variants."""
     if _is_pipeline(source):
         return [source]
     if source.is_dir():
@@ -43,6 +43,9 @@ def _folders(source: Path) -> list[Path]:
 
 
 def _is_pipeline(folder: Path) -> bool:
-    """Its gates lie in the folders that their tasks name. A pipeline may itself be called `model`."""
+    """Whether this is a pipeline's build folder.
+
+    Its gates lie in the folders that their tasks name. A pipeline may itself be called `model`.
+    """
     gates = Snapshot.read(folder).gates.values() if folder.is_dir() else ()
     return any(gate.name == gate.task.partition(":")[2] for gate in gates)

@@ -101,7 +101,10 @@ def _build(spec: Path, folder: Path, surroundings: _Surroundings) -> int:
 
 
 def _deliverables(folder: Path) -> dict[str, str]:
-    """In the order of the stages, and then the manifest, unless it lists a measurement."""
+    """The artifacts to compare, in stage order.
+
+    The manifest comes last, unless it lists a device measurement.
+    """
     text = (folder / MANIFEST).read_text(encoding="utf-8")
     listed = json.loads(text)["deliverables"]
     exact = {each["path"]: each["sha256"] for each in listed if not each["measured"]}

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         if _wants_ci_output(args):
             from htpflow.runs.ci import CiOutput
 
-            with suppress(InputError):  # The first error is the one to tell.
+            with suppress(InputError):  # Report the first error, not this one.
                 _write_ci_output(CiOutput.of_error(error), args, stream)
         raise
 

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def self_test(args: argparse.Namespace) -> int:
-    """Each route is a spec, built by `htpflow run` with no cache. What failed is kept to look into."""
+    """Build one spec for each route, with `htpflow run` and no cache. The files of failed routes are kept."""
     routes = list(self_test_routes(args.sdk, args.sdk_python, args.server, args.device_folder))
     folder, status = Path(mkdtemp(prefix="htpflow-self-test-")), 0
     _write_model(folder)

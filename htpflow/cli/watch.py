@@ -43,7 +43,7 @@ class _Watcher:
         self._last: object = None
 
     def rebuild(self, workspace: Workspace) -> bool:
-        """Returns False after an OSError, which may have stopped the workspace's workers."""
+        """Build once. Returns False after an OSError, which may have stopped the workspace's workers."""
         self._seen = _signatures(self._files)  # Before the run, so that a save during it is not missed
         try:
             self._files |= set(spec_files(self._specs))
@@ -56,7 +56,10 @@ class _Watcher:
         return True
 
     def wait_for_change(self) -> None:
-        """Until a file has changed and is no longer being written. Polling works on network drives too."""
+        """Block until a file has changed and is no longer being written.
+
+        It polls, which works on network drives too.
+        """
         last = since = _signatures(self._files) | self._seen
         while True:
             started = time.perf_counter()
@@ -77,11 +80,14 @@ class _Watcher:
             print("\nWatching for changes.", flush=True)
 
     def _is_new(self, state: object) -> bool:
-        """An unrelated file beside the spec wakes the watcher too, and then there is nothing to say."""
+        """Whether a run has anything to report.
+
+        Saving an unrelated file beside the spec wakes the watcher too.
+        """
         last, self._last = self._last, state
         return state != last
 
 
 def _signatures(files: Iterable[Path]) -> _Signatures:
-    """Of the files, and of their folders, which change when a file is added."""
+    """The signatures of the files, and of their folders, which change when a file is added."""
     return {path: signature_now(path) for file in files for path in (file, file.parent)}

@@ -1,1 +1,1 @@
-"""Samples as people keep them: arrays, raw files and images."""
+"""Readers for sample data: arrays, raw files and images."""

@@ -13,7 +13,7 @@ from htpflow.model.tensors import Array
 
 
 class CpuStepRunner:
-    """Takes what the step reads from all the tensors so far, and gives them back with its results."""
+    """Runs one CPU step on the tensors computed so far, and returns them with the step's outputs added."""
 
     def __init__(self, path: Path) -> None:
         model = read_model(path)
@@ -33,7 +33,7 @@ class CpuStepRunner:
 
 
 def after_cpu_before(samples: Iterable[Sample]) -> Iterator[Sample]:
-    """The samples with what cpu_before.onnx makes of them, if the Action has that file."""
+    """Add the outputs of cpu_before.onnx to each sample, if the Action has that file."""
     step = CpuStepRunner(Path(CPU_BEFORE)) if Path(CPU_BEFORE).exists() else None
     for sample in samples:
         yield replace(sample, arrays=step(sample.arrays, f"a sample of {sample.origin}")) if step else sample

@@ -1,4 +1,4 @@
-"""Sizes for a model's open dimensions: from the shapes of its samples, or else by their names."""
+"""Sizes for a model's dynamic dimensions: from its samples, or else guessed from their names."""
 
 import math
 import re
@@ -17,7 +17,10 @@ _FLOAT_BYTES = 4
 
 
 class FittedDims(TypedDict):
-    """`guessed` are those of `dims` that the samples leave open. `samples` estimates how many there are."""
+    """Sizes found from the data.
+
+    `guessed` lists those that it does not determine, and `samples` is an estimated count.
+    """
 
     dims: dict[str, int]
     guessed: list[str]
@@ -28,7 +31,10 @@ class FittedDims(TypedDict):
 def fit_dims(
     data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[OpenInput], known: Mapping[str, int]
 ) -> FittedDims:
-    """An Action: the dims that the first sample has, beside the `known` ones. Raises unless it then fits."""
+    """Action: take the dims that are not `known` from the first sample.
+
+    Raises if the sample does not fit the model.
+    """
     dims, count = dict(known), len(data["samples"])
     stored = stored_shapes(data, names, inputs) if data["kind"] in ("arrays", "tensors") else {}
     for each in (each for each in inputs if each["name"] in stored and not known):
@@ -52,7 +58,7 @@ def fit_dims(
 
 
 def guess_dims(inputs: Sequence[OpenInput], *, are_images: bool = False) -> dict[str, int]:
-    """A batch of one, a usual size for an image or a sequence, and 1 for what has no telling name."""
+    """Guess the sizes: a batch of one, a usual size for an image or a sequence, and 1 for any other name."""
     dims: dict[str, int] = {}
     for each in inputs:
         shape = each["dims"]
@@ -73,7 +79,10 @@ def guess_dims(inputs: Sequence[OpenInput], *, are_images: bool = False) -> dict
 
 
 def _total(key: str, dims: Mapping[str, int]) -> int:
-    """A decoder's mask covers its cache and its new tokens: "past_length + 1", or "total_sequence_length"."""
+    """The length of a decoder's attention mask.
+
+    A decoder's mask covers its cache and its new tokens: "past_length + 1", or "total_sequence_length".
+    """
     if "+" in key:
         terms = [term.strip() for term in key.split("+")]
         return sum(int(term) if term.isdecimal() else dims.get(term, _SEQUENCE_LENGTH) for term in terms)
@@ -81,7 +90,10 @@ def _total(key: str, dims: Mapping[str, int]) -> int:
 
 
 def _sample_shape(port: OpenInput, stored: Sequence[int], inputs: Sequence[OpenInput]) -> list[int]:
-    """Samples are stacked along a new first axis, joined along the batch axis, or saved one by one."""
+    """The shape of one sample.
+
+    Samples are stacked along a new first axis, joined along the batch axis, or saved one by one.
+    """
     rank = len(port["dims"])
     if len(stored) == rank + 1:
         return list(stored[1:])
@@ -93,7 +105,10 @@ def _sample_shape(port: OpenInput, stored: Sequence[int], inputs: Sequence[OpenI
 
 
 def _from_size(port: OpenInput, size: int, inputs: Sequence[OpenInput]) -> dict[str, int]:
-    """A raw file fixes one open axis, or several if they can be equal, as an image's sides are."""
+    """Infer dynamic axes from a raw file's size.
+
+    That fixes one axis, or several equal ones, as an image's sides are.
+    """
     shape = port["dims"]
     batch = {str(shape[0]): 1} if shape and _starts_with_batch(port, inputs) else {}
     keys = [key for key in shape if isinstance(key, str) and key not in batch]
@@ -103,7 +118,10 @@ def _from_size(port: OpenInput, size: int, inputs: Sequence[OpenInput]) -> dict[
 
 
 def _starts_with_batch(port: OpenInput, inputs: Sequence[OpenInput]) -> bool:
-    """Whether its first axis is open and counts samples. PyTorch's recurrent layers put time there."""
+    """Whether the first axis is dynamic and is the batch.
+
+    PyTorch's recurrent layers put time there instead.
+    """
     first, *others = port["dims"]
     if not isinstance(first, str):
         return False

@@ -18,7 +18,7 @@ _USE_ARRAYS = "save the model's inputs as .npy files."
 
 
 def read_image(path: Path, label: str, wanted: Mapping[str, Any], options: Mapping[str, Any]) -> Array:
-    """An input with a batch above 1 gets the image in every place."""
+    """Read an image as the model's input. For a batch above 1, the image is repeated."""
     shape = wanted["shape"]
     if len(shape) not in (3, 4) or not {shape[-3], shape[-1]} & {1, 3}:
         raise InputError(f"the input {wanted['name']!r} has shape {shape}, which no image has. Give an .npz.")
@@ -40,7 +40,10 @@ def read_image(path: Path, label: str, wanted: Mapping[str, Any], options: Mappi
 
 
 def _opened(path: Path, label: str, mode: str) -> tuple[Image.Image, int]:
-    """The image and its value for white. Deep grey images stay float, since Pillow would clip them."""
+    """The image and its full-scale value.
+
+    Grey images of over 8 bits stay float, since Pillow would clip them.
+    """
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)

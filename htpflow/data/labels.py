@@ -24,14 +24,14 @@ _CLASS_TITLE = re.compile(
 _KEY_TITLE = re.compile(r"(image|img|file|folder|dir)s?(name|path|id)?|path|names?")
 _INDEX_TITLE = re.compile(r"id|idx|index")
 _NUMBER = re.compile(r"[-+]?(\d+|\d*[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-# As spreadsheets and numpy.savetxt write them too. 1.000 is left out: it may be a thousand.
+# Whole numbers, also as spreadsheets and numpy.savetxt write them. "1.000" is excluded: it may be a thousand.
 _INTEGER = re.compile(r"[-+]?\d{1,9}([.,]0{1,2}|(\.\d+)?e\+?0?\d)?", re.IGNORECASE)
 _SYNSET = re.compile(r"n\d{8}\b")
 _ADD_A_HEADER = "Add a header row that calls the class's column `label`."
 
 
 class Image(NamedTuple):
-    """`path` is relative to the spec, and `inside` to the folder that the spec names."""
+    """One image file. `path` is relative to the spec, and `inside` to the folder that the spec names."""
 
     path: str
     inside: str
@@ -45,7 +45,11 @@ class Image(NamedTuple):
 
 
 class Classes(TypedDict):
-    """`count` is the number of classes where they were numbered by their order, which needs them all."""
+    """The class of each image.
+
+    `count` is the number of classes if they were numbered by their order, which is right only if none is
+    missing.
+    """
 
     indices: list[int | None]
     count: int | None
@@ -57,7 +61,7 @@ class Text(NamedTuple):
 
 
 def folder_classes(images: Sequence[Image], siblings: Iterable[str] = ()) -> Classes:
-    """A folder's class is the number that it is named by, or else its place in sorted order.
+    """Take each image's class from its folder's name if that is a number, or else its sorted position.
 
     Args:
         siblings: Class folders that a glob left out, which still count in that order.
@@ -96,7 +100,7 @@ def read_labels(labels: Text, images: Sequence[Image], classes: Text | None = No
 
 
 def _best_reading(labels: Text, images: Sequence[Image]) -> "_Table":
-    """The first way to split the file that names every image, or else the one that comes nearest."""
+    """The first way to parse the file that has a row for every image, or else the one that matches most."""
     nearest = []
     for rows in readings(labels.content, labels.name):
         columns = range(max((len(row.cells) for row in rows), default=1))
@@ -121,7 +125,7 @@ def _class_of(cell: str) -> str:
 
 @dataclass(frozen=True)
 class _Table:
-    """One reading of a labels file, with one column taken as its key.
+    """One way to parse a labels file, with one column taken as its key.
 
     Attributes:
         titles: Those of the header row, if there is one.
@@ -145,10 +149,10 @@ class _Table:
         ways = Counter(way for way, _ in found)
         matched = {row.place for each in {id(each): each for _, each in found}.values() for row in each}
         titles, rows = _split_header(rows, matched)
-        if ways["file"]:  # Leave out a header or a footer in unknown words.
+        if ways["file"]:  # Skip a header or a footer whose words are not recognised.
             rows = [row for row in rows if row.place in matched or kind_of(row.cell(key))]
         is_titled = key < len(titles) and bool(_KEY_TITLE.fullmatch(titles[key]) or titles[key] == "id")
-        # A stem counts least: 1.png would match the index of a class.
+        # A match by stem counts least, since 1.png would also match a class index of 1.
         score = (bool(ways["file"]), bool(ways["folder"]), len(images) - ways[""], ways["stem"], is_titled)
         lists_classes = not (ways["file"] or ways["stem"])
         return cls(key, titles, rows, [each for _, each in found], lists_classes, score)
@@ -173,7 +177,7 @@ class _Table:
         return 2 * sum(bool(form.fullmatch(row.cell(column))) for row in self.rows) >= len(self.rows)
 
     def class_column(self) -> int | None:
-        """None for a list of classes, which are numbered by their order."""
+        """The column that holds the class. None for a list of classes, which are numbered by their order."""
         columns = self._titled(_CLASS_TITLE)
         if self.lists_classes and not any(self.holds(column, _INTEGER) for column in columns):
             columns = self._titled(_INDEX_TITLE)
@@ -243,7 +247,7 @@ class _Table:
         return tuple(_class_of(rows[0].cell(column)) for rows in self.matches)
 
     def _pair_up(self, one: int, other: int) -> bool:
-        """Whether two columns say the same, as a class's index and its name do."""
+        """Whether two columns correspond one to one, as a class's index and its name do."""
         left, right = self._cells(one), self._cells(other)
         return len(set(left)) == len(set(right)) == len(set(zip(left, right, strict=True)))
 
@@ -300,7 +304,10 @@ class _Index:
         return "stem" if rows else "", rows
 
     def _at(self, path: str, inside: str) -> list[Row]:
-        """The rows whose path ends most like this one. Either may have more folders in front."""
+        """The rows whose path shares the longest suffix with this one.
+
+        Either may have more leading folders.
+        """
         parts, least = _parts(path), inside.count("/") + 1
         for depth in range(len(parts), 0, -1):
             if rows := (self._by_ending if depth >= least else self._by_path).get(parts[-depth:]):
@@ -309,10 +316,10 @@ class _Index:
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    """In one Unicode form, since macOS stores accents as separate characters."""
+    """A path's components, in one Unicode form, since macOS stores accents as separate characters."""
     return tuple(posixpath.normpath(unicodedata.normalize("NFKC", path).replace("\\", "/")).split("/"))
 
 
 def _loose(name: str) -> str:
-    """A class's name as it would be for a folder: "Sea lion" is sea_lion."""
+    """Normalize a class name so that it matches a folder name: "Sea lion" becomes sea_lion."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()

@@ -27,7 +27,7 @@ _SUFFIXES: dict[Kind, str] = {
 _KINDS = {f".{suffix}": kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _NOUNS = {"arrays": "NumPy file", "images": "image", "raw": "raw file", "tensors": "ONNX tensor"}
 _INPUT_LISTS = (".txt", ".list", ".lst", "")
-# What is kept beside samples without being one: notes, labels, scripts, the model and its expected outputs.
+# Files that often lie beside samples but are not samples: notes, labels, scripts, the model and its outputs.
 _COMPANION = re.compile(
     r"(readme|licen[cs]e|copying|notice).*|output_\d+\.pb|thumbs\.db|.*\.(cache|cfg|csv|encodings|html|ini|"
     r"ipynb|jsonl?|list|log|lst|md|names|onnx([._]data)?|pdf|py|rst|sh|toml|tsv|txt|xlsx?|xml|ya?ml)",
@@ -102,7 +102,7 @@ def _glob_like(path: str, root: str) -> str:
 
 
 def tensor_sets(paths: Iterable[str]) -> list[list[str]]:
-    """ONNX tensors by sample: the input_K.pb of each folder together, in the order of their numbers."""
+    """Group ONNX tensor files into samples: the input_K.pb of each folder, in the order of K."""
     sets: dict[str, list[str]] = {}
     for path in paths:
         folder, name = posixpath.split(path)
@@ -118,7 +118,10 @@ def read_input_list(text: str, path: str, exists: Callable[[str], bool]) -> list
     """The samples of a qnn-net-run input list at `path`."""
 
     def located(entry: str) -> str:
-        """qnn-net-run reads paths from where it runs: most often the list's folder, or else the spec's."""
+        """Resolve a path from the list.
+
+        qnn-net-run reads paths from where it runs: most often the list's folder, or else the spec's.
+        """
         entry = posixpath.normpath(entry.strip('"').replace("\\", "/").replace("\0", ""))
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(path), entry))
         return entry if exists(entry) and not exists(beside) else beside

@@ -1,4 +1,4 @@
-"""Samples as people keep them, read one at a time so that memory does not grow with their number."""
+"""Reads samples one at a time, so that memory does not grow with their number."""
 
 import io
 import itertools
@@ -40,7 +40,10 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class Sample:
-    """`arrays` have the inputs' own types and shapes. `origin` is the user's name for the file."""
+    """One set of model inputs.
+
+    `arrays` have the inputs' own types and shapes. `origin` is the user's name for the file.
+    """
 
     arrays: Mapping[str, Array]
     origin: str
@@ -92,7 +95,7 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 def _stacked(streams: Mapping[str, _Npy], inputs: Sequence[Input], label: str) -> Iterator[Sample]:
-    """The samples in one array for each input."""
+    """Split one array for each input into samples."""
     columns = [_Column(*streams[each["name"]], each, label) for each in inputs]
     if len({column.count for column in columns}) > 1:
         counts = listing(f"{column.count} for {column.name}" for column in columns)
@@ -175,7 +178,10 @@ class _Column:
 
 
 def _require_kind(dtype: np.dtype[Any], wanted: Input, label: str) -> None:
-    """Integers for a float input are most often pixels that nobody normalised."""
+    """Refuse integers for a float input, and floats for an integer one.
+
+    Integers for a float input are usually pixels that were not normalised.
+    """
     if dtype.kind not in ("f" if np.dtype(wanted["dtype"]).kind == "f" else "iub"):
         raise InputError(
             f"{label}: {wanted['name']!r} is {dtype.name}, but the model's input is {wanted['dtype']}. "
@@ -204,7 +210,10 @@ def _onnx_samples(
 def _onnx_streams(
     files: Sequence[str], names: Mapping[str, str], inputs: Sequence[Input]
 ) -> tuple[dict[str, _Npy], str]:
-    """One test_data_set folder, and its name. Tensors bind by name, or in order if those are not inputs'."""
+    """Read one test_data_set folder.
+
+    Returns its tensors and its name. Tensors bind by name, or in order if they are not named like the inputs.
+    """
     wanted = [each["name"] for each in inputs]
     label = names[files[0]] if len(files) == 1 else str(Path(names[files[0]]).parent)
     tensors = [_onnx_tensor(Path(file), names[file]) for file in files]
@@ -240,7 +249,10 @@ def _onnx_tensor(path: Path, label: str) -> tuple[str, _Npy]:
 def _raw_samples(
     data: Mapping[str, Any], names: Mapping[str, str], inputs: Sequence[Input]
 ) -> Iterator[Sample]:
-    """Each sample is a list of [input name or None, file]. Those without a name go by position."""
+    """Read samples from raw files.
+
+    Each sample is a list of [input name or None, file]. Files without an input name are matched by position.
+    """
     by_name = {each["name"]: each for each in inputs}
     for entries in data["samples"]:
         origin = names[entries[0][1]]
@@ -257,7 +269,10 @@ def _raw_samples(
 
 
 def _raw(path: Path, wanted: Input, label: str) -> Array:
-    """qnn-net-run's files hold float32 for inputs of any type, unless it is told that they are native."""
+    """Read one raw file.
+
+    qnn-net-run's files hold float32 for inputs of any type, unless it is told that they are native.
+    """
     count, dtype, size = math.prod(wanted["shape"]), np.dtype(wanted["dtype"]), path.stat().st_size
     if size == 4 * count and dtype.kind != "f":
         values = np.fromfile(path, np.float32)

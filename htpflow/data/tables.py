@@ -20,7 +20,7 @@ _LONGEST_LINE = 10_000
 
 
 class Row(NamedTuple):
-    """`place` is "line 3" or "entry 3", for messages."""
+    """One row of cells. `place` is "line 3" or "entry 3", for messages."""
 
     place: str
     cells: list[str]
@@ -30,7 +30,10 @@ class Row(NamedTuple):
 
 
 def readings(text: str, name: str) -> Iterator[list[Row]]:
-    """Each way to split the file into cells, the likeliest first. Only the images can tell which is right."""
+    """Each way to split the file into cells, the likeliest first.
+
+    The caller picks the one that matches its images.
+    """
     if "\0" in text:
         raise InputError("this is not a text file. Save it as CSV or JSON.")
     if (document := _document(text, name.lower())) is not None:
@@ -49,7 +52,7 @@ def readings(text: str, name: str) -> Iterator[list[Row]]:
 
 
 def _lines(text: str) -> Iterator[tuple[str, str]]:
-    """Each line of data, after its place. A quoted cell may hold line breaks."""
+    """Each line of data, with its position for messages. A quoted cell may hold line breaks."""
     number = 1
     for line in _LINE.findall(re.sub(r"\r\n?", "\n", text).replace("\xa0", " ").rstrip("\x1a")):
         if not _NO_DATA.fullmatch(joined := line.replace("\n", " ").rstrip(" ")):

@@ -21,14 +21,17 @@ class _Connection(adbutils.AdbConnection):  # type: ignore[misc]
         super().__init__(host, port)
 
     def _safe_connect(self) -> socket.socket:
-        """The original runs `adb start-server` here when any server, even a remote one, does not answer."""
+        """Connect without adbutils' fallback, which runs `adb start-server` even for a remote server."""
         connection = socket.create_connection(self.address, timeout=5)
         connection.settimeout(None)
         return connection
 
 
 class _Client(adbutils.AdbClient):  # type: ignore[misc]
-    """adbutils' timeouts restart at each read, so its sockets get none, and `expire` cuts them instead."""
+    """An adb client with one overall deadline.
+
+    adbutils' timeouts restart at each read. So the sockets get none, and `expire` closes them instead.
+    """
 
     def __init__(self, server: Server) -> None:
         super().__init__(server.host, server.port)

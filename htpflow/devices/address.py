@@ -32,7 +32,7 @@ class Server:
 
 @dataclass(frozen=True)
 class Address:
-    """`server` None: whichever of the known servers has the serial."""
+    """A device's address. With no `server`, it is on whichever known server has the serial."""
 
     serial: str
     server: Server | None = None
@@ -48,7 +48,7 @@ def parse_server(text: str) -> Server:
 
 
 def known_servers(listed: Iterable[str] = ()) -> tuple[Server, ...]:
-    """Those listed, or else the one that adb itself would use."""
+    """The servers that are listed, or else the one that adb itself would use."""
     host = os.environ.get("ANDROID_ADB_SERVER_ADDRESS") or "127.0.0.1"
     port = os.environ.get("ANDROID_ADB_SERVER_PORT") or DEFAULT_PORT
     return tuple(dict.fromkeys(map(parse_server, tuple(listed) or (f"{host}:{port}",))))
@@ -69,7 +69,10 @@ def readings(device: str) -> tuple[Address, ...]:
 
 
 def as_word(text: str) -> str:
-    """`text` as one word of a task's name, which is a folder's name too. Different texts stay different."""
+    """Escape `text` as one word of a task's name, which is a folder's name too.
+
+    Different texts stay different.
+    """
     word = re.sub(r"[^A-Za-z0-9.-]", "_", text).lstrip(".-")
     reversible = word.replace("_", ":") == text
     return word if reversible else f"{word}+{digest_bytes(text.encode())[:6]}"

@@ -63,7 +63,10 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Device:
-    """`patience` is the deadline of a call that should be instant. Transfers and commands add their own."""
+    """An attached device.
+
+    `patience` is the deadline for a quick query; transfers and commands get more time.
+    """
 
     server: Server
     serial: str
@@ -73,7 +76,7 @@ class Device:
         return f"{self.server}:{self.serial}"
 
     def describe(self) -> tuple[Soc | None, str]:
-        """Its SoC if the table has it, and what the device itself calls it."""
+        """The device's SoC if the SoC table has it, and the device's own name for it."""
         script = 'echo "$(getprop ro.soc.model 2>/dev/null)|$(cat /sys/devices/soc0/soc_id 2>/dev/null)"'
         model, _, kernel_id = self._script(script, "naming its SoC").strip().partition("|")
         return identify(model, kernel_id), model or (kernel_id and f"soc_id {kernel_id}") or "nothing"
@@ -112,7 +115,7 @@ class Device:
         return stale
 
     def pull(self, remote: str, local: Path, size: int) -> None:
-        """`local` appears whole or not at all."""
+        """Copy a file from the device. `local` is written atomically."""
         partial = local.with_name(f"{local.name}.part")
         partial.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -123,14 +126,14 @@ class Device:
             partial.unlink(missing_ok=True)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of every file under `folder`, which need not exist."""
+        """The size of every file under `folder`, which need not exist."""
         quoted = shlex.quote(folder)
         script = f"[ ! -d {quoted} ] || {{ cd {quoted} && find . -type f -exec stat -c '%s %n' {{}} +; }}"
         rows = (line.partition(" ./") for line in self._script(script, f"listing {folder}").splitlines())
         return {name: int(size) for size, _, name in rows if name}
 
     def clear(self, folder: str, keep: Iterable[str] = ()) -> None:
-        """Remove each entry of `folder`, but for those that `keep` names."""
+        """Remove each entry of `folder`, except those that `keep` names."""
         quoted, spared = shlex.quote(folder), "".join(f" ! -name {shlex.quote(name)}" for name in keep)
         script = f"[ ! -d {quoted} ] || find {quoted} -mindepth 1 -maxdepth 1{spared} -exec rm -rf {{}} +"
         self._script(script, f"clearing {folder}")
@@ -139,7 +142,10 @@ class Device:
         self._script(f"mkdir -p {shlex.quote(folder)}", f"making {folder}")
 
     def require_headroom(self, folder: str, purpose: str) -> None:
-        """Programs hide why a write failed. With next to no room left, that is taken to be the reason."""
+        """Raise if the device is nearly full.
+
+        Its programs do not say why a write failed, so this is the likely cause.
+        """
         self._require_room(folder, _HEADROOM_BYTES, purpose)
 
     def _require_room(self, folder: str, size: int, purpose: str) -> None:
@@ -194,7 +200,10 @@ class Device:
 
 
 def identify(model: str, kernel_id: str) -> Soc | None:
-    """`model` is the property ro.soc.model, which may end in a variant ("SM8650P") or be empty."""
+    """Find a device's SoC.
+
+    `model` is the property ro.soc.model, which may end in a variant ("SM8650P") or be empty.
+    """
     by_name = {name: soc for soc in all_socs() for name in (soc.name, *soc.aliases)}
     model = model.strip().upper()
     by_number = (name for name, ids in _KERNEL_IDS.items() if kernel_id.strip() in ids.split())

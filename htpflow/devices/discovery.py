@@ -19,13 +19,16 @@ from htpflow.spec.target import Soc
 from htpflow.text import listing
 
 READY = "device"
-# Not TMPDIR, which differs between the processes that must meet here.
+# A fixed path, since TMPDIR can differ between the processes that must share these locks.
 _LOCKS = Path("/tmp")
 
 
 @dataclass(frozen=True)
 class Attached:
-    """`state` is adb's word: device, offline, unauthorized. `model` is the device's own name for its SoC."""
+    """A device that an adb server lists.
+
+    `state` is adb's word: device, offline, unauthorized. `model` is the device's own name for its SoC.
+    """
 
     device: Device
     state: str
@@ -35,7 +38,7 @@ class Attached:
 
 @dataclass(frozen=True)
 class Survey:
-    """`problems` has a message for each server or device that did not answer."""
+    """The devices that were found. `problems` has a message for each server or device that did not answer."""
 
     attached: tuple[Attached, ...]
     problems: tuple[str, ...]
@@ -107,7 +110,7 @@ def device_for(soc: Soc, name: str | None, servers: Sequence[Server]) -> Device:
 
 @contextmanager
 def reserved(soc: Soc, name: str | None, servers: Sequence[Server]) -> Iterator[Device]:
-    """`device_for`, kept from every other job until the block ends."""
+    """As `device_for`, and lock the device against other jobs until the block ends."""
     device = device_for(soc, name, servers)
     with exclusive(device.server, device.serial):
         yield device

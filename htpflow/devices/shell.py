@@ -10,7 +10,10 @@ from htpflow.errors import InputError
 
 @dataclass(frozen=True)
 class ShellCommand:
-    """`log` is a file on the device that takes all of its output, where that may be large."""
+    """A command to run on a device.
+
+    `log` is a file on the device that takes all of its output, where that may be large.
+    """
 
     argv: tuple[str, ...]
     folder: str | None = None
@@ -26,7 +29,10 @@ class ShellCommand:
             raise InputError("a device command cannot hold a NUL character.")
 
     def __str__(self) -> str:
-        """The device enforces the deadline too, since a program outlives the shell that adb hangs up on."""
+        """The shell line, with a time limit.
+
+        The device enforces the deadline too, since a program outlives the shell that adb hangs up on.
+        """
         enter = f"cd -- {shlex.quote(self.folder)} && " if self.folder else ""
         settings = "".join(f"{name}={shlex.quote(value)} " for name, value in self.env.items())
         script = f"{enter}{settings}timeout -s KILL {self.seconds} {shlex.join(self.argv)} </dev/null"

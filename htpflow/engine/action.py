@@ -13,13 +13,13 @@ from htpflow.engine.digests import digest_json
 from htpflow.errors import HtpflowError
 
 Json = Any
-# Every Action runs in this code, under the environment that it sets.
+# The code that runs every Action and sets its environment, so it is part of every key.
 HARNESS = ("htpflow.engine.execution.worker", "htpflow.engine.execution.processes")
 
 
 @dataclass(frozen=True)
 class File:
-    """Bytes, known by their digest: in the store, or in a user's file at `source`."""
+    """A file's content, identified by its digest. It is in the store, or in a user's file at `source`."""
 
     digest: str
     size: int
@@ -84,7 +84,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Record:
-    """What an Action left: its outputs, its evidence, and all that it printed.
+    """The result of an Action: its outputs, its evidence, and its log.
 
     Attributes:
         remote: Another machine made it, so its outputs may be only in a shared cache.
@@ -111,7 +111,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Failure:
-    """Why an Action left no record."""
+    """Why an Action failed."""
 
     error: HtpflowError
     log: File | None = None
@@ -123,7 +123,7 @@ def under(folder: str, files: Files) -> dict[str, File]:
 
 
 def within(folder: str, files: Files) -> dict[str, File]:
-    """Those of `files` that are in `folder`, named from there."""
+    """Those of `files` that are in `folder`, with names relative to it."""
     prefix = f"{folder}/"
     return {name.removeprefix(prefix): file for name, file in files.items() if name.startswith(prefix)}
 

@@ -30,12 +30,16 @@ _FOLDER = Path(__file__).parent.parent
 _NAMED_MODULE = re.compile(rb"""(?:["']-m["'],|import_module\()\s*["'](\w[\w.]*)["']""")
 _PARSING = threading.Lock()  # `ast` is not thread-safe in 3.11.
 
-# `code_digest` of our modules. A store keeps these under `package_digest`, so an idle run parses nothing.
+# The `code_digest` of each of our modules. It is cached under `package_digest`, so an idle run parses
+# nothing.
 known_digests: dict[str, str] = {}
 
 
 class _Module(NamedTuple):
-    """`files` has the digests of its source and its data, by their paths below the import path."""
+    """One module's files and imports.
+
+    `files` has the digests of its source and its data, by their paths below the import path.
+    """
 
     files: Mapping[str, str]
     imports: list[str]
@@ -127,19 +131,25 @@ def _imports(node: "ast.AST") -> Iterator[str]:
 
 @cache
 def _our_module(name: str) -> _Module:
-    """Libraries are left out: an Action states those that shape its result, as its `tools`."""
+    """Read a module of htpflow.
+
+    Libraries are not followed: an Action lists those that matter in its `tools`.
+    """
     stem = name.replace(".", "/")
     for path in (f"{stem}/__init__.py", f"{stem}.py"):
         if path in package_files():
             files, imports = _module(path, f"{_FOLDER.parent}/{path}")
-            # As they were when `package_digest` was taken, even if one has been edited since.
+            # Use the digests from when `package_digest` was taken, even if a file has been edited since.
             files = {each: digest for each, digest in package_files().items() if each in files}
             return _Module(files, [each for each in imports if is_ours(each)])
     return _Module({}, [])
 
 
 def _other_module(name: str, root: str) -> _Module:
-    """A module that a user's module `root` reaches. An installed library is read only if it has `root`."""
+    """Read a module that the user's module `root` imports.
+
+    An installed library is read only if it contains `root`.
+    """
     if is_ours(name):
         return _Module({name: code_digest(name)}, [])
     top, *rest = name.split(".")

@@ -15,7 +15,7 @@ def digest_bytes(data: bytes | memoryview) -> str:
 
 
 def digest_json(value: object) -> str:
-    """The same for equal values, whatever the order of their keys."""
+    """The digest of a JSON value, whatever the order of its keys."""
     return digest_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
@@ -32,7 +32,7 @@ def sha256_of(path: Path) -> str:
 
 
 class Fingerprint:
-    """The digest, size and SHA-256 of bytes that pass by."""
+    """Computes the digest, size and SHA-256 of a stream of bytes."""
 
     def __init__(self) -> None:
         self._fast, self._strong, self._size = xxhash.xxh3_128(), hashlib.sha256(), 0

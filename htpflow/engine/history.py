@@ -1,4 +1,4 @@
-"""Why a task runs: its causes now, against its causes when it was last built."""
+"""Explains why a task runs, by comparing its causes (settings, files, versions) with the last build's."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,13 +25,13 @@ _SHOWN = 3
 
 
 class History:
-    """The causes at one pipeline's last build. It only serves messages, and never decides what runs."""
+    """The causes at one pipeline's last build. It is only for messages, and never decides what runs."""
 
     def __init__(self, notes: Memo, name: str) -> None:
         self._notes, self._name = notes, name
         saved = json.loads(notes.get(name) or b"{}")
         self._planned: list[str] = saved.get("planned", [])
-        # Many tasks share an ancestor's causes, so lineages refer to them by digest.
+        # Many tasks share an ancestor's causes, so those are stored once and referred to by digest.
         self._lineages: dict[str, dict[str, str]] = saved.get("lineages", {})
         self._causes: dict[str, Json] = saved.get("causes", {})
 
@@ -73,12 +73,18 @@ def note_name(kind: str, folder: Path, store: Path) -> str:
 
 
 def tool_causes(tools: Mapping[str, str]) -> Causes:
-    """Tools that a task did not reach are unknown, not removed, so only a change of version is reported."""
+    """The tools' versions, as causes.
+
+    Only a changed version is reported, since a task may stop before some tools.
+    """
     return {f"{name} version": Cause(version, default=_UNKNOWN) for name, version in tools.items()}
 
 
 def _code_causes(actions: Iterable[Action]) -> Causes:
-    """A cause for each module, since a task may stop before some Actions. Ours are all reported as one."""
+    """The code digests, as causes.
+
+    Each module has its own, but all of htpflow's are reported as one change.
+    """
     causes = {_OUR_CODE: Cause([*map(code_digest, HARNESS)], shown=False)}
     for action in actions:
         for module, digest in action.code.items():
@@ -142,7 +148,7 @@ class Reasons:
         return "" if result.status == "failed" else "its result is not in the store"
 
     def save(self, group: str) -> None:
-        """Keep the causes of every task of the group that is now made."""
+        """Save the causes of every task of the group that is now built."""
         tasks = self._session.groups[group]
         made = (task for task in tasks if self._session.probe(task).made)
         self._history(group).save((task.name for task in tasks), {t.name: self._lineage(t) for t in made})

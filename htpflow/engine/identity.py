@@ -11,7 +11,10 @@ NOT_INSTALLED = "not installed"
 
 @cache
 def installed() -> dict[str, str]:
-    """Every distribution's version, from folder names: importlib.metadata would double an idle run."""
+    """The version of every installed distribution.
+
+    They are read from folder names, because importlib.metadata would double the time of an idle run.
+    """
     found: dict[str, str] = {}
     for entry in filter(os.path.isdir, sys.path):
         for folder in os.listdir(entry):  # noqa: PTH208
@@ -27,7 +30,7 @@ def versions(*distributions: str) -> dict[str, str]:
 
 
 def _version(metadata: Path) -> str:
-    """For metadata with no version in its name, as `setup.py develop` and Debian leave it."""
+    """The version in a metadata folder whose name has none, as `setup.py develop` and Debian write it."""
     from importlib.metadata import PathDistribution
 
     return PathDistribution(metadata).version or "unknown"

@@ -14,12 +14,12 @@ from htpflow.engine.task import Made, Task
 
 
 class Stale(Exception):
-    """Leaves `Task.make` at the first Action that would have to run."""
+    """Raised out of `Task.make` at the first Action that would have to run."""
 
 
 @dataclass
 class TaskJob:
-    """`obtain` gives an Action's outcome, or None when it has none and may not run.
+    """The Job of one task. `obtain` gives an Action's outcome, or None if it is not cached and may not run.
 
     Attributes:
         group: The task's, which decides its shared cache.
@@ -64,7 +64,10 @@ class TaskJob:
         return self.store.put(data)
 
     def remember(self, key: Json, compute: Callable[[], Json], preload: tuple[str, ...] = ()) -> Json:
-        """A value computed from blobs alone is shared, so that others need not download them for it."""
+        """Cache a computed value.
+
+        One that depends only on blobs is shared, so that others need not download them.
+        """
         name, cache = digest_json([package_digest(), key]), self.store.shared.get(self.group)
 
         def learn() -> Json:

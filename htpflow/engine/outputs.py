@@ -27,7 +27,7 @@ class OutputFolder:
         self._store = store
 
     def lock(self) -> AbstractContextManager[None]:
-        """Held around every change, and only that long, so that two runs can share the folder."""
+        """Lock the folder for one change, so that two runs can share it."""
         return locked(self.folder / ".lock")
 
     def outdated(self, contents: Contents) -> list[str]:
@@ -39,7 +39,10 @@ class OutputFolder:
         ]
 
     def show(self, contents: Contents) -> None:
-        """Put a task's files in place. The manifest and the gate report are absent until all are there."""
+        """Copy a task's files into its folder.
+
+        The manifest and the gate report are absent until all are there.
+        """
         if not (outdated := self.outdated(contents)):
             return
         for name in outdated:
@@ -76,7 +79,7 @@ class OutputFolder:
             path.unlink(missing_ok=True)
 
     def strays(self, subfolders: Collection[str], wanted: Collection[str]) -> list[str]:
-        """The files in `subfolders` that are not `wanted`, and what a killed run left."""
+        """The files in `subfolders` that are not `wanted`, and temporary files from a killed run."""
         leftovers = [_PARTIAL] if (self.folder / _PARTIAL).exists() else []
         return [name for top in subfolders for name in self._walk(top) if name not in wanted] + leftovers
 

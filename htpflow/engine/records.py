@@ -10,7 +10,7 @@ from htpflow.engine.execution.executor import Executor
 from htpflow.engine.sources import Sources
 from htpflow.engine.store import Store
 
-# "other run": one that shares the store, or a worker, had just made it.
+# "other run" means that a run which shares the store, or a cluster worker, had just made it.
 Origin = Literal["shared", "other run", "ran"]
 
 
@@ -30,7 +30,8 @@ class Attempt:
 
 
 class Records:
-    """
+    """Finds or makes the records of one run.
+
     Attributes:
         ask_shared: Whether `look_up` asks the shared cache too.
         dropped: The keys whose records proved unusable. Their Actions run again, once.
@@ -63,7 +64,7 @@ class Records:
         if failure := attempt.failures.get(action.key):
             return failure
         with self._locks.setdefault(action.key, threading.Lock()):
-            # Tasks that share an Action force it once between them.
+            # With --force, an Action that several tasks share runs only once.
             if (attempt.force and action.key not in self._rerun) or self._must_rerun(action.key):
                 return self._execute(action, group, attempt, force=True)
             found = self.look_up(action, group) or self._download(action, group, attempt)

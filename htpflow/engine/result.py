@@ -1,4 +1,4 @@
-"""Where one task stands."""
+"""The status and the result of one task."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,7 +15,8 @@ Status = Literal["ran", "restored", "fresh", "failed", "blocked", "stale"]
 
 @dataclass(frozen=True)
 class Result:
-    """
+    """The status of one task, and what it made.
+
     Attributes:
         made: None unless every Action of the task has a record.
         contents: What its folder should hold, by name within the pipeline's folder.

@@ -1,4 +1,4 @@
-"""doit schedules and keeps no state: a task has no `file_dep`, and its one `uptodate` asks the store."""
+"""Schedules tasks with doit. A task has no `file_dep`: its one `uptodate` callable asks the store."""
 
 import fnmatch
 import sys
@@ -34,7 +34,7 @@ class Builder(Protocol):
 
 
 def prefixes(name: str) -> Iterator[str]:
-    """`net@w4:context:SM8650` is under `net`, `net@w4` and `net@w4:context`."""
+    """The prefixes of a task's name: `net@w4:context:SM8650` has `net`, `net@w4` and `net@w4:context`."""
     words = name.split(":")
     if "@" in words[0]:
         yield words[0].partition("@")[0]
@@ -43,7 +43,7 @@ def prefixes(name: str) -> Iterator[str]:
 
 
 def members(tasks: Iterable[str]) -> dict[str, list[str]]:
-    """The tasks that each name stands for. Every prefix of a name is a name too."""
+    """The tasks that each name selects. Every prefix of a task's name is a name too."""
     found: dict[str, list[str]] = {}
     for name in tasks:
         for each in (*prefixes(name), name):
@@ -52,7 +52,7 @@ def members(tasks: Iterable[str]) -> dict[str, list[str]]:
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
-    """As doit selects, except that a pattern which matches nothing is an error."""
+    """Select tasks as doit does, except that a pattern which matches nothing is an error."""
     found = fnmatch.filter(names, pattern) if "*" in pattern else [name for name in names if name == pattern]
     if not found:
         raise InputError(
@@ -64,7 +64,10 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
 def doit_tasks(
     tasks: Mapping[str, Task], builder: Builder, escaped: list[Exception]
 ) -> Iterator[dict[str, Any]]:
-    """What a build raises goes into `escaped`, for the caller to raise: doit would swallow it."""
+    """The tasks as doit's.
+
+    Exceptions go into `escaped` for the caller to raise, since doit would swallow them.
+    """
     for name, within in members(tasks).items():
         if task := tasks.get(name):
             needs = [need.name for need in task.needs()]
@@ -85,7 +88,7 @@ def doit_tasks(
 
 
 def schedule(tasks: Mapping[str, Task], builder: Builder, *, jobs: int, keep_going: bool) -> None:
-    """Give every task its turn, as `doit` would."""
+    """Run the tasks in dependency order, as `doit` would."""
     escaped: list[Exception] = []
     control = TaskControl([dict_to_task(it) for it in doit_tasks(tasks, builder, escaped) if it["actions"]])
     control.process(list(tasks))
@@ -97,12 +100,15 @@ def schedule(tasks: Mapping[str, Task], builder: Builder, *, jobs: int, keep_goi
 
 
 def head_start_name(task: Task) -> str:
-    """The underscore keeps it out of `doit list`."""
+    """The name of the hidden task that starts a task's Actions early.
+
+    Its underscore keeps it out of `doit list`.
+    """
     return f"_ahead:{task.name}"
 
 
 def _head_start(builder: Builder, task: Task) -> dict[str, Any]:
-    """Runs `task`'s Actions early. It is ready as soon as the gates that `task` awaits are."""
+    """A hidden task that runs `task`'s Actions early, in parallel with the tasks whose gates it waits for."""
     awaited = {gate.name for gate in task.awaits()}
     needs = (need.name for each in (task, *task.awaits()) for need in each.needs())
     return {

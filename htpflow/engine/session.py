@@ -1,4 +1,4 @@
-"""One run's view of a set of tasks: where each stands, and how to bring it up to date."""
+"""One run's view of a set of tasks: the status of each, and how to bring it up to date."""
 
 import os
 import threading
@@ -29,7 +29,8 @@ _USAGE = {None: "local_hits", "other run": "local_hits", "shared": "shared_hits"
 
 
 class Session:
-    """
+    """Evaluates and builds the tasks of one run.
+
     Args:
         strict: A gate that warns counts as failed.
     """
@@ -60,13 +61,13 @@ class Session:
         return added
 
     def ask_shared_caches(self) -> None:
-        """For a session that builds nothing: `probe` counts on their records too, and sends them none."""
+        """Let `probe` look in the shared caches too, without uploading. For a session that builds nothing."""
         self._records.ask_shared = True
         for cache in self.store.shared.values():
             cache.stop_writing()
 
     def probe(self, task: Task) -> Result:
-        """Where the task stands, with nothing run and nothing put in the build folder."""
+        """The task's status, found without running anything or touching the build folder."""
         if task.name not in self.results:
             try:
                 result = self._waiting(task) or self._evaluate(task, self.job(group=task.group))
@@ -93,7 +94,7 @@ class Session:
                 attempt.failures[action.key] = outcome
             return outcome
 
-        with suppress(Exception):  # `build` meets the same trouble, and mends or reports it.
+        with suppress(Exception):  # `build` will hit the same error, and recover from it or report it.
             task.make(replace(self.job(group=task.group), obtain=obtain))
         self.head_starts[task.name] = attempt, time.perf_counter() - started
 
@@ -120,7 +121,7 @@ class Session:
         return result
 
     def job(self, *, group: str = "", attempt: Attempt | None = None) -> TaskJob:
-        """Without an attempt, the job runs nothing."""
+        """A Job for the task. Without an `attempt`, it runs nothing."""
 
         records = self._records
 
@@ -131,15 +132,15 @@ class Session:
         return replace(job, remote_hits=records.remote_hits, distrust_remote=bool(records.dropped))
 
     def pin(self, group: str) -> None:
-        """Tell the store what the group's tasks need now, so that it keeps that."""
+        """Pin the results that the group's tasks need now, so that pruning keeps them."""
         results = [self.probe(task) for task in self.groups[group]]
         actions = (action for result in results for action in result.actions)
         self.store.pin(self.outputs[group].folder, actions, complete=all(each.made for each in results))
 
     def recovering(self, work: Callable[[], T], attempt: Attempt) -> T:
-        """`work()`, repeated until it passes without any record being dropped.
+        """Call `work()`, and repeat it whenever a record had to be dropped.
 
-        A remote hit's blobs are downloaded late, so it can prove unusable after tasks have built on it. Its
+        A remote hit's blobs are downloaded lazily, so it can prove unusable after tasks have built on it. Its
         Action then runs here and may give other bytes, so the finished tasks are evaluated again first.
         """
         while True:
@@ -155,7 +156,7 @@ class Session:
                     raise
 
     def _rebuild_finished(self, attempt: Attempt, drops: int) -> bool:
-        """Returns False if more records were dropped meanwhile."""
+        """Evaluate the finished tasks again. Returns False if more records were dropped meanwhile."""
         with self._rebuilding:
             for name, task in self.tasks.items() if drops > self._drops_handled else ():
                 if name in self.results and self.results[name].usable:
@@ -216,6 +217,6 @@ class Session:
         return result if result.artifacts_in_place else replace(result, status="restored")
 
     def _drop_remote_hits(self, task: Task, job: TaskJob) -> bool:
-        """For a task that raised unexpectedly: the cause may be the evidence in another machine's record."""
+        """Drop the remote records of a task that raised unexpectedly, since they may be the cause."""
         earlier = (self.probe(need).actions for need in with_needs(task.needs()).values())
         return self._records.drop_remote_hits(chain(*earlier, job.actions))

@@ -33,7 +33,7 @@ def flag_from_environment(name: str) -> bool:
 
 
 def size_from_environment(name: str) -> float | None:
-    """In bytes. "unlimited" is infinity."""
+    """A size from an environment variable, in bytes. "unlimited" is infinity."""
     if not (text := os.environ.get(name, "").strip()):
         return None
     if (size := math.inf if text.lower() == "unlimited" else quantity(text, BYTES)) is None:

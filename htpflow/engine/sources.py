@@ -10,7 +10,7 @@ from htpflow.errors import InputError, missing
 
 
 class Sources:
-    """Each file is hashed once, so all tasks of a run agree on its content."""
+    """Hashes each of the user's files once, so that all tasks of a run agree on its content."""
 
     def __init__(self, digests: DigestCache) -> None:
         self._digests = digests
@@ -34,11 +34,11 @@ class Sources:
 
     @property
     def signatures(self) -> dict[Path, str]:
-        """Of each file, as it was when it was hashed."""
+        """The signature that each file had when it was hashed."""
         return {path: known for path, (_, known) in self._seen.items()}
 
     def confirm(self, files: Iterable[File]) -> None:
-        """Raise if one of the users' files was written since it was hashed, even to put its bytes back."""
+        """Raise if one of the user's files was written since it was hashed, even with the same bytes."""
         for file in files:
             if file.source and signature_now(file.source) != self._seen[file.source][1]:
                 raise InputError(

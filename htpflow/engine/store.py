@@ -25,7 +25,8 @@ def default_root() -> Path:
 
 
 class Store(LocalStore):
-    """
+    """The local store, with its shared caches and its size limit.
+
     Attributes:
         shared: The shared cache of each group of tasks that uses one.
         stated_limit: The size limit in bytes, if the user has set one.
@@ -58,7 +59,10 @@ class Store(LocalStore):
         super().close()
 
     def _keep_within_limit(self) -> None:
-        """Measuring a store is slow, so it waits until runs have used up the room that was last found."""
+        """Prune if needed.
+
+        Measuring a store is slow, so that waits until runs have filled the room last measured.
+        """
         added = self.added_bytes + self.notes.written_bytes
         stated, room = json.loads(self.notes.get("room") or b'["unknown", 0]')
         if stated != self.stated_limit or (self.added_bytes and added > room):
@@ -71,7 +75,7 @@ class Store(LocalStore):
         self.added_bytes = self.notes.written_bytes = 0
 
     def finish_sharing(self) -> None:
-        """Wait for the uploads, unless an exception such as Ctrl-C's is on its way up."""
+        """Wait for the uploads, unless an exception such as KeyboardInterrupt is propagating."""
         for cache in dict.fromkeys(self.shared.values()):
             if sys.exception():
                 cache.stop()

@@ -20,7 +20,7 @@ class Made(Generic[E]):
     """What a task made.
 
     Attributes:
-        files: Shown in the task's folder. Names that end in ".log" are no deliverables.
+        files: Shown in the task's folder. Names that end in ".log" are not deliverables.
         evidence: The facts that its gate and later tasks read.
         kept: For later tasks only.
     """
@@ -46,10 +46,10 @@ Causes = Mapping[str, Cause]
 
 
 class Job(Protocol):
-    """A task's only way to the outside."""
+    """A task's only access to files, Actions and other tasks."""
 
     def made(self, task: "Task[E]") -> Made[E]:
-        """What a task made that this one needs, directly or not."""
+        """The result of a task that this one needs, directly or indirectly."""
 
     def source(self, path: Path) -> File:
         """A user's file, hashed unless it is known to be unchanged."""
@@ -61,7 +61,7 @@ class Job(Protocol):
         """Where to read a file. Reading costs time in every run, unless it is done inside `remember`."""
 
     def put(self, data: bytes) -> File:
-        """A small file made without an Action."""
+        """Store a small file that was made without an Action."""
 
     def remember(self, key: Json, compute: Callable[[], Json], preload: tuple[str, ...] = ()) -> Json:
         """`compute()`, kept under `key` and all of htpflow's source: for pure work that is slow.
@@ -72,9 +72,10 @@ class Job(Protocol):
 
 
 class Task(ABC, Generic[E]):
-    """`make` and `check` are called in every run, and by `status`, so both must be cheap.
+    """A unit of scheduling, which makes files through Actions and then checks them.
 
-    All work is in Actions. When nothing may run, `Job.run` leaves `make` at the first one that would.
+    `make` and `check` are called in every run, and by `status`, so both must be cheap. All real work is in
+    Actions. If nothing may run, `Job.run` raises out of `make` at the first Action that is not cached.
     """
 
     @property
@@ -84,7 +85,7 @@ class Task(ABC, Generic[E]):
 
     @property
     def group(self) -> str:
-        """The first word of its name, which has a folder in the build folder."""
+        """The first word of its name. Each group, such as a pipeline, has a folder in the build folder."""
         return self.name.partition(":")[0]
 
     @property
@@ -99,7 +100,7 @@ class Task(ABC, Generic[E]):
 
     @property
     def artifact(self) -> str:
-        """The start of the names of its main files, whose size the closing table gives."""
+        """The prefix of its main files' names. The summary table gives their size."""
         return ""
 
     @property
@@ -112,7 +113,10 @@ class Task(ABC, Generic[E]):
         return ()
 
     def awaits(self) -> Iterable["Task"]:
-        """Those of its needs whose output it never reads. Its Actions may run at the same time as theirs."""
+        """Those of its needs that only have to pass their gates.
+
+        Its Actions may run at the same time as theirs.
+        """
         return ()
 
     @abstractmethod
@@ -127,7 +131,7 @@ class Task(ABC, Generic[E]):
         return {}
 
     def figure(self, made: Made[E]) -> str:
-        """The one fact for the closing table, such as "27.2 dB"."""
+        """Its key figure for the summary table, such as "27.2 dB"."""
         return ""
 
 

@@ -1,6 +1,6 @@
-"""Finds every node that keeps a model off HTP, from the op table and without a compiler.
+"""Finds the blockers, the nodes that HTP cannot run, from the op table and without a compiler.
 
-It runs after the import passes. Where the table is unsure of a node, the compiler judges it later.
+It runs after the import passes. Where the table cannot decide, the compiler judges the node later.
 """
 
 import math
@@ -20,7 +20,8 @@ from htpflow.operators.table import OPS, PLAIN
 _SELECTIONS = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 # They have no kernel, but the toolchain may remove them.
 _REMOVABLE = ("Dropout", "Shape", "Size")
-# These size a tensor from their inputs. They block only when those are computed and the size is known.
+# These take their output's size from an input. They block only if that input is computed and the size is
+# known.
 _GENERATORS = ("ConstantOfShape", "EyeLike", "Range")
 _FOREIGN_TYPES = (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 # A computed tensor with more elements than this holds data, not a shape.
@@ -31,7 +32,10 @@ _BITWIDTHS = (8, 16, None)
 def find_blockers(
     model: ir.Model, invalid: Mapping[str, str], declined: Mapping[str, str], quantized: bool
 ) -> list[Blocker]:
-    """In graph order. `declined` says why a pass left a node alone, and no pass runs if one is `invalid`."""
+    """The blockers, in graph order.
+
+    `declined` says why a pass left a node alone. If any node is `invalid`, no pass has run.
+    """
     graph, random = model.graph, random_nodes(model.graph)
     sources, constants = _dynamic_sources(model, invalid), constant_values(graph)
     found = []
@@ -71,7 +75,10 @@ def constant_values(graph: ir.Graph) -> set[ir.Value]:
 def _kernel_blockers(
     node: ir.Node, constants: set[ir.Value], is_settled: bool, declined: str
 ) -> Iterator[Blocker]:
-    """Unless `is_settled`, a pass or constant folding might remove the node once its shapes are known."""
+    """The nodes without a kernel.
+
+    Unless `is_settled`, a pass or constant folding might still remove a node once its shapes are known.
+    """
     attributes = {name: each.value for name, each in node.attributes.items()}
     row = OPS.get(node.op_type, PLAIN)
     row = (row.variant(attributes) if row.variant else None) or row
@@ -93,7 +100,7 @@ def _kernel_blockers(
 def _limits_met(
     node: ir.Node, row: Op, attributes: Mapping[str, object], constants: set[ir.Value]
 ) -> Iterator[Blocker]:
-    """The limits that need no encodings to judge."""
+    """The op table's limits that a node hits whatever its encodings."""
 
     def operand(value: ir.Value | None) -> Operand | None:
         if not (value and value.name):
@@ -112,7 +119,7 @@ def _limits_met(
 def _dynamic_sources(model: ir.Model, invalid: Mapping[str, str]) -> dict[ir.Node, bool]:
     """The nodes at which a shape starts to depend on the data, each with whether a layer has that shape.
 
-    A node that only takes its shape from another such tensor, through Shape and arithmetic, is no source.
+    A node that only copies such a shape, through Shape and arithmetic, is not listed.
     """
     sources: dict[ir.Node, bool] = {}
     origins: dict[ir.Value, set[ir.Node]] = {}
@@ -148,7 +155,7 @@ def _blocker(node: ir.Node, kind: BlockerKind, reason: str = "") -> Blocker:
 
 
 def _typed(value: ir.Value) -> str:
-    """As in "float32[1,?,4]"."""
+    """A value's type and shape, as in "float32[1,?,4]"."""
     if value.shape is None:
         return _dtype(value)
     return f"{_dtype(value)}[{','.join(str(dim) if isinstance(dim, int) else '?' for dim in value.shape)}]"

@@ -1,6 +1,7 @@
-"""The output shapes of ONNX Runtime's own operators, which ONNX cannot infer and the rewrites need.
+"""Shape inference for ONNX Runtime's contrib operators, which ONNX lacks and the import passes need.
 
-Only the hidden state is inferred, so that one sweep rewrites every layer. The rest follows from the rewrite.
+Only the hidden state is inferred, so that a pass can replace every layer in one sweep. The other shapes
+follow from the replacement.
 """
 
 import math
@@ -60,7 +61,8 @@ def _average_pool(node: ir.Node, x: Shape, *_: Shape) -> Shape:
             continue
         rounding = math.ceil if given.get_int("ceil_mode") else math.floor
         windows = rounding((size + pads[axis] + pads[axis + rank] - kernel) / stride) + 1
-        sizes.append(min(windows, math.ceil((size + pads[axis]) / stride)))  # None starts in the padding.
+        # No window starts in the padding.
+        sizes.append(min(windows, math.ceil((size + pads[axis]) / stride)))
     return (*x[:2], *sizes)
 
 

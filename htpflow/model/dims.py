@@ -11,7 +11,10 @@ from htpflow.text import listing
 
 
 def bind_dims(graph: ir.Graph, dims: Mapping[str, int], label: str, key: str) -> None:
-    """A key of `dims` is a symbol, or one axis of an input, as in "image[0]". `key` is the spec's key."""
+    """Set the inputs' dynamic dimensions.
+
+    A key of `dims` is a symbol, or one axis of an input, as in "image[0]". `key` is the spec's key.
+    """
     _require_known(graph, dims, label, key)
     unbound: dict[str, list[str]] = {}
     for value in graph.inputs:
@@ -56,7 +59,7 @@ def _require_known(graph: ir.Graph, dims: Mapping[str, int], label: str, key: st
 
 
 def _dynamic(value: ir.Value) -> dict[int, tuple[str, str]]:
-    """For each open axis, its key in `dims` and its symbol."""
+    """For each dynamic axis, its key in `dims` and its symbol."""
     return {
         axis: (f"{value.name}[{axis}]", "" if str(dim) in PLACEHOLDERS or isinstance(dim, int) else str(dim))
         for axis, dim in enumerate(value.shape or ())
@@ -69,7 +72,7 @@ def _terms(symbol: str) -> list[str]:
 
 
 def _size(symbol: str, dims: Mapping[str, int]) -> int | None:
-    """Exporters also write sums, such as "past_length + 1"."""
+    """The size of a symbolic dimension. Exporters also write sums, such as "past_length + 1"."""
     if symbol in dims:
         return dims[symbol]
     sizes = [int(term) if term.isdecimal() else dims.get(term) for term in _terms(symbol)]

@@ -19,7 +19,7 @@ Sample = Mapping[str, Array]
 
 # Reordered float32 arithmetic stays above this.
 _EQUAL_DB = 60
-# A class or a clipped value may survive one disturbance by chance.
+# Perturb several times, since an index or a clipped value may survive one perturbation by chance.
 _DISTURBANCES = 4
 
 
@@ -44,7 +44,7 @@ def compare(source: pb.ModelProto, prepared: pb.ModelProto, *, padded: bool) -> 
         return {"sqnr_db": compare_stepwise(_exact(source), prepared, sample, cuts), "stepwise": True}
     comparison: Comparison = {"sqnr_db": figures}
     if min(figures.values()) < _EQUAL_DB and any(node.op_type == "Softmax" for node in source.graph.node):
-        with suppress(Exception):  # If a model does not run on the further inputs, the figures stand.
+        with suppress(Exception):  # If a model does not run on the extra inputs, keep the first figures.
             comparison = _without_padding(source, prepared, sample, figures)
     return comparison
 
@@ -54,8 +54,9 @@ def _without_padding(
 ) -> Comparison:
     """Compare again, leaving out the results of padding tokens whose attention rows are wholly masked.
 
-    Those are the results that move when such rows get random weights, and that do not move under some other
-    mask. So every result is compared at least once, and a row that no mask uncovers is never excused.
+    Those are the results that change when such rows get random weights, but do not change under some other
+    mask. So every result is compared at least once, and a row that is masked under every mask is never left
+    out.
     """
     samples = [sample, _with_flags(sample, 1), _with_flags(sample, 0)]
     expected, actual = _run(_exact(source), samples), _run(prepared, samples)
@@ -64,7 +65,7 @@ def _without_padding(
     for index, name in enumerate(figures):
         want, got = (np.stack([np.atleast_1d(run[index]) for run in runs]) for runs in (expected, actual))
         moved = (np.reshape([run[index] for run in disturbed], (-1, *want.shape)) != want).any(axis=0)
-        # A token's features move together, though a Relu may hold some of them still.
+        # All of a token's features count as changed, though a Relu may keep some of them at zero.
         tokens = np.broadcast_to(moved.any(axis=-1, keepdims=True), moved.shape)
         counts = ~tokens | tokens.all(axis=0)
         if figures[name] < _EQUAL_DB and not counts[0].all():
@@ -74,7 +75,10 @@ def _without_padding(
 
 
 def _with_flags(sample: Sample, flag: int) -> Sample:
-    """With every mask set to `flag`. One of 0 and 1 means no padding, whichever way a mask reads."""
+    """The inputs with every mask set to `flag`.
+
+    Either 0 or 1 means no padding, whichever convention a mask has.
+    """
     return {
         name: np.full_like(array, flag) if np.isin(array, (0, 1)).all() else array
         for name, array in sample.items()
@@ -82,7 +86,7 @@ def _with_flags(sample: Sample, flag: int) -> Sample:
 
 
 def _disturbed(source: pb.ModelProto) -> pb.ModelProto:
-    """With a random floor under each Softmax's input, far below real scores and far above masked ones."""
+    """The model with a random lower bound on each Softmax's input, between masked and real scores."""
     model, floor = _exact(source), -MASK_MAGNITUDE / 2
     names = set(tensor_names(model.graph))
 
@@ -112,7 +116,7 @@ def _typed(model: pb.ModelProto, sample: Sample) -> Sample:
 
 
 def _exact(source: pb.ModelProto) -> pb.ModelProto:
-    """Without the hint that lets the CPU round MatMulNBits' input to 8 bits, or shapes that may be stale."""
+    """The model without stale shapes, and without the hint that rounds MatMulNBits' input to 8 bits."""
     model = pb.ModelProto()
     model.CopyFrom(source)
     del model.graph.value_info[:]

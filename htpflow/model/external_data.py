@@ -12,7 +12,10 @@ from htpflow.model.tensors import DTYPES, MIN_EXTERNAL_BYTES, Array, append_exte
 
 @dataclass(frozen=True)
 class Spill:
-    """A scratch file. Like every location in the model, its path is relative to the working directory."""
+    """A scratch file for weights.
+
+    Like every location in the model, its path is relative to the working directory.
+    """
 
     path: Path
 

@@ -9,7 +9,7 @@ from htpflow.model.topology import Shape, fresh_name, replace_all
 
 
 def static_shape(value: ir.Value | None) -> Shape | None:
-    """None unless every dimension is known."""
+    """A value's shape, or None unless every dimension is known."""
     if value is None or value.shape is None or not value.shape.is_static():
         return None
     return value.shape.numpy()
@@ -20,7 +20,7 @@ def highest_rank_shape(node: ir.Node) -> Shape:
 
 
 def has_attention(graph: ir.Graph) -> bool:
-    """Whether a Softmax weighs the rows of a computed matrix, directly or through a few other nodes."""
+    """Whether a Softmax's output is multiplied with a computed matrix, directly or after a few nodes."""
 
     def weighs(value: ir.Value, depth: int) -> bool:
         for reader in value.consumers():

@@ -1,8 +1,8 @@
-"""What it takes to compare a QOperator model with its QDQ form.
+"""Compares a QOperator model with its QDQ form.
 
-An integer kernel and its float form now and then round a value to neighbouring steps. In a deep network one
-such step changes many later ones, so the outputs of two right models can be far apart. Each operator is
-therefore compared on the source's own integers.
+An integer kernel and its float form sometimes round a value to neighbouring steps. In a deep network one such
+step changes many later ones, so the outputs of two correct models can be far apart. Each operator is
+therefore compared alone, on the source's own integers.
 """
 
 from collections.abc import Iterator, Mapping

@@ -4,14 +4,14 @@ import re
 
 import onnx_ir as ir
 
-# Only the name tells a cache from an input that happens to be joined into an output.
+# Match by name, since other inputs may also be concatenated into an output.
 _CACHE = re.compile("past|cache", re.IGNORECASE)
 _SPELLINGS = (("past_key_values", "present"), ("past", "present"), ("_in$", "_out"))
 _JOINS = ("Concat", "Identity", "Slice")
 
 
 def cache_pairs(graph: ir.Graph) -> dict[str, str]:
-    """For each past input, the output that becomes it: one named alike, or else the one it is joined into."""
+    """Each past input's present output: the one named alike, or else the one it is concatenated into."""
     outputs = {str(value.name) for value in graph.outputs}
     pasts = [v for v in graph.inputs if _CACHE.search(str(v.name)) and v.dtype == ir.DataType.FLOAT]
     holds = {past: str(past.name) for past in pasts}

@@ -1,4 +1,4 @@
-"""Loads an export into onnx-ir, in one form for the many ways to save the same graph."""
+"""Loads an export into onnx-ir, and normalizes the many ways to save the same graph."""
 
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path

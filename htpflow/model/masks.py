@@ -1,4 +1,4 @@
-"""Telling a constant that stands for minus infinity from a real value."""
+"""Recognises attention mask constants, such as -3.4e38, which exporters use for minus infinity."""
 
 # Exporters mask with -1e4, -65504, -1e9 or the lowest float.
 MASK_MAGNITUDE = 9_000
@@ -7,5 +7,5 @@ MASK_RATIO = 50
 
 
 def is_masked(low: float, high: float) -> bool:
-    """Whether a span is set by an attention mask's constant, such as -3.4e38."""
+    """Whether a range is set by an attention mask's constant, such as -3.4e38."""
     return -low >= MASK_MAGNITUDE and -low > MASK_RATIO * high

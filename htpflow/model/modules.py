@@ -25,7 +25,10 @@ def take_modules(model: ir.Model) -> dict[str, str]:
 
 
 def modules_after_passes(graph: ir.Graph, exported: Mapping[str, str]) -> dict[str, str]:
-    """A pass names each new node "<the node it replaces>/<label>", which leads back to the export's node."""
+    """Each node's module, once the passes have run.
+
+    A pass names each new node "<the node it replaces>/<label>", which leads back to the export's node.
+    """
     modules = {}
     for node in graph.all_nodes():
         origin = name = str(node.name)

@@ -16,7 +16,7 @@ MAX_OPSET = 26
 # From 21 to here, operators gained only types and optional attributes, so the number alone can change.
 _RMS_NORM_OPSET = 23
 CONTRIB = "com.microsoft"
-# Holds the operators whose old meaning ONNX has withdrawn, until a pass replaces them.
+# A private domain for operators whose old meaning ONNX has withdrawn, until a pass replaces them.
 WITHDRAWN = "ai.onnx.opset18"
 QDQ_OPS = ("QuantizeLinear", "DequantizeLinear")
 # ONNX Runtime registers these in ONNX's own domain, in opsets where ONNX has no such operator.
@@ -48,7 +48,10 @@ def set_aside_unconvertible(model: ir.Model) -> None:
 
 
 def spell_out_defaults(model: ir.Model) -> None:
-    """ONNX's shape inference fails on a MeanVarianceNormalization that leaves its axes to their default."""
+    """Write out default attributes.
+
+    ONNX's shape inference fails on a MeanVarianceNormalization that leaves its axes to their default.
+    """
     for node in model.graph:
         if node.op_type == "MeanVarianceNormalization" and "axes" not in node.attributes:
             node.attributes.add(ir.AttrInt64s("axes", [0, 2, 3]))
@@ -81,7 +84,8 @@ def convert(model: ir.Model, version: int, label: str) -> ir.Model:
             f"Export it at opset {version}."
         ) from error
     converted, taken = ir.serde.deserialize_model(proto), value_names(model.graph)
-    # The converter numbers its new tensors through the whole graph. Named after their reader, they stay put.
+    # The converter numbers its new tensors through the whole graph. Name them after their consumer instead,
+    # so that edits elsewhere do not rename them.
     for node in reversed(converted.graph):
         for index, value in enumerate(node.inputs):
             if value and value.name not in taken:

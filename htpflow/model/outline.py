@@ -36,7 +36,7 @@ def outline(path: Path, label: str) -> Outline:
 
 
 class OpenInput(TypedDict):
-    """An open dimension stands as its key in `model.dims`: its symbol, or else "input[axis]"."""
+    """A model input. Each dynamic dimension is its key in `model.dims`: its symbol, or "input[axis]"."""
 
     name: str
     dtype: str
@@ -45,7 +45,10 @@ class OpenInput(TypedDict):
 
 @dataclass(frozen=True)
 class Signature:
-    """`quantized` if the model has encodings of its own for activations, in QDQ or QOperator form."""
+    """What `init` needs to know of a model.
+
+    `quantized` if the model has encodings of its own for activations, in QDQ or QOperator form.
+    """
 
     inputs: list[OpenInput]
     quantized: bool
@@ -58,7 +61,7 @@ def read_signature(path: Path, label: str) -> Signature:
 
 
 def _open_input(value: pb.ValueInfoProto) -> OpenInput:
-    """The model stage makes every float a float32."""
+    """Describe an input. Every float type is given as float32, which the model stage converts it to."""
     tensor = value.type.tensor_type
     dtype = pb.TensorProto.DataType.Name(tensor.elem_type).lower()
     dims: list[int | str] = []

@@ -58,5 +58,5 @@ def external_location(tensor: pb.TensorProto) -> str | None:
 
 
 def attributes(node: pb.NodeProto) -> dict[str, Any]:
-    """By name, with text as str."""
+    """A node's attributes by name, with strings decoded."""
     return {each.name: each.s.decode() if each.s else get_attribute_value(each) for each in node.attribute}

@@ -42,7 +42,7 @@ class Folder:
 
     Attributes:
         folded: How many nodes became constants.
-        invalid: What ONNX holds against a node, by node name.
+        invalid: ONNX's error for each invalid node, by node name.
     """
 
     def __init__(self, model: ir.Model, spill: Spill, folded: int = 0) -> None:
@@ -101,7 +101,7 @@ class Folder:
             self.invalid[str(node.name)] = f"{node.op_type} of {shapes}: {reason}"
             return
         for value, (kind, dims) in zip((each for each in node.outputs if each.name), inferred, strict=True):
-            # A shape that the export declares stands only where inference finds no static one.
+            # Keep a shape that the export declares only where inference finds no static one.
             if kind and ((dims is not None and None not in dims) or static_shape(value) is None):
                 if value.type != kind:
                     value.type = copy(kind)

@@ -17,11 +17,11 @@ Dims = tuple[int | None, ...]
 
 
 class Invalid(Exception):
-    """What ONNX holds against a node."""
+    """ONNX's checker or shape inference rejects a node."""
 
 
 class Operand(NamedTuple):
-    """`data` is the value of a constant that is small enough for shape inference to read."""
+    """A node's input. `data` is the value of a constant that is small enough for shape inference to read."""
 
     name: str
     type: ir.TypeProtocol | None
@@ -42,7 +42,7 @@ class SingleNode:
 
     @classmethod
     def of(cls, node: ir.Node, operands: list[ir.Value], model: ir.Model, *, shaped: bool) -> "SingleNode":
-        """Without `shaped`, only the operands' types are described."""
+        """Describe a node. Without `shaped`, only its operands' types are included."""
         nested = bool(subgraphs(node))  # A subgraph reads outer values by name.
         names = {value: str(value.name) if nested else f"input_{i}" for i, value in enumerate(operands)}
         return cls(
@@ -95,7 +95,10 @@ class SingleNode:
 
 
 def _dims(shape: ir.Shape | None) -> Dims | None:
-    """Without symbols. Inference names unknown sizes alike in each node, and a runtime would equate them."""
+    """A shape without symbols.
+
+    Inference names unknown sizes alike in each node, and a runtime would equate them.
+    """
     return None if shape is None else tuple(dim if isinstance(dim, int) else None for dim in shape)
 
 

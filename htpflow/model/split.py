@@ -18,7 +18,7 @@ from htpflow.text import counted, listing
 
 Plan = list[list[int]]
 
-# How far a cut may move from its ideal place, as a share of one part, to be narrower.
+# How far a cut may move from its ideal place, as a share of one part, so that fewer values cross it.
 _SLACK = 0.25
 _FLOAT_BYTES = 4
 
@@ -66,7 +66,10 @@ class Splitter:
         return plan
 
     def into_parts(self, count: int) -> Plan:
-        """Parts of about equal float weight, each cut at the narrowest place near its ideal one."""
+        """Plan parts of about equal float weight.
+
+        Each cut moves to a nearby place that the fewest values cross.
+        """
         loads = list(accumulate(self._loads(), initial=0))
         widths = self._widths()
         # Each part gets weights of its own, and a QuantizeLinear stays with the node whose output it reads.
@@ -95,7 +98,7 @@ class Splitter:
         return [self._steps[start:end] for start, end in pairwise([*edges, len(self._steps)])]
 
     def around_cpu(self, before: Sequence[str], after: Sequence[str]) -> Plan:
-        """Three parts: all that makes the `before` tensors, the rest, and all that follows the `after` ones.
+        """Plan three parts: the nodes that compute `before`, the middle, and the nodes downstream of `after`.
 
         A QDQ model's Q and DQ nodes at a cut stay in the middle, so that it keeps their encoding.
         """
@@ -131,7 +134,9 @@ class Splitter:
         return [sorted(first), rest, last]
 
     def like(self, places: Mapping[str, int], count: int) -> Plan:
-        """The plan of another graph of the same model, which `places` gives as the part of each node.
+        """Plan the same cuts as another graph of the model.
+
+        `places` gives the part of each of that graph's nodes.
 
         A node that only this graph has goes in the earliest part that has its inputs.
         """
@@ -146,7 +151,10 @@ class Splitter:
         return plan
 
     def parts(self, plan: Plan) -> list[pb.ModelProto]:
-        """A tensor is an output of the part that makes it, and an input of each later part that reads it."""
+        """Build the parts of a plan.
+
+        A tensor is an output of the part that makes it, and an input of each later part that reads it.
+        """
         made = [[name for index in part for name in self._nodes[index].output if name] for part in plan]
         taken = []
         for part, own in zip(plan, map(set, made), strict=True):
@@ -159,7 +167,10 @@ class Splitter:
         ]
 
     def _model_of(self, part: list[int], inputs: list[str], outputs: list[str]) -> pb.ModelProto:
-        """Everything is in the order of first use, and nothing else of the whole model is carried along."""
+        """One part as a model.
+
+        Everything is in order of first use, and nothing else of the whole model is copied.
+        """
         nodes = [self._nodes[index] for index in self._with_constants(part)]
         used = dict.fromkeys(name for node in nodes for name in reads(node))
         exposed = set(outputs)
@@ -236,7 +247,7 @@ class Splitter:
         return self._nodes[index].op_type in ("QuantizeLinear", "DequantizeLinear")
 
     def _widths(self) -> list[int]:
-        """For the place before each step, how many computed values are still to be read."""
+        """For the place before each step, how many computed values would cross a cut there."""
         known = shapes(self._model.graph)
         last_read = {name: place for place, index in enumerate(self._steps) for name in self._reads[index]}
         changes = [0] * (len(self._steps) + 1)

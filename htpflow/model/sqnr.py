@@ -7,7 +7,7 @@ import numpy as np
 
 from htpflow.model.tensors import Array
 
-# JSON has no infinity. These stand for no error at all, and for no signal or an error that is not finite.
+# JSON has no infinity. One of these stands for no error, the other for no signal or an infinite error.
 BEST_DB, WORST_DB = 200.0, -200.0
 _CHUNK_ELEMENTS = 1 << 15
 
@@ -32,7 +32,10 @@ class Powers:
 
 
 def powers(reference: Array, other: Array) -> Powers:
-    """Where both hold the same infinity, as masked scores do, there is neither signal nor noise."""
+    """Signal and noise power.
+
+    Elements where both hold the same infinity, as masked scores do, are left out.
+    """
     reference, other, total = reference.ravel(), other.ravel(), Powers()
     for start in range(0, reference.size, _CHUNK_ELEMENTS):
         part = slice(start, start + _CHUNK_ELEMENTS)
@@ -49,7 +52,7 @@ def sqnr_db(reference: Array, other: Array) -> float:
 
 
 def agreement_db(expected: Array, actual: Array) -> float:
-    """Of two forms of one model, which agree also where both give NaN."""
+    """The SQNR between two forms of one model. NaN in both counts as equal."""
     if np.shape(expected) != np.shape(actual):
         return WORST_DB
     expected, actual = np.asarray(expected, np.float64), np.asarray(actual, np.float64)

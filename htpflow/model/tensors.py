@@ -50,7 +50,7 @@ def from_array(name: str, array: Array) -> pb.TensorProto:
 
 
 def raw_bytes(tensor: pb.TensorProto, folder: Path = Path()) -> bytes | memoryview:
-    """Empty for a tensor that keeps its values in a typed field."""
+    """A tensor's raw data. Empty if it keeps its values in a typed field."""
     if tensor.data_location != _T.EXTERNAL:
         return tensor.raw_data
     place = _place(tensor)

@@ -11,7 +11,7 @@ PLACEHOLDERS = ("?", "-1", "None")
 
 
 def shape_of(value: pb.ValueInfoProto) -> Shape | None:
-    """None unless every dimension is known."""
+    """A value's shape, or None unless every dimension is known."""
     tensor = value.type.tensor_type
     known = all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in tensor.shape.dim)
     return tuple(dim.dim_value for dim in tensor.shape.dim) if known and tensor.HasField("shape") else None
@@ -25,7 +25,7 @@ def shapes(graph: pb.GraphProto) -> dict[str, Shape]:
 
 
 def fed_inputs(graph: pb.GraphProto) -> list[pb.ValueInfoProto]:
-    """Older exporters list the weights as inputs too."""
+    """The inputs that must be fed. Older exporters list the weights as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in weights]
 
@@ -57,7 +57,7 @@ def replace_all(field: Any, messages: Iterable[Any]) -> None:
 
 
 def fresh_name(wanted: str, taken: set[str]) -> str:
-    """`wanted`, numbered if need be. It joins `taken`."""
+    """A unique name: `wanted`, numbered if need be. It is added to `taken`."""
     name, number = wanted, 1
     while name in taken:
         number += 1

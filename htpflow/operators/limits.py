@@ -1,4 +1,4 @@
-"""The limits that an operator's encodings can meet. Rows of the op table list those that apply to them."""
+"""The limits that an operator's encodings can hit. Each row of the op table lists those that apply to it."""
 
 from collections.abc import Callable
 
@@ -31,7 +31,10 @@ def is_safe_block_size(size: int) -> bool:
 
 
 def _fine_logarithm(form: Form) -> Operand | None:
-    """The compiler folds a Concat's encoding into its inputs', so that one counts too."""
+    """Finds a Log whose output scale is too fine.
+
+    The compiler gives it a following Concat's encoding, if any.
+    """
     for result in filter(None, (form.outputs[0], form.joined) if form.bits else ()):
         encoding = result.encoding
         if encoding and not encoding.is_float and encoding.bits == 16 and encoding.scale <= FAILING_LOG_STEP:
@@ -40,7 +43,7 @@ def _fine_logarithm(form: Form) -> Operand | None:
 
 
 def _computed_setting(form: Form) -> Operand | None:
-    """A Pad's value and an operator's data are not settings."""
+    """Finds a setting that is computed at run time. A Pad's value and an operator's data are not settings."""
     settings = form.inputs[1:] if form.op == "Slice" else form.inputs[1:2]
     return next((each for each in settings if each and not each.constant), None)
 

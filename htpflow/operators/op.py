@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, get_args
 Attributes = Mapping[str, Any]
 # What runs an operator on floats: an integer kernel, only an fp16 one, or nothing on HTP.
 Kernel = Literal["integer", "fp16", "none"]
-# What a spec makes of activations. They are "given" if a file or a QDQ model is all that encodes them.
+# The precision of activations. It is "given" if their encodings come only from a file or a QDQ model.
 Activations = Literal["8-bit", "16-bit", "fp16", "given"]
 ACTIVATIONS: tuple[Activations, ...] = get_args(Activations)
 

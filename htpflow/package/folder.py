@@ -1,4 +1,4 @@
-"""A package's folder, which appears whole or not at all and only ever replaces another package."""
+"""A package's folder, which is written atomically and only ever replaces another package."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from htpflow.engine.outputs import MANIFEST
 from htpflow.errors import InputError
 from htpflow.text import listing
 
-# File managers leave these wherever they have looked.
+# Files that file managers leave in any folder that they show.
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
@@ -63,7 +63,7 @@ def _files(folder: Path) -> Iterator[str]:
 
 
 def _listed(folder: Path) -> set[str]:
-    """A build folder has a manifest too, but only a package's says `package`."""
+    """The files that a package's manifest lists. A build folder's manifest lacks the key `package`."""
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if "package" in manifest:

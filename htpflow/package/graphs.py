@@ -80,11 +80,11 @@ def choose(pipeline: Pipeline, soc: str | None) -> Choice:
 
 
 def shipped_graphs(job: Job, choice: Choice) -> list[ShippedGraph]:
-    """Part by part, in the order in which they run."""
+    """The graphs to ship, part by part in the order in which they run."""
     pipeline, shipped = choice.pipeline, []
     for part in pipeline.parts:
         context = Context(pipeline, target=choice.targets[0], part=part)
-        # The bundle's gate holds every context in the FCB to the same graphs, inputs and outputs.
+        # The bundle's gate has checked that every context in the FCB has the same graphs, inputs and outputs.
         info = context.info(job)
         stage: Stage = Bundle(pipeline, part=part) if choice.fcb else context
         file = job.made(stage).files[stage.artifact]
@@ -105,7 +105,10 @@ def shipped_graphs(job: Job, choice: Choice) -> list[ShippedGraph]:
 
 
 def _as_compiled(declared: list[Tensor], compiled: list[Tensor]) -> list[Tensor]:
-    """A compiler drops an input that nothing reads, and the SDK's respells names and narrows int64."""
+    """The graph I/O as the artifact has it.
+
+    A compiler drops an input that nothing reads, and the SDK's respells names and narrows int64.
+    """
     by_name = {tensor["name"]: tensor for tensor in compiled}
     names = match_names(names_of(declared), by_name)
     pairs = ((entry, by_name[names[entry["name"]]]) for entry in declared if entry["name"] in names)

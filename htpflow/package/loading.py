@@ -145,7 +145,10 @@ def _in_folder(folder: Path, part: ChainPart) -> Path | None:
 
 
 def _in_store(folder: Path, part: ChainPart) -> Path:
-    """A twin ships in no package, so it is in the store that built it: the usual one, or one above."""
+    """Find an unshared twin.
+
+    Packages do not hold one, so look in the usual store and in those above the package.
+    """
     roots = (default_root(), *(parent / ".htpflow" for parent in folder.resolve().parents))
     if found := _matching((root / FORMAT / "blobs" / part["context"] for root in roots), part):
         return found

@@ -1,4 +1,4 @@
-"""One package: its files, and the manifest that vouches for them."""
+"""One package: its files and its manifest."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -28,14 +28,17 @@ PackageFiles = dict[str, bytes | Path]
 
 @dataclass(frozen=True)
 class Package:
-    """`sizes` is by file name. `notes` say what was tried, and what is left to the user."""
+    """A package that was written.
+
+    `sizes` is by file name. `notes` say what was tried, and what is left to the user.
+    """
 
     sizes: Mapping[str, int]
     notes: Sequence[str]
 
 
 def write_package(run: Run, results: Sequence[Result], choice: Choice, folder: Path) -> Package:
-    """`results` are those of a whole build with no failure."""
+    """Write a package. `results` are those of a whole build with no failure."""
     pipeline = choice.pipeline
     graphs, contents, notes = run.with_job(pipeline, lambda job: _gather(job, choice))
     chains = run.with_job(pipeline, lambda job: _chains(job, choice))
@@ -73,7 +76,10 @@ def _gather(job: Job, choice: Choice) -> tuple[list[ShippedGraph], PackageFiles,
 
 
 def _chains(job: Job, choice: Choice) -> list[Chain]:
-    """For `htpflow.load`. Several graphs have twins only for the targets that were verified."""
+    """What `htpflow.load` needs to run each graph.
+
+    With several graphs, only verified targets have unshared twins.
+    """
     pipeline = choice.pipeline
     targets = [
         each for each in choice.targets if len(pipeline.graphs) == 1 or each in pipeline.verify.targets
@@ -95,7 +101,10 @@ def _write(path: Path, content: bytes | Path) -> Json:
 
 
 def _deliverables(entries: Mapping[str, Json], graphs: Sequence[ShippedGraph], built: Json) -> list[Json]:
-    """The artifacts keep their origin from the build's manifest. All else is made from them, here."""
+    """The manifest's entries.
+
+    Artifacts keep their origin from the build's manifest; the other files are made here.
+    """
     tasks = {graph.artifact.name: graph.artifact.task for graph in graphs}
     made = {(each["task"], each["sha256"]): each for each in built["deliverables"]}
     packaged = {"task": f"{built['pipeline']}:package", "inputs": list(tasks.values()), "tools": {}}

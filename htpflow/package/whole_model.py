@@ -59,7 +59,9 @@ def _files(job: Job, choice: Choice, graph: Graph, parts: Sequence[ShippedGraph]
 
 
 class _WholeModel:
-    """Add the steps in the order in which they run. ONNX Runtime gives HTP only the EPContext nodes.
+    """Builds the wrapper.
+
+    Add the steps in the order in which they run. ONNX Runtime gives HTP only the EPContext nodes.
 
     `ports` are the tensors that enter or leave HTP, as the source has them. `quantized_io` has the scale and
     zero point of those that a QDQ source has as integers.

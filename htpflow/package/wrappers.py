@@ -21,7 +21,10 @@ _EMULATED_SOC = "SM8350"
 def context_node(
     io: Io, graph: str, file: str, *, multi_soc: bool, names: Mapping[str, str] | None = None
 ) -> NodeProto:
-    """`names` has the node's own name for each input and output, if those are not the context's."""
+    """An EPContext node.
+
+    `names` has the node's own name for each input and output, if those are not the context's.
+    """
     attributes: dict[str, Any] = {"ep_cache_context": file, "partition_name": graph}
     attributes |= {"source": "QNNExecutionProvider", "embed_mode": 0, "main_context": 1}
     attributes |= {"is_multi_soc_ep_context": 1} if multi_soc else {}
@@ -33,7 +36,10 @@ def context_node(
 
 
 def wrapper(io: Io, graph: str, file: str, *, multi_soc: bool = False) -> bytes:
-    """`io` and `graph` are as the context reports them. `file` is relative to the wrapper's folder."""
+    """A model that holds one EPContext node.
+
+    `io` and `graph` are as the context reports them. `file` is relative to the wrapper's folder.
+    """
     node = context_node(io, graph, file, multi_soc=multi_soc)
     inputs, outputs = (
         [value(each["name"], each["dtype"], each["shape"]) for each in side]

@@ -30,7 +30,10 @@ _DEFAULT_WIDTHS = {"dims": 40}
 
 @dataclass(frozen=True)
 class Layout:
-    """`sort` and the keys of `widths` are among HEADINGS. A width of 0 hides its column."""
+    """The table's order and column widths.
+
+    `sort` and the keys of `widths` are among HEADINGS. A width of 0 hides its column.
+    """
 
     top: int = 100
     sort: str | None = None
@@ -44,7 +47,10 @@ class Layout:
 
 
 def column_table(profile: Profile, layout: Layout) -> str:
-    """Text sorts up and figures sort down. A total's column appears when it is the order."""
+    """The rows as a table.
+
+    Text sorts ascending and figures descending. Sorting by a total adds its column.
+    """
     sort = layout.sort or _default_order(profile)
     rows = _sorted([_cells(op, layout.pmu_index) for op in profile.ops], sort)[: layout.top]
     if layout.pmu_index is not None and all(row["max-pmu"] is None for row in rows):

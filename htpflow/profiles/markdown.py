@@ -35,7 +35,7 @@ def profile_markdown(profile: Profile, top: int = 30) -> str:
 
 
 def summary_blocks(profile: Profile) -> list[str]:
-    """All but the rows."""
+    """The blocks of profile.md that come before the rows."""
     blocks = [f"# Profile: {markdown_text(title(profile))}", caveat(profile)]
     blocks += [f"Note: {markdown_text(note)}" for note in profile.notes]
     if totals := total_rows(profile):

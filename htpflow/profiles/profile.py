@@ -14,7 +14,9 @@ Number = TypeVar("Number", int, float)
 
 @dataclass(frozen=True)
 class Total:
-    """`cycles` is elapsed. `work_cycles` is the sum over ops, which overlap. None: the source lacks it.
+    """A profile's totals. `cycles` is elapsed, and `work_cycles` is the sum over ops, which overlap.
+
+    A figure that the source lacks is None.
 
     Attributes:
         cycles_low: With `cycles_high`, the bounds that an estimator puts on `cycles`.
@@ -66,7 +68,7 @@ class Op:
 
     @property
     def owner(self) -> str:
-        """Who to name for this row's cost: its node, or what the source has instead."""
+        """The name to show for this row's cost: its node, or what the source has instead."""
         return self.node or " ".join(filter(None, (self.kernel, self.dims))) or "(unnamed)"
 
 
@@ -80,7 +82,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Runs:
-    """The first inference pays for power-up and cold caches, so it is kept apart."""
+    """The timed inferences on a device. The first pays for power-up and cold caches, so it is kept apart."""
 
     cold: Run
     warm: tuple[Run, ...] = ()
@@ -110,7 +112,7 @@ class Runs:
 
 @dataclass(frozen=True)
 class Profile:
-    """`measured` is true only for figures from a device.
+    """A profile from any route or format. `measured` is true only for figures from a device.
 
     Attributes:
         total: With `ops`, describes the traced inference, which on a device is the cold one.
@@ -137,7 +139,7 @@ class Profile:
 
     @property
     def basis(self) -> str:
-        """The label that goes wherever its figures go."""
+        """Whether the figures are measured or estimated, as the label to show with them."""
         if self.measured:
             return "measured"
         return "static estimate" if self.route == "static" else "estimate"
@@ -156,7 +158,7 @@ class Profile:
 
     @classmethod
     def from_json(cls, data: Any) -> "Profile":
-        """Unknown fields are ignored, and missing ones are None."""
+        """Read a profile.json. Unknown fields are ignored, and missing ones are None."""
         if not isinstance(data, dict) or not isinstance(data.get("route"), str) or "total" not in data:
             raise InputError("not a profile.json: it needs `route` and `total`.")
         if data.get("schema", SCHEMA) != SCHEMA:
@@ -208,7 +210,7 @@ def sum_of(values: Iterable[Number | None]) -> Number | None:
 
 
 def quantile(values: Iterable[float], fraction: float) -> float:
-    """Interpolated. `statistics` has this too, but its import costs every run 10 ms."""
+    """An interpolated quantile. `statistics` has one too, but importing it would cost every run 10 ms."""
     ordered = sorted(values)
     position = fraction * (len(ordered) - 1)
     low, high = ordered[math.floor(position)], ordered[math.ceil(position)]

@@ -100,7 +100,7 @@ def _read_json(text: str) -> Profile:
 
 
 def _selected(profile: Profile, selection: Selection) -> Profile:
-    """Outside a log there are no lines, so a selection chooses rows, by node and kernel."""
+    """Apply a selection to a profile that is not a log. It chooses rows, by node and kernel."""
     if selection == EVERYTHING:
         return profile
     rows = (op for op in profile.ops if any(selection.matches(name) for name in (op.node, op.kernel) if name))

@@ -110,7 +110,10 @@ def _change(data: Mapping[str, Any]) -> Change:
 
 
 def _excess_percent(figure: Mapping[str, Any]) -> float:
-    """Growth beyond noise. The tools give whole microseconds, so a step of one may be rounding."""
+    """The growth beyond measurement noise.
+
+    The tools give whole microseconds, so a change of one may be rounding.
+    """
     change = _change(figure)
     growth = change.delta - (1 if change.unit == "usec" else 0)
     if not change.before:
@@ -128,7 +131,7 @@ def _sentence(figure: Mapping[str, Any], basis: str) -> str:
 
 
 def _causes(figure: Mapping[str, Any]) -> str:
-    """What grew, what shrank and the rest, which add up to the change that the sentence starts with."""
+    """The sentence that splits a change into the nodes that grew, those that shrank, and the rest."""
     if not figure["blame"]:
         return ""
     total = _change(figure["total"])

@@ -33,7 +33,7 @@ def kernel_of(event: str) -> str:
 
 
 def is_hextimate(trace: Mapping[str, Any]) -> bool:
-    """The simulator's own trace, as opposed to one that qnn-profile-viewer wrote."""
+    """Whether Hextimate itself wrote the trace, and not qnn-profile-viewer."""
     return "Hextimate Configuration" in trace or any(
         "runlist_idx" in event.get("args", ()) for event in trace["traceEvents"]
     )

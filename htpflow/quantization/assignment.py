@@ -37,7 +37,7 @@ from htpflow.quantization.ties import (
 
 @dataclass(frozen=True)
 class Policy:
-    """What holds for tensors that no file and no override covers.
+    """The defaults for tensors that no file and no override covers.
 
     Attributes:
         activation_bits: None for float.
@@ -73,7 +73,10 @@ class Assignment(NamedTuple):
 def assign(
     graph: QuantGraph, given: Mapping[str, Encoding], rules: Mapping[str, Override], policy: Policy
 ) -> Assignment:
-    """An encoding for every tensor that can have one. Those left out are gaps."""
+    """Choose an encoding for every tensor that can have one.
+
+    The coverage check reports those that are left out.
+    """
     return _Assigner(graph, given, rules, policy).run()
 
 
@@ -120,7 +123,7 @@ class _Assigner:
                     self.bits_only.add(name)
 
     def _join_tied_ranges(self) -> None:
-        """An owner's range holds those of the tensors that are tied to it, and any pad value."""
+        """Widen each encoding owner's range, to hold those of its tied tensors and any pad value."""
 
         def grow(owner: str, other: Range | None) -> None:
             if other and owner in self.ranges:
@@ -157,7 +160,7 @@ class _Assigner:
             self.result[name] = covering(*graph.value_span(name), 8 if role is Role.GAIN else bits)
 
     def _shared(self, rules: Mapping[str, Override]) -> dict[str, Override]:
-        """An override of a tensor holds for those that share its encoding.
+        """Extend each override to the tensors whose quantizers are tied to the one that it names.
 
         A tensor that shares an encoding cannot have more bits than the tensor that owns it.
         """
@@ -176,7 +179,7 @@ class _Assigner:
         return {name: shared[owner] for name, owner in sharers.items() if owner in shared} | shared
 
     def _operand(self, name: str, default_bits: int | None) -> Encoding | None:
-        """Per tensor and unsigned: an activation, or a constant that is used like one."""
+        """The encoding of an activation, or of a constant that is used like one: per tensor and unsigned."""
         rule, known = self.rules.get(name, {}), self.known.get(name)
         if _stays_float(rule, known, default_bits):
             return FLOAT
@@ -251,7 +254,10 @@ class _Assigner:
         return bind(self.graph, {name: stated}, "encodings.overrides")[name]
 
     def _make_room_for_bias(self, name: str) -> None:
-        """A nearly dead channel's scale is so fine that its bias overflows. Coarsen it, if we chose it."""
+        """Coarsen the scales of nearly dead channels, whose bias would overflow int32.
+
+        Given scales are left alone.
+        """
         rule = self.rules.get(name, {})
         if name not in self.result or "scale" in rule or "range" in rule:
             return

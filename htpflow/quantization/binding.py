@@ -1,4 +1,4 @@
-"""Binds an encoding from a file or a QDQ model to the tensor that it names, and settles its layout."""
+"""Binds an encoding from a file or a QDQ model to its tensor, and infers its axis and blocks."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from htpflow.quantization.op_rules import block_axis, channel_axis, takes_blocks
 
 
 def bind(graph: QuantGraph, encodings: Mapping[str, Encoding], label: str) -> dict[str, Encoding]:
-    """Those of `encodings` that the graph uses, with their layouts settled. A bias's is left out."""
+    """Those of `encodings` that the graph uses, with their axes and blocks inferred. Biases are left out."""
     result = {}
     for name, encoding in encodings.items():
         if name in graph.activations or name in graph.parameters:
@@ -52,7 +52,7 @@ def _channel_axis(graph: QuantGraph, name: str) -> int | None:
 
 
 def _readings(graph: QuantGraph, name: str, flat: Encoding, axis: int) -> Iterator[Encoding]:
-    """What a list of scales can mean if its length is not that of the channels. The weight shows which.
+    """The possible layouts of a list of scales that is not one per channel. The weight's values decide which.
 
     The older formats record no axis, and 0.6.1 lists block scales with no block size and in no stated order.
     """
@@ -85,7 +85,7 @@ def _tiles(flat: Encoding, shape: Shape, axis: int, size: int, *, by_channel: bo
 
 
 def _from_tiles(graph: QuantGraph, name: str, encoding: Encoding) -> Encoding:
-    """As blocks of each output channel, if that is what the tiles are and the weight's reader takes such."""
+    """Convert tiled scales to blocks of each output channel, if they fit and the consumer takes blocks."""
     shape, axis, tile = graph.shape(name), _channel_axis(graph, name), encoding.tile or ()
     # Exporters leave out the trailing ones of a 1x1 convolution's shape, or the leading ones of a matrix's.
     ones = (1,) * (len(shape) - len(tile))

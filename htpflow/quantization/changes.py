@@ -1,6 +1,7 @@
 """Compares the encodings that the user gave with those that each node reads and writes.
 
-It looks only at the outcome, so a rule that changes an encoding is reported whether or not it is known here.
+It looks only at the outcome, so any code that changes an encoding is reported whether or not it is known
+here.
 """
 
 from collections.abc import Iterator, Mapping
@@ -98,7 +99,7 @@ def _change(
 
 
 def _same(one: Encoding, other: Encoding) -> bool:
-    """Whether they have the same grid. Block scales are products, whose last bit may differ."""
+    """Whether two encodings have the same steps. Block scales are products, so their last bit may differ."""
     if one is other or one == other:
         return True
     alike = replace(one, scale=other.scale, signed=other.signed) == other

@@ -139,12 +139,15 @@ def _unscaled(graphs: Sequence[QuantGraph], listed: EncodingsFile, label: str) -
 
 
 def _is_wider(one: Encoding, other: Encoding) -> bool:
-    """A tensor may share an encoding in one graph only, as masked scores do where the mask hides nothing."""
+    """Whether an encoding has the wider range.
+
+    Graphs can disagree: masked scores share their encoding only in a graph whose mask hides nothing.
+    """
     return not (one.is_float or other.is_float) and one.span[1] - one.span[0] > other.span[1] - other.span[0]
 
 
 def _usual_bitwidths(graph: QuantGraph, given: Mapping[str, Encoding]) -> tuple[int, int]:
-    """Without a precision in the spec, gaps are filled like most of the file."""
+    """The most common bitwidths of the given encodings. They fill the gaps if the spec names no precision."""
 
     def usual(names: Iterable[str]) -> int:
         widths = Counter(given[name].bits for name in names if name in given and not given[name].is_float)
@@ -164,7 +167,7 @@ def _left_float(graphs: Sequence[QuantGraph]) -> frozenset[str]:
 
 
 def _constant_ranges(graphs: Sequence[QuantGraph]) -> list[dict[str, Range]]:
-    """A constant that was folded from shapes has one name but other values in each graph."""
+    """The ranges of constants over all graphs. One that was folded from shapes has other values in each."""
     if len(graphs) == 1:
         return []
     return [

@@ -67,12 +67,12 @@ class Encoding:
 
     @property
     def centred(self) -> bool:
-        """Whether it is the signed grid with no zero point."""
+        """Whether it is symmetric in effect: as signed integers, its zero point is 0."""
         return bool(np.all(self.offset == centre(self.bits)))
 
     @property
     def dtype(self) -> str:
-        """Of the stored integers, before any are packed."""
+        """The type of the stored integers, before any are packed."""
         return f"{'int' if self.signed else 'uint'}{max(self.bits, 8)}"
 
     @property
@@ -91,7 +91,7 @@ class Encoding:
         return self if scale is None else replace(self, scale=scale, rounding_scale=None)
 
     def widened(self, bits: int) -> "Encoding":
-        """The same span in more bits. Every old step lies on a new one, so nothing is lost."""
+        """The same range at a higher bitwidth. Every old step lies on a new one, so nothing is lost."""
         if bits <= self.bits:
             return self
         factor = ((1 << bits) - 1) // self.steps
@@ -122,7 +122,7 @@ class Encoding:
         return values.reshape(steps.shape)
 
     def rounded(self, values: Array) -> Array:
-        """What is left of `values` after quantization."""
+        """`values`, quantized and dequantized."""
         return self.dequantize(self.quantize(values))
 
     def spread(self, array: Array, shape: Shape) -> Array:
@@ -197,7 +197,7 @@ def covering(low: Any, high: Any, bits: int, *, symmetric: bool = False) -> Enco
 def covering_weight(
     values: Array, bits: int, axis: int | None, block_size: int | None = None, *, symmetric: bool = True
 ) -> Encoding:
-    """Per channel along `axis`, per block of each channel, or with no axis per tensor."""
+    """The finest encoding of a weight: per channel along `axis`, per block, or with no axis per tensor."""
     if axis is None or (values.shape[axis] == 1 and not block_size):
         return covering(values.min(initial=0), values.max(initial=0), bits, symmetric=symmetric)
     groups = np.moveaxis(values, axis, 0)

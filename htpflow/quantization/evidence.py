@@ -26,7 +26,7 @@ class Io(TypedDict):
 
 
 class MaskConstant(TypedDict):
-    """A value that stands for minus infinity, and the tensors whose range it sets."""
+    """An attention mask's constant, such as -3.4e38, and the tensors whose range it sets."""
 
     value: str
     tensors: list[str]
@@ -55,7 +55,7 @@ class Coverage(TypedDict):
 
 
 class Unsupported(TypedDict):
-    """A limit of the op table that some nodes meet. `nodes` gives each one's tensor at fault."""
+    """A limit of the op table that some nodes hit. `nodes` gives each one's tensor at fault."""
 
     feature: str
     needs: str | None

@@ -50,7 +50,7 @@ def coverage(graphs: Sequence[QuantGraph], encodings: Encodings, given: Collecti
 
 
 def mask_ranges(names: Collection[str], encodings: Encodings) -> list[str]:
-    """Those of `names` whose encoding reaches down to a mask's minus infinity."""
+    """Those of `names` whose range includes an attention mask's constant, such as -3.4e38."""
     return sorted(name for name in names if not encodings[name].is_float and is_masked(*encodings[name].span))
 
 
@@ -70,7 +70,10 @@ def grid_costs(graphs: Sequence[QuantGraph]) -> dict[str, float]:
 def names_in_file(
     graphs: Sequence[QuantGraph], listed: EncodingsFile, folded: Collection[str], stale: Collection[str]
 ) -> FileNames:
-    """Names that the model stage folded away are no fault of the file."""
+    """Check an encodings file's names against the model.
+
+    Names that the model stage folded away are accepted.
+    """
     names = {name for graph in graphs for name in graph.types}
     unknown = sorted(listed.names - names - set(folded))
     weights = {name for graph in graphs for name in graph.parameters if graph.is_weight(name)}
@@ -92,7 +95,7 @@ def names_in_file(
 
 
 def _nearest(name: str, known: Sequence[str]) -> str | None:
-    """Exporters add suffixes, which can outweigh a short name."""
+    """The tensor that a name most likely means. Exporters add suffixes, which can outweigh a short name."""
     return nearest(name, known) or max(filter(name.startswith, known), key=len, default=None)
 
 
@@ -120,7 +123,7 @@ def weight_bytes(shapes: Mapping[str, Sequence[int]], encodings: Encodings) -> i
 
 
 def unsupported(steps: Steps) -> list[Unsupported]:
-    """Each limit of the op table that a node meets."""
+    """Each limit of the op table that a node hits."""
     found: dict[str, Unsupported] = {}
     for graph, step in steps:
         form = _form(graph, step)
@@ -152,7 +155,7 @@ def bias_overflow(graph: QuantGraph, step: Step) -> BiasOverflow | None:
     if steps.max(initial=0) <= _INT32_MAX:
         return None
     assert step.inputs[1]
-    # A hundredth more, so that the figure is still safe as a message rounds it.
+    # Add 1%, so that the figure is still safe after a message rounds it.
     safe = (steps / _INT32_MAX * channel_scale(step.inputs[1]) * 1.01).reshape(-1)
     channels = np.flatnonzero(steps > _INT32_MAX)
     return BiasOverflow(

@@ -54,14 +54,14 @@ class Names:
 class QuantGraph:
     """Nodes, types, constants, encodings and provenance in one object.
 
-    Its edits make names unique, give each new tensor an encoding, and note which of the user's nodes each
-    new node serves. They drop the indexes, so a pass finds all its matches first and then edits.
+    Its edits make names unique, give each new tensor an encoding, and note which of the user's nodes each new
+    node serves. They drop the indexes, so a pass finds all its matches first and then edits.
 
     Attributes:
         header: The model that it was read from, for its opsets.
         source_encodings: Those that a QDQ model came with.
         origins: The user's node that each added node serves.
-        channels_last: The inputs and outputs that were turned from NCHW to NHWC.
+        channels_last: The inputs and outputs that were transposed from NCHW to NHWC.
         replaced: Each node that an edit replaced, with its replacement, for the check in float.
     """
 
@@ -163,7 +163,10 @@ class QuantGraph:
         return make_node(op, inputs, [output], name, **attributes)
 
     def replace(self, node: Node, nodes: Sequence[Node]) -> None:
-        """Put `nodes` in the place of `node`. No nodes at all stand for passing its first input on."""
+        """Put `nodes` in the place of `node`.
+
+        An empty list means that the node only passed its first input on.
+        """
         self.replaced.append((node, nodes))
         self._pending[node.name] = nodes
         self._drop_indexes()

@@ -12,7 +12,7 @@ IoEntry = Mapping[str, Any]
 
 
 def to_native(values: Array, entry: IoEntry) -> Array:
-    """Quantized and laid out as `entry` of io.json says. Integers are taken as steps already."""
+    """Quantize and lay out an array as `entry` of io.json says. Integers are taken as already quantized."""
     if entry["layout"] == "channel_last":
         values = np.moveaxis(values, 1, -1)
     if entry["scale"] is not None and values.dtype.kind == "f":

@@ -30,13 +30,16 @@ def is_on_grid(encoding: Encoding) -> bool:
 
 
 def raised_to_grid(encoding: Encoding) -> Encoding:
-    """For a weight that is yet to be rounded. No scale shrinks, so no value is clipped."""
+    """Round block scales up onto the LPBQ grid, for a weight that is not yet quantized.
+
+    No value is clipped.
+    """
     channel = channel_scale(encoding)
     return replace(encoding, scale=_scales(channel, np.ceil(encoding.scale / channel[:, None])))
 
 
 def moved_to_grid(encoding: Encoding) -> Encoding:
-    """For a weight whose integers are settled: the nearby grid with the least squared error in the scales."""
+    """Move block scales to the nearest LPBQ grid by squared error, keeping the weight's integers."""
     if is_on_grid(encoding):
         return replace(encoding, scale=_scales(channel_scale(encoding), multipliers(encoding)))
     wanted = encoding.scale.astype(np.float64)

@@ -49,7 +49,7 @@ def bitwidth(node: Node, encodings: Encodings) -> int | None:
 
 
 def plan_step(graph: QuantGraph, node: Node, encodings: Encodings | None = None) -> Step:
-    """`encodings` stand in for the graph's own, for asking what would happen with others."""
+    """Decide how a node runs. `encodings` replace the graph's own, to ask what would happen with others."""
     encodings = graph.encodings if encodings is None else encodings
     bits, op = bitwidth(node, encodings), op_of(node)
     stored = [encodings.get(name) for name in node.output]
@@ -157,16 +157,19 @@ def _read_as(
 
 
 def _beside_a_bias(weight: Encoding, axis: int | None, shape: Shape) -> Encoding:
-    """The same values in another form: the provider refuses a bias beside a single 4-bit scale."""
+    """An equivalent weight encoding that can have a bias.
+
+    The provider refuses one with a single 4-bit scale.
+    """
     if weight.centred and axis is not None and shape[axis] > 1:
         return affine(4, np.full(shape[axis], weight.scale), weight.offset, symmetric=True, axis=axis)
     return affine(8, weight.scale, centre(8) if weight.centred else weight.offset)
 
 
 def _runtime_factor(encoding: Encoding) -> Encoding:
-    """The second operand of a product has 8 bits, or 16 that are signed and symmetric.
+    """The encoding of a product's computed second operand: 8 bits, or 16 that are signed and symmetric.
 
-    The compiler would narrow any other by itself. Doing it here keeps the oracle true to what runs.
+    The compiler would narrow any other by itself. Doing it here keeps the oracle equal to what runs.
     """
     if encoding.bits == 8:
         return encoding

@@ -28,7 +28,7 @@ def match_overrides(
     reasons: Mapping[str, str],
     dropped: Collection[str],
 ) -> dict[str, dict[str, Any]]:
-    """The rule for each of `names` that has one, with the override that gave it under "key".
+    """The settings for each of `names` that has one, with the override that gave it under "key".
 
     `reasons` says why other tensors that the user knows take no override. An override of `dropped` tensors is
     accepted, and has no effect.
@@ -61,7 +61,7 @@ def _merged(name: str, first: Override, second: Override) -> dict[str, Any]:
 
 
 def stated_encoding(name: str, rule: Override, bits: int, symmetric: bool) -> Encoding:
-    """The encoding of a rule that gives its scale."""
+    """The encoding of an override that gives its scale."""
     offset = np.asarray(rule.get("offset", 0), np.float64)
     symmetric = rule.get("symmetric", symmetric and bool(np.isin(np.abs(offset), (0, 1 << bits - 1)).all()))
     try:

@@ -72,7 +72,10 @@ def _places(model: pb.ModelProto, plan: Plan) -> dict[str, int]:
 
 
 def _contents(path: Path, whole_names: Mapping[str, str]) -> dict[str, Any]:
-    """A cut through a QDQ model exposes a Q or DQ node's tensor, which the whole knows by another name."""
+    """Which tensors a part has.
+
+    A cut through a QDQ model exposes a Q or DQ node's tensor, which the whole knows by another name.
+    """
     graph = load(path)
     renames = {own: whole_names.get(name, name) for name, own in imported_names(path).items()}
     return {

@@ -16,7 +16,10 @@ def fill_value(graph: QuantGraph, node: Node) -> float:
 
 
 def saturates(fill: float) -> bool:
-    """Whether a pad value stands for infinity. A range that held it would have no steps left for the data."""
+    """Whether a pad value is meant as infinity.
+
+    A range that held it would have no resolution left for the data.
+    """
     return abs(fill) >= MASK_MAGNITUDE
 
 
@@ -55,7 +58,7 @@ def find_owners(graph: QuantGraph, kv: Mapping[str, str]) -> dict[str, str]:
 
 
 def tied_sources(graph: QuantGraph, owners: Mapping[str, str]) -> dict[str, str]:
-    """Those of `owners` that bring values of their own, which the owner's range must hold too."""
+    """The tied tensors in `owners` that have values of their own, which the owner's range must hold too."""
 
     def brings_values(name: str) -> bool:
         producer, reader = graph.producers.get(name), graph.only_reader(name)
@@ -80,7 +83,10 @@ def _operands(graph: QuantGraph, node: Node) -> list[str]:
 
 
 def _owner(shares: dict[str, str], name: str) -> str:
-    """Shortens the chain that it walks, so that all the walks together are linear."""
+    """Follow the ties to the tensor that owns the encoding.
+
+    It compresses the path, so all look-ups are linear.
+    """
     chain = []
     while name in shares:
         chain.append(name)
@@ -96,7 +102,7 @@ def clipped_inputs(graph: QuantGraph) -> dict[str, str]:
 
 
 def failing_steps(graph: QuantGraph, owners: Mapping[str, str]) -> dict[str, float]:
-    """The owners whose encoding is written by a kernel that fails at fine steps, with that step."""
+    """The encoding owners whose kernel fails at fine scales, each with the scale at which it does."""
     found: dict[str, float] = {}
     for node in graph.nodes:
         op = op_of(node)

@@ -1,1 +1,1 @@
-"""What people read. Reads gate.json and profile.json only."""
+"""Reports for people: terminal, HTML, Markdown and JUnit. They read only gate.json and profile.json."""

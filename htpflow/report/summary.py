@@ -1,4 +1,4 @@
-"""The table and the findings that close a run."""
+"""The table and the findings that are printed at the end of a run."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,7 +20,10 @@ def stage_table(pipeline: str, results: Iterable[Result]) -> str:
 
 
 def status_lines(results: Sequence[Result]) -> str:
-    """What a run would do. Whether a task behind a stale one runs depends on the bytes that come out."""
+    """What a run would do.
+
+    A task that needs a stale one only "may run", since its inputs may come out the same.
+    """
     words = {"stale": "would run", "restored": "would restore", "failed": "would fail"}
     width = max(len(result.task.name) for result in results)
     lines = []

@@ -1,1 +1,1 @@
-"""A whole run: plan, schedule, and settle the build folder. Shared by `doit` and the commands."""
+"""A whole run: plan, schedule, and finalize the build folder. Shared by `doit` and the commands."""

@@ -39,7 +39,7 @@ class Checkout:
 
     @cached_property
     def spec_path(self) -> str:
-        """From the repository's root. Empty for a spec that is not committed."""
+        """The spec's path from the repository's root. Empty if it is not committed."""
         return self._text("--literal-pathspecs", "ls-files", "--full-name", "--", self._spec.name)
 
     @cached_property
@@ -68,7 +68,10 @@ class Checkout:
         ]
 
     def _fork_point(self, revision: str) -> str:
-        """A full hash stands for itself, since a shallow clone has no history to search."""
+        """The merge base with a revision.
+
+        A full hash is used as it is, since a shallow clone has no history.
+        """
         found = self._text("merge-base", "--end-of-options", revision, "HEAD")
         return found or (revision if _COMMIT.fullmatch(revision) else "")
 
@@ -83,7 +86,7 @@ def check_base(run: Run, revision: str) -> None:
 
 
 def record_builds(run: Run, names: Iterable[str]) -> None:
-    """Record these pipelines under their commit, with what other jobs built of the same commit."""
+    """Record these pipelines' figures under their commit, merged with other jobs' for that commit."""
     store, checkouts = run.session.store, {it.spec: Checkout(it.spec) for it in run.pipelines.values()}
     for pipeline in (run.pipelines[name] for name in names):
         checkout = checkouts[pipeline.spec]
@@ -98,7 +101,10 @@ def record_builds(run: Run, names: Iterable[str]) -> None:
 
 
 def compare_with_base(run: Run, now: Snapshot, revision: str | None) -> Comparison:
-    """A named base wins over the store's previous build, which may be of any branch."""
+    """Find what to compare a build with.
+
+    A named base is preferred to the previous build, which may be any branch's.
+    """
     pipeline = run.pipelines[now.name]
     checkout = Checkout(pipeline.spec)
     base, last = checkout.base(revision), None
@@ -129,7 +135,7 @@ def _against(commit: str, base: str, distance: int) -> str:
 
 
 def _against_baselines(run: Run, now: Snapshot, base: str) -> Comparison | None:
-    """As the base has them, since the pull request may have accepted new ones."""
+    """Compare with the baselines as of the base commit, since the pull request may have accepted new ones."""
     before, origins = {}, set()
     for gate in now.current("profile"):
         task = run.tasks.get(gate.task)
@@ -147,12 +153,15 @@ def _against_baselines(run: Run, now: Snapshot, base: str) -> Comparison | None:
 
 
 def _key(checkout: Checkout, pipeline: Pipeline, commit: str) -> str:
-    """Without htpflow's version, so that a pull request that upgrades it shows what that moved."""
+    """The cache key of a commit's figures.
+
+    It omits htpflow's version, so an upgrade's effects show in the diff.
+    """
     return digest_json(["build of commit", commit, checkout.spec_path, pipeline.variant])
 
 
 def _find(run: Run, pipeline: Pipeline, key: str) -> Snapshot:
-    """What the shared cache and the store have of a build. An entry that makes no sense is a miss."""
+    """A commit's figures, from the shared cache and the store. A malformed entry counts as a miss."""
     store, gates = run.session.store, dict[str, Gate]()
     if cache := store.shared.get(pipeline.name):
         with suppress(KeyError, InputError):

@@ -15,7 +15,7 @@ from htpflow.text import listing
 
 @dataclass(frozen=True)
 class Build:
-    """What `build` did. It stands for its folder, so `load(build(spec))` works.
+    """The result of `build`. It can be used as the path of its folder, so `load(build(spec))` works.
 
     Attributes:
         folders: Each pipeline's folder by its name. There are several only for a spec with a matrix.
@@ -57,7 +57,7 @@ def build(
         ToolError: A tool or the machine broke.
     """
     options = Options(jobs or default_jobs(), strict=strict)
-    # Not entered, which would take over the caller's handling of Ctrl-C.
+    # Not used as a context manager, which would take over the caller's handling of Ctrl-C.
     with closing(Workspace(options, io.StringIO() if quiet else None, eager=True)) as workspace:
         run = Run(workspace, workspace.load([Path(spec)]))
         results = run.execute(run.select(stage))

@@ -90,5 +90,8 @@ def _source_io(pipeline: Pipeline, graph: Graph) -> Io | None:
 
 
 def _tensor(name: str, scale: float | None = 1, layout: str = "onnx") -> Tensor:
-    """Commands depend only on a tensor's name, its layout, and whether it is quantized."""
+    """A stand-in for a graph input or output.
+
+    Commands depend only on its name, its layout and whether it is float.
+    """
     return {"name": name, "dtype": "uint8", "shape": [], "layout": layout, "scale": scale, "offset": 0}

@@ -20,7 +20,10 @@ _PARTIAL_REPORTS = ".report.*"
 
 
 def finalize(pipeline: Pipeline, session: Session, results: Sequence[Result], *, worked: bool) -> str:
-    """Returns what moved since the previous build, for the terminal. `results` are those of this run."""
+    """Finalize one pipeline's folder, and return its diff for the terminal.
+
+    `results` are those of this run.
+    """
     outputs, store, tasks = session.outputs[pipeline.name], session.store, session.groups[pipeline.name]
     if not outputs.folder.is_dir():
         return ""
@@ -59,9 +62,10 @@ def _sync(pipeline: Pipeline, session: Session, broken: Sequence[Result]) -> boo
 
 
 def _report_stamp(pipeline: Pipeline, session: Session) -> bytes:
-    """A digest of report.html, the build that it shows and its code, so an idle run loads no report code.
+    """A digest of report.html, the build that it shows and the report code.
 
-    The report is written last, so a killed run can leave the old one in a folder that is otherwise right.
+    It lets an idle run skip importing that code. The report is written last, so a killed run can leave an old
+    one in a folder that is otherwise right.
     """
     report = session.outputs[pipeline.name].folder / REPORT
     shown = [
@@ -83,7 +87,7 @@ def remove_dropped_variants(build: Path, stem: str, current: Collection[str]) ->
 
 
 def _is_ours(folder: Path) -> bool:
-    """Other tools write to build/ too."""
+    """Whether htpflow wrote this folder. Other tools write to build/ too."""
     from htpflow.report.html.page import has_report
 
     return (any(folder.glob(f"model/**/{GATE}")) or has_report(folder)) and all(

@@ -17,7 +17,8 @@ from htpflow.text import json_bytes, listing
 # no `gates`.
 Locked = dict[str, dict[str, str]]
 _KINDS = {"tools": "tool", "inputs": "input", "hub": "hub file", "artifacts": "artifact"}
-# Gates and variants are locked apart. The other sections say where to build, not what, and may hold secrets.
+# Gates and variants have their own entries in the lock. The other sections here only say where to build, and
+# may hold secrets.
 _NOT_IN_SPEC = ("gates", "matrix", "default", "devices", "remote", "sdk")
 _SHOWN = 8
 
@@ -53,7 +54,10 @@ def drift_before(run: Run) -> list[str]:
 
 
 def drift_after(run: Run, results: list[Result], *, whole: bool) -> list[str]:
-    """What differs among the things that were built. After a `whole` build, what is missing does too."""
+    """The drift among the things that were built.
+
+    After a `whole` build, a missing one counts as drift too.
+    """
     whole = whole and all(result.usable for result in results)
     drift = []
     for pipeline in run.pipelines.values():
@@ -68,7 +72,7 @@ def _settings(pipeline: Pipeline) -> dict[str, str]:
 
 
 def _gates(pipeline: Pipeline) -> dict[str, str]:
-    """What decides a verdict and leaves no trace in an artifact. Spelling out a default changes nothing."""
+    """The settings that decide a verdict but change no artifact. Those at their default are left out."""
     limits = {key: value for key, value in vars(pipeline.gates).items() if value != getattr(Gates(), key)}
     baselines = tuple({entry.baseline for entry in pipeline.profiles if entry.baseline})
     return dict(_flattened({"gates": limits} | ({"profile.baseline": baselines} if baselines else {})))
@@ -86,7 +90,10 @@ def _flattened(value: Json, *keys: str) -> Iterator[tuple[str, str]]:
 
 
 def _inputs_on_disk(pipeline: Pipeline, run: Run, locked: Iterable[str]) -> dict[str, str]:
-    """Older locks give an absolute path by its base name, which a file beside the spec may have too."""
+    """The SHA-256 of each locked input that is on disk.
+
+    Older locks give an absolute path by its base name, which a file beside the spec may have too.
+    """
     elsewhere = {Path(it).name for it in _settings(pipeline).values() if it.startswith(("/", "~"))}
     paths = {name: pipeline.spec.parent / name for name in locked if name not in elsewhere}
     return {
@@ -99,7 +106,10 @@ def _inputs_on_disk(pipeline: Pipeline, run: Run, locked: Iterable[str]) -> dict
 def _built(
     pipeline: Pipeline, run: Run, results: list[Result], locked: Mapping[str, str] = {}, *, whole: bool = True
 ) -> Locked:
-    """What went in and came out. An input that is among the `locked` ones has its name from there."""
+    """The inputs and artifacts of a build.
+
+    An input that is among the `locked` ones takes its name from there.
+    """
     own = [result for result in results if result.task.group == pipeline.name and result.made]
     listed, found = manifest(pipeline, own, run.session), dict[str, str]()
     for names, file in inputs(pipeline, own):
@@ -130,7 +140,10 @@ def _differences(lock: Locked, now: Locked, *, whole: bool) -> Iterator[str]:
 
 
 def _edits(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
-    """By key. A short form that was spelt out, as `model: x` to `model: {path: x}`, is no edit."""
+    """The spec's edits, by key.
+
+    Expanding a short form, as `model: x` to `model: {path: x}`, is not an edit.
+    """
     respelt = {
         key
         for short, long in ((before, after), (after, before))
@@ -146,7 +159,10 @@ def _edits(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str
 
 
 def _sentences(pipeline: Pipeline, lock: Locked, differences: Iterable[str]) -> list[str]:
-    """The spec's edits come first, as the likely cause. Only those of gates are a drift by themselves."""
+    """Describe the drift.
+
+    The spec's edits come first, as the likely cause, but only edited gates are drift alone.
+    """
     listed = listing(differences, _SHOWN)
     gates = _edits(lock["gates"], _gates(pipeline)) if "gates" in lock else {}
     if not (listed or gates):

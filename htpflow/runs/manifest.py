@@ -19,7 +19,7 @@ from htpflow.text import read_json
 
 
 def manifest(pipeline: Pipeline, results: list[Result], session: Session) -> Json:
-    """The same on every machine: it holds no absolute path and no time."""
+    """A pipeline's manifest. It holds no absolute path and no time, so it is the same on every machine."""
     store = session.store
     downloads = {it.key: it for result in results for it in result.actions if it.function == DOWNLOAD}
     tools = {name: version for result in results for name, version in result.tools.items()}
@@ -49,7 +49,10 @@ def inputs(pipeline: Pipeline, results: list[Result]) -> list[tuple[list[str], F
 
 
 def input_names(pipeline: Pipeline, path: Path) -> list[str]:
-    """Its path from the spec, or the ever longer tails of an absolute path: x.npz, .../x.npz, .../a/x.npz."""
+    """An input's candidate names: its path from the spec, or else longer and longer suffixes of its path.
+
+    For example x.npz, .../x.npz, .../a/x.npz.
+    """
     if path.is_relative_to(folder := pipeline.spec.parent):
         return [path.relative_to(folder).as_posix()]
     return [path.name, *("/".join(("...", *path.parts[-count:])) for count in range(1, len(path.parts)))]
@@ -57,7 +60,10 @@ def input_names(pipeline: Pipeline, path: Path) -> list[str]:
 
 @contextmanager
 def document(path: Path, remedy: str) -> Iterator[Json]:
-    """Reads a manifest or a lock. A field that the caller finds missing or misshapen is the file's fault."""
+    """Read a manifest or a lock.
+
+    If the caller hits a missing or malformed field, the file is reported as damaged.
+    """
     try:
         content = read_json(path)
         if content["schema"] > 1:

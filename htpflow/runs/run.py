@@ -42,7 +42,7 @@ class Run:
         self._building = 0
         self._idle = threading.Condition()
         self._stopping = False
-        # One job is always left for the gates that a head start awaits.
+        # Always leave one job for the gates that an early-started task is waiting for.
         self._spare_jobs = threading.Semaphore(options.jobs - 1)
         self._finalized: set[str] = set()
         self.add(pipelines)
@@ -52,7 +52,10 @@ class Run:
         return self.session.tasks
 
     def add(self, pipelines: Sequence[Pipeline]) -> dict[str, Task]:
-        """Returns their tasks. A spec that another task generates is added while the run goes on."""
+        """Add pipelines, and return their tasks.
+
+        A spec that another task generates is added during the run.
+        """
         tasks = self.session.add(stage for pipeline in pipelines for stage in final_stages(pipeline))
         self.pipelines = self.pipelines | {pipeline.name: pipeline for pipeline in pipelines}
         self._forced |= set(tasks if self.options.force else ())
@@ -118,7 +121,7 @@ class Run:
             return result
 
     def can_start_ahead(self, task: Task) -> bool:
-        """True only if an awaited gate is about to run a tool, so a cached failure costs nothing."""
+        """Whether to start a task early. Only if an awaited gate has a tool to run, not a cached result."""
         return (
             any(map(self._will_run, task.awaits()))
             and not self.session.is_barred(task)
@@ -260,7 +263,7 @@ class _NoOutputs(OutputFolder):
 
 
 def _unless_overtaken(result: Result, judge: Session) -> Result:
-    """A result that was right when it was made is a failure if its inputs have changed since."""
+    """Turn a result into a failure if its inputs have changed since it was made."""
     now = judge.probe(result.task)
     if not result.usable or now.waits_for or (now.made and now.artifacts_in_place):
         return result

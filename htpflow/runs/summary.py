@@ -29,7 +29,7 @@ def print_summary(run: Run, results: list[Result], stream: TextIO, *, tables: bo
 
 
 def failure_status(run: Run, results: list[Result], consequence: str) -> int:
-    """For a command that needs a passing build. Prints the findings, and returns the exit code."""
+    """Print the findings and return the exit code, for a command that needs a passing build."""
     print_summary(run, results, sys.stdout, tables=False)
     if status := max(result.exit_code for result in results):
         print(f"{consequence}, because the build failed.", file=sys.stderr)

@@ -45,7 +45,10 @@ class Options:
 
 
 def default_jobs(scheduler: str | None = None) -> int:
-    """On a cluster a thread only waits, so every ready task gets one, and Dask runs as many as fit."""
+    """The default number of jobs.
+
+    On a cluster every ready task gets a thread, and Dask runs as many as fit.
+    """
     return usable_cores() if scheduler is None else _CLUSTER_THREADS
 
 

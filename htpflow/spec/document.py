@@ -87,7 +87,7 @@ class _Reader:
             entries = (
                 (key, child, self._schema_of(key, child, schema, path)) for key, child in node.value.items()
             )
-            # A known key with nothing after it, as when its entries are commented out, is a key left out.
+            # A known key with no value, as when its entries are commented out, counts as absent.
             return {
                 key: self.read(child, within, prefix + key)
                 for key, child, within in entries
@@ -196,7 +196,7 @@ def _hint(line: str) -> str:
 
 
 class _Parser:
-    """Reads events, not a composed graph, so that a limit stops it before any time or memory is spent."""
+    """Parses YAML event by event, so that a size limit stops it before it spends time or memory."""
 
     def __init__(self, events: Iterator[yaml.Event], name: str) -> None:
         self._events, self._name = events, name

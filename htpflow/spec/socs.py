@@ -26,7 +26,7 @@ def all_socs() -> tuple[Soc, ...]:
 
 
 def find_soc(name: str) -> Soc:
-    """By name or alias, in any case."""
+    """Find a SoC by name or alias, in any case."""
     by_name = {known: soc for soc in all_socs() for known in (soc.name, *soc.aliases)}
     if soc := by_name.get(name.strip().upper()):
         return soc

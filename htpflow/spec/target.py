@@ -10,7 +10,10 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Soc:
-    """`id` is QNN's own number. fp16 support belongs to the SoC, not to its arch."""
+    """One row of the SoC table.
+
+    `id` is QNN's own number. fp16 support belongs to the SoC, not to its arch.
+    """
 
     name: str
     aliases: tuple[str, ...]
@@ -33,7 +36,7 @@ class Soc:
 
 @dataclass(frozen=True)
 class Target:
-    """None leaves an option to the compiler."""
+    """A SoC and the compiler's options for it. None leaves an option to the compiler."""
 
     soc: Soc
     vtcm_mb: int

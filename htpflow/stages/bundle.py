@@ -94,7 +94,7 @@ class Bundle(Stage[BundleEvidence]):
         return bool(self.pipeline.bundle and self.pipeline.bundle.weight_sharing)
 
     def _contexts_pass(self, evidence: BundleEvidence) -> Check:
-        """The FCB's contexts come from compiles of their own, so they are judged again."""
+        """Run the context checks on the FCB's contexts, which come from compiles of their own."""
         by_id = {context["soc_id"]: context for context in evidence["contexts"]}
         faults: dict[str, str] = {}
         for target in (each for each in self.pipeline.targets if each.soc.id in by_id):

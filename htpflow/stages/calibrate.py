@@ -80,7 +80,7 @@ class Calibrate(Stage[Calibrated]):
 
 
 def _data_fits(evidence: Calibrated) -> Check:
-    """Data of the wrong name, shape or type never gets this far."""
+    """Warn of constant inputs. Data of the wrong name, shape or type has been refused before this."""
     flat = evidence["constant_inputs"]
     if flat and len(flat) == evidence["inputs"]:
         message = (

@@ -40,7 +40,7 @@ class ContextEvidence(Compiled, Sources):
 
 @dataclass(frozen=True, eq=False)
 class Context(Stage[ContextEvidence]):
-    """Several graphs go into one context, and share their weights."""
+    """Compiles one part for one SoC. Several graphs go into one context, and share their weights."""
 
     stage: ClassVar[str] = "context"
 
@@ -61,7 +61,7 @@ class Context(Stage[ContextEvidence]):
     dry_run = make
 
     def info(self, job: Job) -> ContextInfo:
-        """What the context says of itself, for a task that needs this one."""
+        """The context's metadata, for a task that needs this one."""
         context = job.made(self).evidence["context"]
         assert context
         return context
@@ -92,7 +92,7 @@ class Context(Stage[ContextEvidence]):
 def runnable_context(job: Job, pipeline: Pipeline, target: Target, graph: Graph, part: str = "") -> File:
     """A context of one graph that the emulator can run, for a task that needs the target's Context.
 
-    It is the context itself when there is one graph, and else a context of that graph alone.
+    It is the context itself when there is one graph, and else the unshared twin: that graph compiled alone.
     """
     if len(pipeline.graphs) == 1:
         return job.made(Context(pipeline, target=target, part=part)).files["context.bin"]
@@ -128,7 +128,10 @@ def sources_of(job: Job, graphs: Sequence[Quantize]) -> Sources:
 
 
 def _unknown_nodes(job: Job, pipeline: Pipeline, names: Sequence[str]) -> dict[str, str]:
-    """A part lacks the other parts' nodes, so the whole model is asked."""
+    """The names under `gates` that are no node.
+
+    A part lacks the other parts' nodes, so the whole model is searched.
+    """
     prepared = [job.made(Model(pipeline, graph=graph)) for graph in pipeline.graphs]
     models = [each.files["model.onnx"] for each in prepared]
     names = [name for name in names if all(name not in each.evidence["dropped"] for each in prepared)]
@@ -166,7 +169,10 @@ def read_back_checks(
 
 
 def target_causes(target: Target) -> Causes:
-    """An option at its default is left out, so that a new target reads "target SM8750 added" alone."""
+    """A target's options, as causes.
+
+    An option at its default is left out, so that a new target reads "target SM8750 added" alone.
+    """
     label = f"target {target.soc.name}"
     defaults = {
         "vtcm_mb": target.soc.vtcm_mb,

@@ -180,13 +180,14 @@ def _fault_advice(passes: list[str]) -> str:
 
 
 def _ranks(ranks: Ranks, quantized: bool, lowered: bool) -> Iterator[Check]:
-    """Ranks that HTP accepts, but runs slowly or wrongly."""
+    """Check for ranks that HTP accepts, but runs slowly or wrongly."""
     if nodes := ranks["operator"]:
         advice = merge_advice(next(iter(nodes.values())), 4)
         yield warned(
             "operator-rank", f"HTP has kernels only up to rank 4 for {shapes_text(nodes)}. {advice}", nodes
         )
-    # Rank 5 inside the model is the pass's job, and costs little where it is left. Users can change inputs.
+    # The high_rank pass handles rank 5 inside the model, and what it leaves costs little. Only users can
+    # change inputs.
     slow = "Rank 5 at a matrix product may be slow on HTP"
     if (nodes := ranks["matmul"]) and not (lowered or quantized):
         yield warned(

@@ -31,7 +31,7 @@ Profiled = Made[ContextEvidence | None]
 
 
 class Summary(TypedDict):
-    """`costliest` has the pairs of `costliest_nodes`, in order."""
+    """What the profile gate needs of a profile. `costliest` has the pairs of `costliest_nodes`, in order."""
 
     usec: float | None
     cycles: int | None
@@ -50,7 +50,10 @@ class ProfileEvidence(TypedDict):
 
 @dataclass(frozen=True, eq=False)
 class ProfileStage(Stage[ProfileEvidence]):
-    """A route gives `measure`. A split model is judged by the sum of its parts."""
+    """The base of the profile tasks.
+
+    Each route implements `measure`. A split model is judged by its parts' sum.
+    """
 
     stage: ClassVar[str] = "profile"
 
@@ -80,7 +83,7 @@ class ProfileStage(Stage[ProfileEvidence]):
         ) and self.target in self.pipeline.targets
 
     def of_context(self, job: Job, profile: Callable[[Files, ContextInfo], Files]) -> Profiled:
-        """`profile` of the context stage's context, or else of one compiled for these options."""
+        """Apply `profile` to the context stage's context, or else to one compiled for these options."""
         if self.uses_context:
             return Made(profile(job.made(self._context).files, self._context.info(job)), None)
         made = toolchain_for(self.pipeline).compile(job, [job.made(self.quantize)], self.target)
@@ -96,7 +99,10 @@ class ProfileStage(Stage[ProfileEvidence]):
 
     @property
     def baseline_path(self) -> Path | None:
-        """Where several profiles name one baseline, each has its own: baseline.SM8650.decode.json."""
+        """The baseline's file.
+
+        If several profiles name one, each has its own: baseline.SM8650.decode.json.
+        """
         pipeline = self.pipeline
         if not self.entry.baseline or self.part:
             return None

@@ -21,7 +21,10 @@ _ACTIONS = "htpflow.quantization.partition"
 
 @dataclass(frozen=True, eq=False)
 class Split(Stage[Partitioned]):
-    """The first graph decides the cuts. The others follow it, so that each part's graphs share weights."""
+    """Splits one graph.
+
+    The first graph decides the cuts and the others follow, so that they can share weights.
+    """
 
     stage: ClassVar[str] = "split"
 
@@ -86,7 +89,7 @@ class Split(Stage[Partitioned]):
 
 
 def part_needs(pipeline: Pipeline, graph: Graph) -> list[Task]:
-    """The tasks behind `part_files`."""
+    """The tasks that make `part_files`."""
     if pipeline.split:
         return [Split(pipeline, graph=graph)]
     return [Model(pipeline, graph=graph), Encodings(pipeline)]

@@ -44,8 +44,8 @@ PURPOSES = {
 class Stage(Task[E]):
     """One task: `<pipeline>[@<variant>]:<stage>[:<SOC>][:<qualifier>...]`.
 
-    A stage is given only the coordinates that it varies by. Two with one name are the same task, so a stage
-    names what it needs by constructing it.
+    A stage is given only the target, graph and part that it depends on. Two stages with one name are the same
+    task, so a stage refers to another by constructing it.
     """
 
     stage: ClassVar[str]

@@ -41,7 +41,7 @@ class Capabilities:
 
     @property
     def tools(self) -> dict[str, str]:
-        """As an Action's `tools` name them."""
+        """The version of this machine's SDK, as an Action's `tools` name it."""
         return self.sdk.tools if self.sdk else {}
 
     def localise(self, action: Action) -> Action:
@@ -82,7 +82,7 @@ def runtime_libraries(
 
 
 class Route(NamedTuple):
-    """A spec's sections, or why this machine cannot try them."""
+    """A route for the self-test: the spec sections that select it, or why this machine cannot try it."""
 
     name: str
     sections: dict[str, Any]

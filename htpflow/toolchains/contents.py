@@ -22,7 +22,10 @@ class SocContext(ContextInfo):
 
 
 class Contents(TypedDict):
-    """A DLC has `graphs`, which are None with no compiler to read them. The other kinds have `contexts`."""
+    """What a file holds.
+
+    A DLC has `graphs`, which are None with no compiler to read them. The other kinds have `contexts`.
+    """
 
     kind: Literal["dlc", "context", "fcb"]
     size_bytes: int
@@ -54,7 +57,7 @@ def _read_context(path: Path) -> ContextInfo:
 
 
 def _read(reader: Callable[[Path], Result], path: Path, complaint: str) -> Result:
-    """In another process: the libraries print to stdout, and a damaged file can crash them."""
+    """Read a file in another process: the libraries print to stdout and a damaged file can crash them."""
 
     def attempt() -> Result | None:
         with suppress(QnnError, ValueError):

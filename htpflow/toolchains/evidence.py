@@ -53,7 +53,7 @@ class DlcGraph(Io):
 
 
 class ContextInfo(TypedDict):
-    """What a context says of itself. `build` is the compiler's version."""
+    """A context's metadata. `build` is the compiler's version."""
 
     soc_id: int
     arch: int
@@ -97,7 +97,10 @@ class ConverterReport(TypedDict):
 
 
 class Quantized(TypedDict):
-    """`graph` is the graph's name in the DLC. `io` is read back from it: None if refused or unreadable."""
+    """The result of `quantize`.
+
+    `graph` is the graph's name in the DLC. `io` is read back from it: None if refused or unreadable.
+    """
 
     refusals: list[Refusal]
     graph: str
@@ -105,7 +108,7 @@ class Quantized(TypedDict):
 
 
 class QuantizeEvidence(Quantized):
-    """With the convert stage's evidence, for the stages that follow."""
+    """`Quantized`, with the convert stage's evidence for the stages that follow."""
 
     source: Converted
 
@@ -114,7 +117,10 @@ Dlc: TypeAlias = "Made[QuantizeEvidence]"
 
 
 class Compiled(TypedDict):
-    """`lowerings` is by graph name. After a refusal it is empty. An estimate has no `context`."""
+    """The result of one compile.
+
+    `lowerings` is by graph name. After a refusal it is empty. An estimate has no `context`.
+    """
 
     refusals: list[Refusal]
     context: ContextInfo | None
@@ -128,7 +134,7 @@ class Appended(Compiled):
 
 
 class Bundled(TypedDict):
-    """Every mapping is by SoC name.
+    """The result of building an FCB. Every mapping is by SoC name.
 
     Attributes:
         refusals: Only for SoCs that were refused.

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def qnn_name(name: str) -> str:
-    """What the DLC's reader calls a tensor or graph: each other byte becomes an underscore."""
+    """What the DLC's reader calls a tensor or graph: each byte but letters and digits becomes "_"."""
     plain = re.sub(rb"\W", b"_", name.encode()).decode()
     return f"_{plain}" if plain[:1].isdigit() else plain
 
@@ -67,7 +67,10 @@ _NAMED_KINDS = {"INT": "int", "UINT": "uint", "FLOAT": "float", "SFIXED_POINT": 
 
 
 def dtype_of_code(code: int) -> str:
-    """The high byte is the kind. The low byte's hex digits, read as decimal, are the bitwidth."""
+    """Decode a QNN data type.
+
+    The high byte is the kind. The low byte's hex digits, read as decimal, are the bitwidth.
+    """
     kind = code >> 8
     if kind == 5:
         return "bool"
@@ -75,13 +78,13 @@ def dtype_of_code(code: int) -> str:
 
 
 def dtype_of_name(name: str) -> str:
-    """From an enumerator, such as QNN_DATATYPE_UFIXED_POINT_8."""
+    """Decode a QNN data type from its enumerator, such as QNN_DATATYPE_UFIXED_POINT_8."""
     kind, _, bits = name.removeprefix("QNN_DATATYPE_").rpartition("_")
     return f"{_NAMED_KINDS[kind]}{bits}" if kind in _NAMED_KINDS else kind.lower() or name
 
 
 def item_bytes(dtype: str) -> int:
-    """Also for the compiler's own names, such as QUInt16."""
+    """The bytes of one element of a type. It also takes the compiler's own names, such as QUInt16."""
     bits = re.search(r"\d+", dtype)
     return max(int(bits[0]) // 8, 1) if bits else 1
 
@@ -100,5 +103,5 @@ SHARED_LIBRARIES = ("libQnnHtp.so", "libQnnSystem.so")
 
 
 def arch_libraries(arch: int) -> list[str]:
-    """SoCs of one arch share the pair: the Stub runs on the CPU, the Skel on the DSP."""
+    """The Stub and Skel libraries of an arch. The Stub runs on the CPU, and the Skel on the DSP."""
     return [f"libQnnHtpV{arch}Stub.so", f"libQnnHtpV{arch}Skel.so"]

@@ -19,7 +19,7 @@ def write_profile(profile: Profile) -> None:
 
 
 def traffic_profile(soc: str, rows: Iterable[Mapping[str, Any]]) -> Profile:
-    """From the rows of one graph in op_mapping.json."""
+    """The static profile of one graph, from its rows in op_mapping.json."""
     ops = tuple(Op(**row) for row in rows)
     traffic: dict[str, Any] = {name: sum(getattr(op, name) for op in ops) for name in Traffic._fields}
     spill = sum(op.dram_write_bytes or 0 for op in ops if op.kernel == SPILL)

@@ -131,7 +131,10 @@ def _prepare_mode(binary: Path) -> Prepare:
 
 
 class Binary(NamedTuple):
-    """A DLC has neither `graph` nor `schematic` until the device has compiled it."""
+    """A context or DLC to profile.
+
+    A DLC has neither `graph` nor `schematic` until the device has compiled it.
+    """
 
     path: Path
     graph: GraphInfo | None = None
@@ -223,7 +226,10 @@ def _require_plain_dlc(host: Host, path: Path) -> None:
 
 
 class RawInputs(NamedTuple):
-    """`native`: the files hold the graph's own types. Otherwise float32, which the tool converts."""
+    """Input files for qnn-net-run.
+
+    If `native`, they hold the graph's own types; else float32, which it converts.
+    """
 
     names: dict[str, int]
     files: dict[str, Path]
@@ -232,7 +238,10 @@ class RawInputs(NamedTuple):
 
 
 def _write_raw(inputs: Inputs, tensors: Sequence[Tensor] | None, folder: Path) -> RawInputs:
-    """`tensors` are the graph's inputs, where they are known: no tool lists those of a DLC."""
+    """Write the samples as raw files.
+
+    `tensors` are the graph's inputs if known: no tool lists those of a DLC.
+    """
     samples = [inputs] if isinstance(inputs, Mapping) else inputs
     if (
         not isinstance(samples, Sequence)

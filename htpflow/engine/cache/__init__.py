@@ -1,1 +1,1 @@
-"""The local store: records, blobs and memos, and the locks and pruning that keep it sound."""
+"""The local store: records (Actions' results), blobs (their files) and memos, with its locks and pruning."""

@@ -12,12 +12,15 @@ _SECOND_NS = 1_000_000_000
 
 
 def signature(stat: os.stat_result) -> str:
-    """Any write changes this: ctime cannot be set back, as `cp -p` and rsync do with mtime."""
+    """A file's stat fields that change on any write.
+
+    Unlike mtime, ctime cannot be set back by `cp -p` or rsync.
+    """
     return f"{stat.st_dev}:{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
 
 def signature_now(path: Path) -> str | None:
-    """None for a file that is gone."""
+    """The file's current signature, or None if it is gone."""
     try:
         return signature(path.stat())
     except OSError:
@@ -50,11 +53,11 @@ class DigestCache:
             return False
 
     def note(self, path: Path, digest: str) -> None:
-        """For a file that we have just written ourselves."""
+        """Record the digest of a file that we have just written, without reading it."""
         self._used[signature(path.stat())] = digest
 
     def updated(self) -> bytes | None:
-        """What to save, or None when nothing was learnt."""
+        """The cache's contents for saving, or None if nothing changed."""
         used = dict(self._used)
         if used.keys() <= self._saved.keys():
             return None
@@ -64,6 +67,6 @@ class DigestCache:
 
 
 def _settled(stat: os.stat_result) -> bool:
-    """Whether the file system's clock has ticked since the last write, so that another would show."""
+    """Whether the file system's clock has ticked since the last write, so that another would change ctime."""
     tick_ns = 2 * _SECOND_NS if stat.st_ctime_ns % _SECOND_NS == 0 else _SECOND_NS // 50
     return time.time_ns() - stat.st_ctime_ns > tick_ns

@@ -9,7 +9,10 @@ from pathlib import Path
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold `path`, which exists only meanwhile. Without `wait`, a held lock raises TimeoutError."""
+    """Hold a lock file, which exists only while it is held.
+
+    Without `wait`, a held lock raises TimeoutError.
+    """
     from filelock import FileLock  # Not at the top, where it would delay the start of the fork server.
 
     with FileLock(path, blocking=wait, poll_interval=0.02, thread_local=False):
@@ -36,7 +39,10 @@ class Lease:
         self._descriptor: int | None = None
 
     def keep(self, name: str) -> None:
-        """Until `end`. Does nothing on a full or read-only disk, where a build can still find results."""
+        """Protect a name from pruning until `end`.
+
+        Does nothing on a full or read-only disk, where cached results still work.
+        """
         if name in self._names:
             return
         with self._mutex, suppress(OSError):
@@ -53,7 +59,7 @@ class Lease:
 
     @contextmanager
     def pruning(self) -> Iterator[set[str]]:
-        """The names that all builds rely on. They can add none until the block ends."""
+        """Yield the names that running builds have leased. No build can lease more until the block ends."""
         with locked(self._prune_lock):
             names: set[str] = set()
             for folder in self._tmp.iterdir():

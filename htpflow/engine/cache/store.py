@@ -37,7 +37,7 @@ def read_record(path: Path) -> Record | None:
     data = read_sealed(path)
     try:
         return Record.from_json(json.loads(data)) if data else None
-    except (ValueError, LookupError, TypeError, AttributeError):  # Whole, but not of this format
+    except (ValueError, LookupError, TypeError, AttributeError):  # Intact, but in another format
         return None
 
 
@@ -101,7 +101,7 @@ class LocalStore:
         return file
 
     def admit(self, path: Path, file: File) -> None:
-        """`absorb`, for a file that the caller has hashed."""
+        """As `absorb`, for a file that the caller has already hashed."""
         if not self.holds(file):
             self.blobs.mkdir(parents=True, exist_ok=True)
             path.chmod(0o444)
@@ -117,7 +117,7 @@ class LocalStore:
         return file
 
     def commit(self, key: str, record: Record, folder: Path) -> None:
-        """Publish a record whose blobs are in. `folder` is the key's private folder."""
+        """Publish a record whose blobs are already stored. `folder` is the key's private folder."""
         self.lease.keep(key)
         self.records.mkdir(parents=True, exist_ok=True)
         written = (folder / "record").write_bytes(seal(json.dumps(record.to_json()).encode()))
@@ -158,7 +158,7 @@ class LocalStore:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
-        """Keep what was learnt, and let a prune have what the run used. The store can be used again."""
+        """Save the digest cache, and release the run's leases. The store can be used again."""
         if updated := self.digests.updated():
             self.notes.put("hashes", updated)
         if known_digests.keys() - self._saved_code.keys():
@@ -169,7 +169,7 @@ class LocalStore:
         self.sweep()
 
     def sweep(self) -> None:
-        """Clear away what killed runs left."""
+        """Remove the temporary files of killed runs."""
         for entry in self.tmp.glob("*"):
             with suppress(OSError), locked(self.tmp / f"{entry.name.partition('.')[0]}.lock", wait=False):
                 shutil.rmtree(entry, ignore_errors=True)
@@ -183,7 +183,7 @@ class Usage:
         self._outcomes: dict[str, str] = {}
 
     def count(self, outcomes: Mapping[str, str]) -> None:
-        """Each key's "local_hits", "shared_hits" or "misses". A key counts once in a run."""
+        """Count each key under "local_hits", "shared_hits" or "misses". A key counts once in a run."""
         for key, outcome in outcomes.items():
             if self._outcomes.get(key, "local_hits") == "local_hits" or outcome == "misses":
                 self._outcomes[key] = outcome

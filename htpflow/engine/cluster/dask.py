@@ -56,7 +56,10 @@ class Connection:
             raise ToolError(_unreachable(address)) from None
 
     def workers(self) -> Offers:
-        """What each offers, by name. All the waiting Actions share one question to the scheduler."""
+        """The resources of each worker, by its name.
+
+        All waiting Actions share one request to the scheduler.
+        """
         with self._mutex:
             if time.monotonic() > self._roster_expiry:
                 try:
@@ -67,14 +70,20 @@ class Connection:
             return self._roster
 
     def _update_roster(self) -> None:
-        """The whole list is large, so it is fetched only when a worker has come or gone."""
+        """Refresh the list of workers.
+
+        It is large, so it is fetched only when a worker has joined or left.
+        """
         if self._client.nthreads().keys() != self._addresses:
             known = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
             self._roster = {str(each["name"]): each["resources"] for each in known.values()}
             self._addresses = set(known)
 
     def call(self, label: str, request: str, resources: Resources, meanwhile: Callable[[], None]) -> str:
-        """A worker's reply. `meanwhile` is called now and then, and raises to give up."""
+        """Send a request to a worker, and return its reply.
+
+        `meanwhile` is called periodically, and raises to give up.
+        """
         done = threading.Event()
         try:
             key = f"{label}-{os.urandom(16).hex()}"
@@ -126,7 +135,7 @@ def work(
                 host=get_ip(*get_address_host_port(address)),  # type: ignore[no-untyped-call]
                 dashboard_address="127.0.0.1:0",
                 dashboard=False,
-                memory_limit=0,  # Actions have processes of their own, which Dask's watch would not see.
+                memory_limit=0,  # Actions run in child processes, which Dask's memory monitor would not see.
                 death_timeout=timeout_s,
                 **options,
             )

@@ -1,4 +1,4 @@
-"""A run's side: send an Action's inputs to the shared cache, and the Action to a worker."""
+"""The client side of a cluster: sends an Action's inputs to the shared cache, and the Action to a worker."""
 
 import threading
 import time
@@ -31,7 +31,7 @@ def patience_s() -> float:
 
 
 class ClusterExecutor:
-    """Connects when the first Action has to run."""
+    """Runs Actions on Dask workers. It connects when the first Action has to run."""
 
     def __init__(self, store: Store, scheduler: str, cache: Address, warn: Callable[[str], None]) -> None:
         self._store, self._scheduler, self._cache, self._warn = store, scheduler, cache, warn

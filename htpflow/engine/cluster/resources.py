@@ -1,7 +1,7 @@
-"""What Actions ask for and workers offer, as Dask resources.
+"""What Actions need and workers offer, as Dask resources.
 
-Versions are resources too, such as "numpy==2.3.1" and the digest of what each of htpflow's modules can
-reach. So the scheduler never gives an Action to a worker whose result would not belong under its key.
+Versions are resources too, such as "numpy==2.3.1" and the code digest of each of htpflow's modules. So the
+scheduler gives an Action only to a worker that has the software that its key names.
 """
 
 from collections import Counter
@@ -24,7 +24,10 @@ _PLENTY = 1_000_000
 def offered(
     memory_bytes: float, toolchains: Iterable[str], devices: Iterable[str], tools: Mapping[str, str]
 ) -> Resources:
-    """`tools` are those that are not Python distributions. A device serves one Action at a time."""
+    """A worker's resources.
+
+    `tools` are those that are not Python distributions. A device serves one Action at a time.
+    """
     code = {module: code_digest(module) for module in package_modules()}
     lasting = [*_versions({**installed(), **tools, **code}), *(f"toolchain:{name}" for name in toolchains)]
     attached = Counter(f"device:{name}" for name in devices)
@@ -41,7 +44,10 @@ def wanted(action: Action) -> Resources:
 
 
 def is_declared(tool: str, version: str) -> bool:
-    """Whether a worker can say so when it starts. It checks the others, such as an SDK's files, later."""
+    """Whether a worker declares this tool when it starts.
+
+    It checks the others, such as an SDK's files, per Action.
+    """
     return "/" not in tool and version != NOT_INSTALLED
 
 

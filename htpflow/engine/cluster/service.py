@@ -1,6 +1,6 @@
-"""A worker's side: fetch an Action's inputs, run it as a local build would, and publish what it made.
+"""The worker side of a cluster: fetches an Action's inputs, runs it, and publishes its outputs.
 
-Requests and replies travel as JSON, which Dask does not look into.
+Requests and replies are JSON, which is opaque to Dask.
 """
 
 import json
@@ -28,7 +28,8 @@ _LOG_BYTES = 1_000_000
 
 @dataclass(frozen=True)
 class Request:
-    """
+    """An Action, as it is sent to a worker.
+
     Attributes:
         cache: The shared cache's URL, unless that holds credentials.
         code: Once decoded, the Action's `code` on the machine that sent it.
@@ -58,7 +59,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
-    """One of `record`, `error` and `lost` is set.
+    """A worker's answer. One of `record`, `error` and `lost` is set.
 
     Attributes:
         lost: The digests of the inputs that the worker could not get from the shared cache.
@@ -91,7 +92,8 @@ def perform(request: str) -> str:
 
 
 class Service:
-    """
+    """Serves one worker's requests.
+
     Args:
         localise: Points an Action at this machine's copy of its tools. Raises ToolError if they differ.
     """
@@ -144,7 +146,7 @@ class Service:
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
-        """Whenever the worker falls idle, its store is free to be pruned."""
+        """Count a running Action. Whenever none is running, the worker's store may be pruned."""
         with self._mutex:
             self._serving += 1
         try:

@@ -32,7 +32,10 @@ def usable_memory_bytes() -> float:
 
 
 class Admission:
-    """An Action that is larger than the machine still runs, alone: its figure is only an estimate."""
+    """Admits Actions while memory lasts.
+
+    One that asks for more than the machine has still runs, alone, since its figure is only an estimate.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

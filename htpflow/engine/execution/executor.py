@@ -19,7 +19,7 @@ _DEFAULT_TIMEOUT_S = 3600
 
 
 class Executed(NamedTuple):
-    """`ran` is false when the record turned up without the tool running."""
+    """The outcome of an Action. `ran` is false if another run had just stored the record."""
 
     outcome: Record | Failure
     ran: bool
@@ -27,9 +27,10 @@ class Executed(NamedTuple):
 
 class Executor(Protocol):
     def execute(self, action: Action, *, force: bool, confirm_inputs: Callable[[], None]) -> Executed:
-        """`confirm_inputs` raises if a user's file has changed. It is called before anything is published.
+        """Run an Action, and store its record.
 
-        Raises MissingBlob for an input that is nowhere to be had.
+        `confirm_inputs` is called before anything is stored, and raises if a user's file has changed. Raises
+        MissingBlob for an input that is in no store or cache.
         """
 
     def close(self) -> None:

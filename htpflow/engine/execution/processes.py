@@ -23,8 +23,8 @@ _ENVIRONMENT = {
     "PYTHONUTF8": "1",
     "TZ": "UTC",
 }
-# A tool lives for a second, and glibc's defaults make it spend a sixth of that on page faults.
-# So it gets huge pages, and keeps what it frees.
+# With glibc's defaults, a short-lived tool spends about a sixth of its time on page faults. So malloc uses
+# huge pages, and does not return freed memory to the system.
 _MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "top_pad": 16 << 20, "trim_threshold": 256 << 20}
 _GRACE_S = 10
 
@@ -47,7 +47,7 @@ class Processes:
         self._closed = False
 
     def call(self, folder: Path, timeout_s: float) -> None:
-        """Raises ToolError unless the process ends by itself, in time and without crashing."""
+        """Run one call in a new process. Raises ToolError if it crashes, is killed or times out."""
         try:
             status = self._forked(folder, timeout_s) if self._fork else _spawned(folder, timeout_s)
         except (TimeoutError, subprocess.TimeoutExpired):
@@ -141,13 +141,13 @@ def _spawned(folder: Path, timeout_s: float) -> int:
 
 
 def _environment() -> dict[str, str]:
-    """Without the shared cache's URL, which may hold a password and which no tool needs."""
+    """The workers' environment. It omits the shared cache's URL, which may hold a password."""
     inherited = {name: value for name, value in os.environ.items() if name != "HTPFLOW_REMOTE"}
     return inherited | _ENVIRONMENT | malloc_tuned(**_MALLOC)
 
 
 def malloc_tuned(**settings: int) -> dict[str, str]:
-    """The variable that gives a new process these settings of glibc's malloc, beside those of this one."""
+    """The environment variable that adds these glibc malloc settings to those of this process."""
     ours = (f"glibc.malloc.{name}={value}" for name, value in settings.items())
     return {"GLIBC_TUNABLES": ":".join(filter(None, (os.environ.get("GLIBC_TUNABLES"), *ours)))}
 

@@ -18,23 +18,26 @@ class Address:
 
     @classmethod
     def of(cls, url: str, folder: Path, *, read_only: bool = False) -> "Address":
-        """A relative path starts at `folder`. HTPFLOW_REMOTE_READ_ONLY can only take writing away."""
+        """Parse a location.
+
+        A relative path starts at `folder`. HTPFLOW_REMOTE_READ_ONLY can only forbid writing.
+        """
         place = url if _URL.fullmatch(url) else os.path.realpath(folder / Path(url).expanduser())
         return cls(place, flag_from_environment("HTPFLOW_REMOTE_READ_ONLY") or read_only)
 
     @classmethod
     def in_force(cls, stated: "Address | None" = None) -> "Address | None":
-        """HTPFLOW_REMOTE wins over what a spec states, and "none" switches sharing off."""
+        """The cache to use. HTPFLOW_REMOTE overrides the spec's, and "none" switches sharing off."""
         if not (url := os.environ.get(VARIABLE, "").strip()):
             return stated
         return None if url.lower() == "none" else cls.of(url, Path())
 
     def __str__(self) -> str:
-        """Without a user, a password or a query."""
+        """The URL without its user, password and query."""
         if not (match := _URL.fullmatch(self.url)):
             return self.url
         secret, _, place = match["rest"].rpartition("@")
-        # After a "?", there is no telling a password from a query.
+        # Text after a "?" may be part of a password, so it is never shown.
         return match["scheme"] + ("..." if re.search("[?#]", secret) else re.split("[?#]", place)[0])
 
     @property

@@ -18,13 +18,17 @@ from htpflow.errors import HtpflowError
 
 _LOG = b"Restored from a shared cache. The log stays on the machine that ran the tool.\n"
 _BUILDING_HERE = "What it cannot give is built here."
-# A look-up that takes this share of the time limit is slow. The slow ones may use up the limit between them.
+# A look-up counts as slow above this share of the time limit. Once slow ones add up to the limit, we stop
+# asking.
 _SLOW_SHARE = 0.1
 _UPLOAD_THREADS = 3
 
 
 def is_shareable(action: Action) -> bool:
-    """Device results are not shared: a serial such as 10.0.0.7:5555 names another device on each desk."""
+    """Whether an Action's result may go to the shared cache.
+
+    Device results are not shared: a serial such as 10.0.0.7:5555 names another device on each desk.
+    """
     return not action.devices
 
 
@@ -42,7 +46,7 @@ class SharedCache:
         self._first_warning = threading.Lock()
 
     def record(self, action: Action) -> Record | None:
-        """Its blobs stay in the cache until `fetch`."""
+        """Look up a record. Its blobs are not downloaded until `fetch`."""
         if not is_shareable(action):
             return None
         try:
@@ -74,7 +78,7 @@ class SharedCache:
         return False
 
     def publish(self, action: Action, record: Record, *, again: bool) -> None:
-        """Send a new result while the run goes on. `again` replaces the blobs that are there."""
+        """Upload a new result in the background. With `again`, overwrite the blobs that are there."""
         if self._writable and is_shareable(action):
             self._considered.add(action.key)
             self._uploads.add(
@@ -90,7 +94,7 @@ class SharedCache:
         self._offer("notes", name, partial(self._transfers.put, "notes", name, value))
 
     def replace_note(self, name: str, value: Json) -> None:
-        """Send a note whose value can change, over any that is there."""
+        """Upload a note whose value can change, overwriting any that is there."""
         if self._writable:
             self._uploads.add(
                 partial(self._attempt, name, partial(self._transfers.put, "notes", name, value))
@@ -111,7 +115,7 @@ class SharedCache:
         self._first_warning.acquire(blocking=False)  # What fails from now on is not the cache's fault.
 
     def finish(self) -> None:
-        """Wait until all is sent."""
+        """Wait until all uploads are done."""
         while self._backlog:
             self._uploads.add(partial(self._attempt, *self._backlog.popitem()))
         self._uploads.wait()
@@ -147,7 +151,10 @@ class SharedCache:
         self.complain(trouble)
 
     def _agrees_with_store(self, file: File) -> bool:
-        """A blob that is here already is never fetched, so this is the only check of its SHA-256."""
+        """Check a remote record against the blobs that are already local.
+
+        Those are never fetched, so never hashed again.
+        """
         here = self._store.holds(file) and fingerprint_file(self._store.path(file))
         return not here or here == (file.digest, file.size, file.sha256)
 

@@ -18,7 +18,7 @@ class Damaged(ValueError):
 
 
 def pack(key: str, value: Json) -> bytes:
-    """The key is inside too, so that an entry under another's name is not believed."""
+    """Serialize an entry. It includes its key, so that an entry stored under the wrong name is rejected."""
     return seal(json.dumps({"key": key, "value": value}).encode())
 
 
@@ -32,7 +32,7 @@ def unpack(key: str, data: bytes) -> Json:
 
 
 def record_to_json(record: Record) -> Json:
-    """Without the log, which may hold paths, host names and whatever a user's script printed."""
+    """Serialize a record without its log, which may hold paths, host names and a script's output."""
     return {field: value for field, value in record.to_json().items() if field in ("files", "evidence")}
 
 

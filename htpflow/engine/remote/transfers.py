@@ -32,7 +32,7 @@ class Transfers:
         return self.transport.size(_name(kind, key)) is not None
 
     def get(self, kind: str, key: str) -> Json:
-        """Raises KeyError when there is no such entry."""
+        """Read an entry. Raises KeyError if there is none."""
         data = bytearray()
         if not self.transport.read(_name(kind, key), data.extend, entries.MAX_BYTES):
             raise KeyError(key)
@@ -42,7 +42,10 @@ class Transfers:
         self.transport.write(_name(kind, key), [entries.pack(key, value)])
 
     def download(self, file: File) -> bool:
-        """Whether the cache has it. Nothing enters the store unless its size and both digests are right."""
+        """Download a blob, and return whether the cache has it.
+
+        It is stored only if its size and both digests match.
+        """
         with self._store.private_folder(file.digest) as folder:
             if self._store.holds(file):
                 return True
@@ -64,7 +67,10 @@ class Transfers:
             return True
 
     def upload(self, file: File, *, again: bool = False) -> File:
-        """Gives the file as others can fetch it. `again` replaces a copy that may be damaged."""
+        """Upload a blob, and return the reference by which others fetch it.
+
+        `again` overwrites a possibly damaged copy.
+        """
         file = file if file.sha256 else replace(file, sha256=fingerprint_file(self._store.path(file))[2])
         name = _name("blobs", file.sha256)
         with self._uploading.setdefault(name, threading.Lock()):
@@ -82,7 +88,7 @@ def _name(kind: str, key: str) -> str:
 
 
 def _unchanged(path: Path, file: File) -> Iterator[bytes]:
-    """The file's bytes. Raises before their end if they are no longer those that were hashed."""
+    """Stream the file's bytes. Raises before the end if they have changed since they were hashed."""
     seen = Fingerprint()
     try:
         with path.open("rb") as stream:

@@ -26,11 +26,14 @@ _TRANSFERS = 8
 
 
 class Unavailable(Exception):
-    """The message ends a sentence that starts with the cache's name."""
+    """The cache cannot be used. The message completes a sentence that starts with the cache's name."""
 
 
 class Transport:
-    """A call is given up once it has made no progress for `timeout_s`, or once `stopped` is set."""
+    """Reads and writes files at one URL.
+
+    A call is given up once it has made no progress for `timeout_s`, or once `stopped` is set.
+    """
 
     def __init__(self, address: Address) -> None:
         self.timeout_s = number_from_environment("HTPFLOW_REMOTE_TIMEOUT") or _DEFAULT_TIMEOUT_S
@@ -43,7 +46,7 @@ class Transport:
         self._credentials_accepted = False
 
     def size(self, name: str) -> int | None:
-        """None when there is no such file."""
+        """A file's size, or None if it does not exist."""
 
         def ask(_: Tick) -> int | None:
             try:
@@ -55,7 +58,7 @@ class Transport:
         return self._call(ask, "read")
 
     def read(self, name: str, take: Callable[[bytes], object], limit: int) -> bool:
-        """Whether the file exists. Stops soon after `limit` bytes."""
+        """Read a file, and return whether it exists. Stops soon after `limit` bytes."""
 
         def download(tick: Tick) -> bool:
             # Many web servers serve no ranges, and a block size of 0 asks for none.
@@ -122,7 +125,10 @@ class Transport:
         return f"{root.rstrip('/')}/{name}{mark}{query}"
 
     def _raise_unless_absent(self, name: str, error: OSError) -> None:
-        """S3 answers 403 for a missing key to anyone who may not list the bucket."""
+        """Raise unless the error means that the file is missing.
+
+        S3 answers 403 for a missing key to anyone who may not list the bucket.
+        """
         cause = error.__cause__
         if isinstance(error, PermissionError):
             if "s3" not in self._protocols:
@@ -136,7 +142,10 @@ class Transport:
                 raise cause
 
     def _require_valid_credentials(self, name: str) -> None:
-        """Bad credentials get a 403 too. Only the reply to a GET has a body, whose code tells them apart."""
+        """Raise if a 403 was caused by bad credentials.
+
+        Only the reply to a GET has a body with the error's code.
+        """
         if not self._credentials_accepted:
             try:
                 self._files.cat_file(self._path(name), 0, 1)
@@ -167,7 +176,10 @@ class Transport:
             return self._watched(work, verb)
 
     def _watched(self, work: Callable[[Tick], T], verb: str) -> T:
-        """A daemon thread does the work, since a stuck mount or socket can be abandoned but not stopped."""
+        """Run a call with a deadline.
+
+        It runs in a daemon thread, since a stuck mount or socket cannot be interrupted.
+        """
         outcome: Future[T] = Future()
         deadline = time.monotonic() + self.timeout_s
         abandoned = False
@@ -201,7 +213,7 @@ def _protocols(files: Any) -> tuple[str, ...]:
 
 
 def _s3_code(error: BaseException) -> object:
-    """Such as "AccessDenied" or "ExpiredToken"."""
+    """S3's code for an error, such as "AccessDenied" or "ExpiredToken"."""
     response = getattr(error.__cause__, "response", None)
     return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 

@@ -52,7 +52,7 @@ _GELU_CONSTANTS = {
 
 
 class GeluFusion(Rule):
-    """Gelu, spelled out with Erf or Tanh, to one node. HTP has no integer Erf, and x cubed wastes a range."""
+    """Fuses a Gelu written with Erf or Tanh. HTP has no integer Erf, and x cubed needs too wide a range."""
 
     def patterns(self) -> list[Pattern]:
         return [pattern for group in _GROUPINGS for pattern in _gelus(group)]

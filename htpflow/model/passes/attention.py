@@ -1,4 +1,4 @@
-"""Attention and rotary embedding in operators that HTP runs as integer kernels, for the rules to share."""
+"""Building blocks for attention and rotary embedding, in operators that HTP runs as integer kernels."""
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,7 @@ MASKED = -100.0
 
 
 def split_heads(op: Builder, x: ir.Value, dims: Shape, label: str) -> ir.Value:
-    """From what reshapes to `dims`, [batch, length, heads, size], to [batch, heads, length, size]."""
+    """Reshape to `dims`, [batch, length, heads, size], and transpose to [batch, heads, length, size]."""
     heads = op.Transpose(op.reshape(x, dims, f"{label}_split"), perm=[0, 2, 1, 3], label=f"{label}_heads")
     heads.shape = ir.Shape([dims[0], dims[2], dims[1], dims[3]])
     return heads
@@ -38,7 +38,7 @@ def attend(
     scale: float | None,
     softcap: float = 0,
 ) -> ir.Value:
-    """From [batch, heads, length, size] to [batch, length, heads * size].
+    """Compute attention, from [batch, heads, length, size] to [batch, length, heads * size].
 
     Query heads that share a key head are stacked along the length, so the keys are never copied.
     """
@@ -64,7 +64,10 @@ def attend(
 
 
 def causal_bias(op: Builder, length: int, total: int, window: int = 0) -> ir.Value | None:
-    """For the last `length` of `total` slots. `window` counts the token itself. None if nothing is hidden."""
+    """The additive causal mask for the last `length` of `total` slots, or None if it hides nothing.
+
+    `window` counts the token itself.
+    """
     distance: Array = np.arange(total - length, total)[:, None] - np.arange(total)
     hidden = (distance < 0) | (distance >= (window or total))
     bias = np.where(hidden, MASKED, 0.0)[None, None]
@@ -72,12 +75,15 @@ def causal_bias(op: Builder, length: int, total: int, window: int = 0) -> ir.Val
 
 
 def flag_bias(op: Builder, flags: ir.Value, dims: Shape) -> ir.Value:
-    """From integers, 1 to attend and 0 not to. A lookup needs no float kernel, as a Cast would."""
+    """An additive mask from integers, 1 to attend and 0 not to.
+
+    It is a Gather, since a Cast needs a float kernel.
+    """
     return op.reshape(op.Gather([MASKED, 0.0], flags, label="mask_lookup"), dims, "mask_bias")
 
 
 def padding_bias(op: Builder, mask: ir.Value | None, batch: int, total: int) -> ir.Value | None:
-    """From a flag for each key, a flag for each query and key, or the length of each sequence."""
+    """An additive mask from flags by key, flags by query and key, or the length of each sequence."""
     if mask is None:
         return None
     dims = shape(mask)

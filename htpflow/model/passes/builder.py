@@ -1,4 +1,4 @@
-"""Writes a rule's replacement, named after the node that it replaces."""
+"""Writes the nodes that replace a match, named after the node that they replace."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from htpflow.operators.op import Activations
 
 
 class Workspace:
-    """What an import pass works on: the model, and what all of its rewrites share."""
+    """What an import pass works on: the model, and the state that all passes share."""
 
     def __init__(self, model: ir.Model, spill: Spill, activations: Activations = "16-bit") -> None:
         self.model, self.spill, self.outcome = model, spill, Outcome()
@@ -64,9 +64,9 @@ class Builder:
         return value
 
     def changed(self, weight: ir.Value, array: Array) -> ir.Value:
-        """`weight` with new values. It keeps its name unless another node needs the old ones.
+        """Give `weight` new values. It keeps its name unless another node needs the old values.
 
-        This edits the graph, so the rule may not decline afterwards.
+        This edits the graph, so the Rule may not decline afterwards.
         """
         if len(weight.uses()) > 1 or weight.is_graph_output():
             return self.constant(array, str(weight.name))
@@ -85,7 +85,7 @@ class Builder:
         return output
 
     def slice(self, x: ir.Value, start: int, end: int, *, step: int = 1, label: str = "") -> ir.Value:
-        """Along the last axis."""
+        """Slice along the last axis."""
         return self.node("Slice", x, [start], [end], [-1], [step], label=label)
 
     def _fill(self, value: ir.Value, array: Array) -> None:

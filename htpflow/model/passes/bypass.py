@@ -1,4 +1,4 @@
-"""The base of the rules that take a node out of the computation.
+"""The base of the passes that take a node out of the computation.
 
 Such a node becomes an Identity with the same node and tensor names, so overrides, encodings files, pinned
 ranges and cuts that name it still apply. The `identity` pass removes it once the encodings are bound.
@@ -16,7 +16,7 @@ from htpflow.model.passes.rule import Rule
 class Bypass(Rule):
     @classmethod
     def run(cls, workspace: Workspace, **options: Any) -> int:
-        """Also notes the tensors and nodes that are no longer needed, which a spec may still name."""
+        """Run the pass, and record the removed tensors and nodes, which a spec may still name."""
         before = _names_in_use(workspace.model.graph)
         if count := super().run(workspace, **options):
             workspace.outcome.dropped |= before - _names_in_use(workspace.model.graph)

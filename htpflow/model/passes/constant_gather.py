@@ -133,7 +133,7 @@ def _merged(dims: Shape) -> Shape:
 
 
 def _reshaped(op: Builder, x: ir.Value, dims: Shape) -> ir.Value:
-    """Two Reshapes in a row are one."""
+    """Reshape a value, merging with a Reshape before it."""
     if op.nodes and op.nodes[-1].op_type == "Reshape":
         last = op.nodes.pop()
         x = inputs(last, 1)[0]

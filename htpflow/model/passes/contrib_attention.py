@@ -99,7 +99,10 @@ class PackedAttention(Rule):
 
 
 def _sequence_bias(op: Builder, starts: ir.Value, tokens: int) -> ir.Value:
-    """A token's sequence is the number of starts at or before it."""
+    """An additive mask that keeps packed sequences apart.
+
+    A token's sequence is the number of starts up to it.
+    """
     reached = op.GreaterOrEqual(np.arange(tokens)[:, None], op.Cast(starts, to=ir.DataType.INT64))
     sequence = op.ReduceSum(op.Cast(reached, to=ir.DataType.INT32), [1], label="sequence")
     same = op.Equal(sequence, op.reshape(sequence, (1, tokens)))

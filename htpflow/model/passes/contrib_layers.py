@@ -82,7 +82,7 @@ class MatMulNBits(Rule):
 
 
 def _unpack(packed: Array, bits: int) -> Array:
-    """The low bits of each byte come first."""
+    """Unpack sub-byte integers. The low bits of each byte come first."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     levels: Array = (packed[..., None] >> shifts) & ((1 << bits) - 1)
     return levels.reshape(len(packed), -1)

@@ -64,7 +64,10 @@ def faulty_passes(fired: Iterable[str], is_right_without: Callable[[frozenset[st
 
 
 def _put_constants_last(graph: ir.Graph) -> set[ir.Node]:
-    """Spares the patterns both orders of every Add and Mul. Returns the nodes whose operands it swapped."""
+    """Make a constant the last operand of each Add and Mul, so that patterns need only one order.
+
+    Returns the nodes whose operands it swapped.
+    """
     nodes = {
         node
         for node in graph

@@ -1,4 +1,4 @@
-"""Drops what training leaves in an export."""
+"""Removes Dropout and redundant Casts, which training leaves in an export."""
 
 import onnx_ir as ir
 

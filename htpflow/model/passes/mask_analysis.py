@@ -1,4 +1,4 @@
-"""Finds the attention masks of a Softmax, for the rules that work on masks."""
+"""Finds the attention masks of a Softmax, for the passes that work on masks."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class Operand(NamedTuple):
 
     @property
     def sentinel(self) -> float:
-        """The size of the constant that stands for minus infinity here, or 0."""
+        """The magnitude of the mask constant here, such as 3.4e38, or 0 if there is none."""
         if self.value.const_value is None:
             return 0
         array = constant(self.value)
@@ -89,7 +89,7 @@ def is_named_mask(value: ir.Value) -> bool:
 
 
 def _holds_flags(value: ir.Value | None) -> bool:
-    """Whether it is a mask of zeros and ones, perhaps inverted, and not scores that a factor sharpens."""
+    """Whether it is a mask of zeros and ones, perhaps inverted, rather than scores that are being scaled."""
     if value is None or value.const_value is not None:
         return False
     if value.dtype != ir.DataType.FLOAT:

@@ -1,7 +1,7 @@
 """Clamps a float input that is added to attention scores as a mask.
 
 Such an input holds -3.4e38 or minus infinity, which no encoding can span. It shares the encoding of the Clip
-that this rule adds, so those values saturate when the input is quantized.
+that this pass adds, so those values saturate when the input is quantized.
 """
 
 import onnx_ir as ir

@@ -28,9 +28,9 @@ from htpflow.model.passes.rule import (
 )
 from htpflow.model.tensors import Array
 
-# Beside a constant of this size, float32 keeps nothing of a score. A milder one acts as the clamped one does.
+# Adding a constant of this magnitude erases a score in float32. A smaller one acts like the clamped one.
 _SWAMPING = 1e8
-# Ends the name of each Softmax that this rule writes, so that it does not match them again.
+# Ends the name of each Softmax that this pass writes, so that it does not match them again.
 _UNCORRECTED = "uncorrected_weights"
 
 
@@ -81,7 +81,7 @@ def _masks(scores: ir.Value) -> Iterator[Operand]:
 
 
 def _sentinel(mask: Operand) -> float:
-    """The size of the mask's constant. An input that `mask_inputs` clamped counts as a finite one."""
+    """The magnitude of the mask's constant. An input that `mask_inputs` clamped counts as finite."""
     operands = [mask, *carried_operands(mask.value)]
     fed = any(each.reader.op_type == "Clip" and each.value.is_graph_input() for each in operands)
     return max(_SWAMPING if fed else 0, *(each.sentinel for each in operands))

@@ -1,7 +1,8 @@
-"""Finds where a rule's patterns match.
+"""Finds where a Rule's patterns match.
 
 onnxscript's rewriter does the matching, but it is slow to import and to try on every node. So each pattern is
-first traced into the tree of its operators, and onnxscript is asked only where a node has that tree above it.
+first traced into a tree of operators, and onnxscript is asked only about nodes whose producers form that
+tree.
 """
 
 import inspect
@@ -49,7 +50,7 @@ def any_node(*op_types: str, domain: str = "") -> list[Pattern]:
 
 
 class Matcher:
-    """One pattern. `root` is its last operator. One without operands stands for any such node."""
+    """One pattern. `root` is its last operator. A root without operands matches any node of that operator."""
 
     def __init__(self, pattern: Pattern) -> None:
         variables = len(inspect.signature(pattern).parameters) - 1
@@ -57,7 +58,10 @@ class Matcher:
         self.root: _Call = pattern(_Tracer(), *[None] * variables)
 
     def match(self, model: ir.Model, node: ir.Node) -> Match | None:
-        """None too if a node outside the match reads one of its inner values."""
+        """Match at a node.
+
+        None if it does not match, or if a node outside the match reads an intermediate value.
+        """
         if not self.root.fits(node):
             return None
         if not self.root.operands and self.root.keywords.keys() <= {"_domain"}:

@@ -30,7 +30,7 @@ class NoOp(Bypass):
     def rewrite(self, op: Builder, node: ir.Node) -> Replacement:
         x, output = _passed_through(node), node.outputs[0]
         require(x is not None and x.dtype == output.dtype and shape(x) == shape(output))
-        # An Identity that leaves the graph stays in it, and HTP has none for some integer types.
+        # An Identity that writes a graph output cannot be removed, and HTP has none for some integer types.
         require(output.dtype == ir.DataType.FLOAT or not output.is_graph_output())
         return [op.Identity(x)]
 

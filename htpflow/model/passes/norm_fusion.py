@@ -1,4 +1,7 @@
-"""Fuses norms that an export spells out. Quantized step by step, the squares lose the small values."""
+"""Fuses norms that an export writes as several operators.
+
+Quantized one by one, the squares lose small values.
+"""
 
 from collections.abc import Iterator
 from itertools import product

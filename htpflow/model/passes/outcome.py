@@ -1,4 +1,4 @@
-"""What the rewrites did to a model."""
+"""What the import passes did to a model."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Outcome:
-    """Filled in as the rules run.
+    """Filled in as the passes run.
 
     Attributes:
-        counts: How often each rule fired.
-        declined: Why a rule left a node alone, by node name.
+        counts: How often each pass fired.
+        declined: Why a pass left a node alone, by node name.
         changed_weights: The weights that kept their name but not their values.
         clamped: The mask constants that were clamped.
         dropped: The constants, tensors and nodes that only bypassed nodes needed. A spec may still name them.

@@ -70,7 +70,7 @@ class Quantized(NamedTuple):
 
 
 class QOperator(Rule):
-    """QLinearConv and its kin to QDQ."""
+    """Rewrites QLinearConv and the other QLinear operators into QDQ form."""
 
     def patterns(self) -> list[Pattern]:
         return [*any_node(*_FORMS), *contrib_node(*_FORMS)]
@@ -153,13 +153,16 @@ def _scale(value: ir.Value | None) -> Array:
 def _dequantized(
     op: Builder, kind: str, operands: list[Quantized], attributes: dict[str, Any]
 ) -> list[ir.Value]:
-    """Where an operand has several scales, they are those of the result's rows or channels."""
+    """Dequantize the operands. If one has several scales, they belong to the result's rows or channels."""
     axes = (1, 0) if kind == "Conv" else (-2, 0 if attributes.get("transB") else -1)
     return [_dequantize(op, each, axes[min(n, 1)], f"input_{n}") for n, each in enumerate(operands)]
 
 
 def _dequantize(op: Builder, tensor: Quantized, axis: int, label: str) -> ir.Value:
-    """DequantizeLinear wants a scale and a zero point of one shape, and these operators do not."""
+    """Add a DequantizeLinear.
+
+    DequantizeLinear wants a scale and a zero point of one shape, and these operators do not.
+    """
     values, scale, zero_point = tensor
     count = max(scale.size, math.prod(shape(zero_point)) if zero_point else 1)
     sizes = (count,) if count > 1 else ()

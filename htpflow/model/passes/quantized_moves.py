@@ -53,7 +53,7 @@ def _grid(node: ir.Node | None, op_type: str) -> Grid | None:
 
 
 def _grids_from_readers(graph: ir.Graph) -> dict[ir.Value, Grid]:
-    """The grid of each integer tensor that reaches a DequantizeLinear, as a table or a graph input may."""
+    """The Grid of each integer tensor that reaches a DequantizeLinear, such as a table or an input."""
     grids: dict[ir.Value, Grid] = {}
     for node in reversed(graph):
         moved = (grids.get(each) for each in node.outputs if _moves(node))
@@ -88,7 +88,7 @@ def _wrap(workspace: Workspace, node: ir.Node, grid: Grid, dtype: ir.DataType) -
 
 
 def _real(op: Builder, steps: ir.Value | None, grid: Grid) -> ir.Value:
-    """What an integer pad value stands for. An absent one is the integer 0."""
+    """The real value of an integer pad value. An absent one is the integer 0."""
     if steps and steps.const_value is None:
         return op.DequantizeLinear(steps, *grid)
     value, zero = (int(constant(each).item()) if each else 0 for each in (steps, grid.zero_point))

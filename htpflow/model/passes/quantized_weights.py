@@ -1,4 +1,4 @@
-"""Gives two uses of quantized weights the form in which the encodings can take them."""
+"""Rewrites two uses of quantized weights into forms whose scales can become encodings."""
 
 import onnx_ir as ir
 
@@ -33,7 +33,10 @@ class WeightFirst(Rule):
 
 
 def _has_row_scales(weight: ir.Value) -> bool:
-    """Blocks along each row count too. Only a constant can have several scales."""
+    """Whether it has a scale for each row, or blocks along each row.
+
+    Only a constant can have several scales.
+    """
     maker = weight.producer()
     if maker is None or maker.op_type != "DequantizeLinear" or (rank := len(shape(weight))) < 2:
         return False

@@ -1,4 +1,4 @@
-"""Rule, the base of a pass that replaces what a pattern matches, and the helpers that rules read with."""
+"""Rule, the base class of an import pass that replaces what a pattern matches, and its helpers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,7 @@ class Declined(Exception):
 
 
 class Rule(ABC):
-    """One instance serves one sweep over a model."""
+    """An import pass that replaces what its patterns match. One instance serves one sweep over a model."""
 
     builder: ClassVar[type[Builder]] = Builder
 
@@ -50,7 +50,10 @@ class Rule(ABC):
 
     @abstractmethod
     def rewrite(self, op: Any, node: ir.Node, /, *args: Any, **bound: Any) -> Replacement:
-        """`op` is a Builder, `node` is the last node of the match, and `bound` holds the pattern's values."""
+        """Build the replacement for one match.
+
+        `op` is a Builder, `node` is the last node of the match, and `bound` holds the pattern's values.
+        """
 
 
 def contrib_node(*op_types: str) -> list[Pattern]:
@@ -93,7 +96,10 @@ def scalar(value: ir.Value) -> float:
 
 
 def require_near(*pairs: tuple[ir.Value, float]) -> None:
-    """Loose enough for constants that were once float16."""
+    """Decline unless each scalar is near its expected value.
+
+    The tolerance allows for constants that were float16.
+    """
     require(all(np.isclose(scalar(value), expected, rtol=1e-3, atol=0) for value, expected in pairs))
 
 
@@ -128,9 +134,10 @@ def _require_used_outputs(node: ir.Node, replacement: Replacement) -> None:
 def _splice(
     graph: ir.Graph, matched: list[ir.Node], root: ir.Node, nodes: list[ir.Node], replacement: Replacement
 ) -> None:
-    """Unlike onnxscript's rewriter, this keeps names.
+    """Put the replacement in the graph. Unlike onnxscript's rewriter, this keeps names.
 
-    New outputs take the old ones' names. So does the node that makes the first, unless the rule chose.
+    New outputs take the old ones' names. The node that makes the first takes the root's, unless the Rule
+    named one.
     """
     made = set(nodes)
     inherited = {node.name for node in matched}.intersection(node.name for node in nodes)

@@ -16,7 +16,10 @@ _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 def genai_config(
     choice: Choice, graphs: Sequence[ShippedGraph], decoder: Decoder, steps: Sequence[GraphProto], own: Json
 ) -> Json:
-    """Sizes come from the compiled graphs. The model's `own` config gives its tokens and how to sample."""
+    """The contents of genai_config.json.
+
+    Sizes come from the compiled graphs. The model's `own` config gives its tokens and how to sample.
+    """
     before, after = steps
     session = {"provider_options": [{"qnn": _provider_options(choice)}]}
     # Sessions open in this order. The provider holds a context's other graphs by name until a session takes
@@ -71,7 +74,10 @@ def _tokens(given: Mapping[str, Json]) -> dict[str, Json]:
 
 
 def _provider_options(choice: Choice) -> dict[str, str]:
-    """An FCB names no SoC: the runtime takes the context of the one that it finds itself on."""
+    """The QNN provider's options.
+
+    They name no SoC for an FCB, since the runtime picks the device's own context.
+    """
     options: dict[str, Json] = {"backend_type": "htp", "htp_performance_mode": "burst"}
     if not choice.fcb:
         options["soc_model"] = choice.targets[0].soc.id

@@ -28,7 +28,8 @@ _SEE = "docs/packaging.md describes the graphs that GenAI needs."
 
 @dataclass(frozen=True)
 class Decoder:
-    """
+    """A package's graphs, in the roles that GenAI gives them.
+
     Attributes:
         prefill: The name of the graph that takes the prompt. `decode` takes one token.
         names: The compiled name of the tensor in each of GenAI's roles. "%d" stands for the layer.
@@ -67,7 +68,7 @@ class Decoder:
 
 
 def find_decoder(graphs: Sequence[ShippedGraph], section: Mapping[str, Json], own: Json) -> Decoder:
-    """`section` is the spec's, and `own` the model's own config."""
+    """Find the prefill and decode graphs. `section` is the spec's, and `own` the model's own config."""
     tensors: dict[str, dict[str, Tensor]] = {}
     for graph in graphs:
         io = (*graph.io["inputs"], *graph.io["outputs"])
@@ -94,7 +95,10 @@ def _names(own: Json, tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def _pick(key: str, section: Mapping[str, Json], windows: Mapping[str, int]) -> str:
-    """`windows` holds the graphs that could serve, with the tokens that each takes."""
+    """Choose the graph for a role.
+
+    `windows` holds the candidates, with the number of tokens that each takes.
+    """
     takes = "several tokens" if key == "prefill" else "one token"
     if not windows:
         raise InputError(f"GenAI needs a {key} graph that takes {takes}. Add one under graphs.")
@@ -108,7 +112,10 @@ def _pick(key: str, section: Mapping[str, Json], windows: Mapping[str, int]) -> 
 
 
 def _require_protocol(graph: Decoder, slots: int) -> None:
-    """GenAI gives both graphs one mask, and one buffer of one type and shape for each cache."""
+    """Raise unless GenAI can drive the graphs.
+
+    It gives both one mask, and one type and shape for all caches.
+    """
     first = graph.tensor("past_key_names")
     heads, size = first["shape"][1:2], first["shape"][3:]
     wanted = [

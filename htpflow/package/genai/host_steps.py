@@ -18,7 +18,7 @@ def host_steps(decoder: Decoder) -> tuple[pb.GraphProto, pb.GraphProto]:
 
 
 def _slide(decoder: Decoder) -> pb.GraphProto:
-    """GenAI keeps each present output. Without a slot at its start for each new token, it is the past."""
+    """The model that makes each past from the last present, by dropping a slot for each new token."""
     tokens = decoder.tensor("input_ids")
     buffers = [CACHE.format(kind=kind) % layer for layer in decoder.layers for kind in KINDS]
     nodes = [helper.make_node("Shape", [tokens["name"]], ["new_tokens"], start=1)]
@@ -33,7 +33,7 @@ def _slide(decoder: Decoder) -> pb.GraphProto:
 
 
 def _float_logits(logits: Tensor) -> pb.GraphProto:
-    """GenAI samples from floats only."""
+    """The model that dequantizes the logits, since GenAI samples only from floats."""
     name, shape = logits["name"], (1, "tokens", logits["shape"][-1])
     if logits["scale"] is None or logits["offset"] is None:
         node, constants = helper.make_node("Cast", [name], [FLOAT_LOGITS], to=pb.TensorProto.FLOAT), []

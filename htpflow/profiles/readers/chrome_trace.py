@@ -33,7 +33,10 @@ def _hextimate(trace: Mapping[str, Any]) -> Profile:
 
 
 def _hextimate_uses(ops: list[Span]) -> Iterator[Op]:
-    """Every step of one op repeats its traffic, so only the first carries it, and counts as a use."""
+    """The kernel uses in a Hextimate trace.
+
+    Every step of one op repeats its traffic, so only the first carries it, and counts as a use.
+    """
     seen = set()
     for op in ops:
         op_id = op.args.get("id")
@@ -50,7 +53,10 @@ def _hextimate_uses(ops: list[Span]) -> Iterator[Op]:
 
 
 def _optrace(trace: Mapping[str, Any]) -> Profile:
-    """Sums `dur`: an op that is split over threads repeats one slice's duration in the `args` of all."""
+    """Read an optrace.
+
+    It sums `dur`, since an op split over threads repeats one slice's duration in all its `args`.
+    """
     ops = spans(trace)
     if not any("ID" in op.args or "opid" in op.args or op.name.startswith("q::") for op in ops):
         raise InputError("a Chrome trace with no HTP op in it. Profile with optrace switched on.")
@@ -60,7 +66,7 @@ def _optrace(trace: Mapping[str, Any]) -> Profile:
 
 
 def _owners(trace: Mapping[str, Any]) -> dict[str, str]:
-    """The old generation names an op's node only through the process that holds its second copy."""
+    """Each op's node in the old format, where only the process with the op's second copy names it."""
     names = {pid: name for pid, name in process_names(trace).items() if pid and not name.endswith("Overview")}
     return {
         event["args"]["opid"]: names[event["pid"]]

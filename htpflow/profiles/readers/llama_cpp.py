@@ -1,4 +1,4 @@
-"""llama.cpp logs made with GGML_HEXAGON_PROFILE, of all six generations. Reads a line at a time."""
+"""Reads llama.cpp logs made with GGML_HEXAGON_PROFILE, in all six formats, a line at a time."""
 
 import re
 from collections import deque
@@ -25,7 +25,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class NoOpsError(InputError):
-    """The text is no such log at all."""
+    """The text has no profiled op."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class _Group:
 
 
 class _Log:
-    """Yields the chosen ops, and counts on the way what it saw."""
+    """Yields the selected ops of a log, and counts what it reads."""
 
     def __init__(self, lines: Iterable[str], selection: Selection) -> None:
         self.lines, self.selection = lines, selection

@@ -6,7 +6,7 @@ from typing import Any
 from htpflow.profiles.profile import Op, Profile, Total, sum_of
 from htpflow.profiles.readers.rows import dims_text, merged, name_of, total_traffic, traffic, whole
 
-# A dtype code is one of these, then the width in decimal digits read as hexadecimal: 0x408 is QUInt8.
+# A dtype code's high byte is one of these. Its low byte's hex digits are the bitwidth: 0x408 is QUInt8.
 _KINDS = {0: "Int", 1: "UInt", 2: "Float", 3: "QInt", 4: "QUInt", 5: "Bool"}
 
 

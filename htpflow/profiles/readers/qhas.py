@@ -18,7 +18,10 @@ TRUNCATED = (
 
 
 def read(summary: Mapping[str, Any]) -> Profile:
-    """`usec` is QHAS's `time_us`, and `execute_usec` its `graph_execute_us`. An estimate has no time."""
+    """Read a QHAS.
+
+    `usec` is QHAS's `time_us`, and `execute_usec` its `graph_execute_us`. An estimate has no time.
+    """
     cores = _table(summary["data"], "htp_overall_summary")
     if not cores:
         raise InputError("a QHAS with no `htp_overall_summary`. Run qnn-profile-viewer again.")

@@ -77,13 +77,19 @@ class _Inference:
         return Run(self.totals.get(_USEC), self.totals.get(_CYCLES, sum(self.ops.values()) or None))
 
     def repeats(self, name: str, value: int) -> bool:
-        """ONNX Runtime prints an inference's cycles twice, before and after its ops."""
+        """Whether this inference has the event already, so that a new one starts.
+
+        ONNX Runtime prints an inference's cycles twice, before and after its ops, and that does not count.
+        """
         echo = name == _CYCLES and self.totals.get(name) == value and _USEC not in self.totals
         return name in self.totals and not echo
 
 
 def _profile(events: Iterable[Event]) -> Profile:
-    """The log's "cycles" are the sum over ops, so they are `work_cycles`. It has no elapsed cycles."""
+    """The inferences as a Profile.
+
+    The log's "cycles" are the sum over ops, so they are `work_cycles`. It has no elapsed cycles.
+    """
     inferences = [inference for inference in _split(events) if inference.run != Run()]
     if not inferences:
         raise InputError(
@@ -111,7 +117,7 @@ def _profile(events: Iterable[Event]) -> Profile:
 
 
 def _split(events: Iterable[Event]) -> list[_Inference]:
-    """An inference ends where the next starts, or where one of its events comes again."""
+    """Group events by inference. One ends where the next starts, or where one of its events comes again."""
     inferences = [_Inference()]
     for text, value in events:
         name = text.casefold()

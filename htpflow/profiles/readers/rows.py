@@ -1,4 +1,4 @@
-"""From single uses of kernels to a profile's rows."""
+"""Sums single uses of kernels into a profile's rows."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def total_traffic(ops: Sequence[Op]) -> dict[str, Any]:
 
 
 def whole(value: Any) -> int | None:
-    """A counter. Raises ValueError or TypeError for what is none."""
+    """Parse a counter. Raises ValueError or TypeError if the value is not one."""
     if value is None:
         return None
     number = value if isinstance(value, int) else round(float(value))
@@ -57,6 +57,6 @@ def _row(uses: list[Op]) -> Op:
 
 
 def _common(values: Iterable[str | None]) -> str | None:
-    """Tiles of one node differ in shape, and then the row has none."""
+    """The value that all uses share, or None. Tiles of one node may differ in shape."""
     distinct = set(values) - {None}
     return distinct.pop() if len(distinct) == 1 else None

@@ -67,7 +67,10 @@ def calibrate(
 
 
 class _Meter:
-    """Each sample runs on one thread, so that no result depends on the number of cores."""
+    """Measures each sample's statistics.
+
+    A sample runs on one thread, so no result depends on the number of cores.
+    """
 
     def __init__(self, graph: QuantGraph, memo: Memo, *, histograms: bool) -> None:
         self.memo, self.histograms = memo, histograms
@@ -122,7 +125,7 @@ class _Meter:
 
 
 def _masks(graph: QuantGraph, extremes: Mapping[str, list[float]]) -> dict[str, MaskConstant]:
-    """Each constant or input that stands for minus infinity, with the tensors whose range it sets."""
+    """Each mask constant or mask input, such as -3.4e38, with the tensors whose range it sets."""
     cause: dict[str, str] = {}
     found: dict[str, MaskConstant] = {}
     for name, (low, high) in extremes.items():

@@ -22,7 +22,10 @@ _SKETCH_SIZE = 6
 
 @dataclass(frozen=True)
 class Range:
-    """`clipped` is the span that the method chose for each width, where that is not all that was seen."""
+    """One tensor's range.
+
+    `clipped` has the narrower range that the method chose for each bitwidth, if any.
+    """
 
     seen: Span
     clipped: Mapping[int, Span] = field(default_factory=dict)
@@ -33,7 +36,10 @@ class Range:
 
 @dataclass(frozen=True)
 class Ranges:
-    """`weights` holds a sketch of each weight, to tell later whether the ranges are still this model's."""
+    """The contents of ranges.json.
+
+    `weights` has a fingerprint of each weight, to detect that the model has changed.
+    """
 
     tensors: Mapping[str, Range]
     weights: Mapping[str, list[float]]
@@ -99,7 +105,7 @@ def _span(ends: Any) -> Span:
 
 
 def sketch_weights(graph: QuantGraph) -> dict[str, list[float]]:
-    """Those of every float constant that is the same in all graphs of a model: weights, gains and biases."""
+    """A fingerprint of every float constant that is the same in all graphs: weights, gains and biases."""
     return {
         name: _sketch(graph.value(name))
         for name, uses in graph.uses.items()
@@ -108,7 +114,7 @@ def sketch_weights(graph: QuantGraph) -> dict[str, list[float]]:
 
 
 def _sketch(values: Array) -> list[float]:
-    """The norm, then sums under fixed random signs. The sums move about as far as the weight does."""
+    """A weight's fingerprint: its norm, then sums under fixed random signs, which move as far as it does."""
     flat = values.reshape(-1)
     whole = flat.size - flat.size % _SKETCH_PERIOD
     folded = flat[:whole].reshape(-1, _SKETCH_PERIOD).sum(axis=0, dtype=np.float64)

@@ -24,7 +24,7 @@ _SHRINKS = np.geomspace(1, 1 / 256, 97)
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of all tensors, over one sample or several.
+    """The statistics of all tensors, over one sample or several.
 
     Attributes:
         extremes: Each tensor's minimum and maximum.
@@ -104,12 +104,12 @@ def _percentile_span(edges: Array, counts: Array, percentile: float) -> Span:
 
 
 def _least_error_span(edges: Array, counts: Array, bits: int) -> Span:
-    """Weigh what clipping each end costs against the rounding noise that it saves all the other values."""
+    """The range with the least squared error: it trades clipping the outliers against rounding the rest."""
     values = edges.mean(axis=1)
     lows, highs = min(edges[0, 0], 0) * _SHRINKS, max(edges[-1, 1], 0) * _SHRINKS
     below = (np.square(np.maximum(lows[:, None] - values, 0)) * counts).sum(axis=1)
     above = (np.square(np.maximum(values - highs[:, None], 0)) * counts).sum(axis=1)
-    # Zero is on every grid, so the many zeros after a Relu have no rounding noise.
+    # Every encoding holds zero exactly, so the many zeros after a Relu have no rounding noise.
     rounded = counts[np.abs(values) > np.finfo(np.float32).tiny].sum()
     noise = rounded * np.square((highs - lows[:, None]) / ((1 << bits) - 1)) / 12
     low, high = np.unravel_index(np.argmin(below[:, None] + above + noise), noise.shape)

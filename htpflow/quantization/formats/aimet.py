@@ -25,7 +25,9 @@ _GRID_KEYS = ("scale", "offset", "min", "max", "y_scale", "y_zero_point", "per_b
 
 @dataclass(frozen=True)
 class EncodingsFile:
-    """The older formats record no axis, and list block scales flat. `binding` settles both.
+    """The contents of an encodings file.
+
+    The older formats record no axis or block layout: `binding` infers both.
 
     Attributes:
         sections: The section that lists each name, in the formats that have two.
@@ -61,7 +63,10 @@ def read_encodings(path: Path, label: str) -> EncodingsFile:
 
 
 def _entries(document: Any, label: str) -> Iterator[tuple[str, str, Any, Callable[[Any], Encoding | Entry]]]:
-    """The shape of a section tells its format: hand-written files have no version, or a wrong one."""
+    """The entries of a file.
+
+    A section's structure tells its format, since hand-written files often lack a version.
+    """
     known = (ACTIVATIONS, PARAMETERS, "encodings")
     if not isinstance(document, dict) or not any(section in document for section in known):
         raise InputError(f"{label} is not an encodings file: it has none of the keys {', '.join(known)}.")
@@ -178,7 +183,7 @@ def _unscaled(entry: Entry, bits: int, symmetry_key: str) -> Entry:
 
 
 def _grid(bits: int, symmetric: bool, entry: Entry) -> Encoding:
-    """Scale and offset win over min and max, which exporters round."""
+    """An entry's encoding. Its scale and offset take precedence over min and max, which exporters round."""
     _checked_bits(bits)
     if "scale" not in entry and "min" in entry:
         low, high = _numbers(entry, "min").ravel(), _numbers(entry, "max").ravel()
@@ -192,7 +197,7 @@ def _grid(bits: int, symmetric: bool, entry: Entry) -> Encoding:
 
 
 def with_offset(bits: int, scale: Array, offset: Array, *, symmetric: bool) -> Encoding:
-    """From an offset as people write it: 0 for a symmetric grid, or positive, as a zero point."""
+    """An encoding from an offset as people write it: also 0 if symmetric, or positive as a zero point."""
     if offset.size not in (1, scale.size):
         raise ValueError(f"it has {scale.size} scales but {offset.size} offsets.")
     if symmetric and (wrong := offset[(offset != 0) & (np.abs(offset) != -centre(bits))]).size:
@@ -206,7 +211,7 @@ def with_offset(bits: int, scale: Array, offset: Array, *, symmetric: bool) -> E
 
 
 def checked(bits: int, scale: Array, offset: Array, *, symmetric: bool) -> Encoding:
-    """With flat scales, or a single one."""
+    """Validate an encoding that has a flat list of scales, or a single one."""
     limits = np.finfo(np.float32)
     if (wrong := scale[~((scale >= limits.tiny) & (scale <= limits.max))]).size:
         raise ValueError(f"a scale must be a positive float32, not {wrong[0]:g}.")
@@ -226,7 +231,7 @@ def _checked_bits(bits: int) -> int:
 
 
 def _product(channel: Array, whole: Array) -> Array:
-    """In float32, as DequantizeLinear computes it, so that every format gives the same bits."""
+    """Multiply scales in float32, as DequantizeLinear does, so that every format gives the same bits."""
     with np.errstate(over="ignore"):
         return channel.astype(np.float32) * whole.astype(np.float32)
 

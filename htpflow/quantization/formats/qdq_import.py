@@ -89,7 +89,10 @@ class _Importer:
                 graph.constants[name] = encoding.rounded(graph.value(name))
 
     def _keep(self, node: pb.NodeProto) -> None:
-        """A node that moves quantized integers, such as a Transpose between Q and DQ, moves floats now."""
+        """Keep a node.
+
+        One that moved quantized integers, such as a Transpose between Q and DQ, now moves floats.
+        """
         first = node.input[0] if node.input else ""
         weight = self.stands_for.get(first, "")
         if (
@@ -142,7 +145,10 @@ class _Importer:
             self.stands_for[output] = self._declare(stored, stored, self._encoding(node, stored))
 
     def _reread(self, node: pb.NodeProto, name: str) -> str:
-        """The values that a DQ node makes of a Q node's integers. With other parameters, they are others."""
+        """The values that a DQ node makes of a Q node's integers.
+
+        They differ from the Q's input if the parameters do.
+        """
         written, read = self.encodings[name], self._encoding(node, node.input[0])
         if written == read or not (written.per_tensor and read.per_tensor):
             return name
@@ -217,7 +223,7 @@ class _Importer:
         return replace(self.source, constants=self.constants).value(name)
 
     def _output_names(self) -> dict[str, str]:
-        """Graph outputs keep their names, which their Q or DQ node had."""
+        """Give graph outputs back the names that their Q or DQ node had."""
         names: dict[str, str] = {}
         fixed = {*self.source.inputs, *self.source.outputs, *self.constants}
         for output in self.source.outputs:

@@ -23,7 +23,10 @@ _FIELDS = ("bits", "symmetric", "axis", "block_size")
 
 
 def write_stored(path: Path, encodings: Mapping[str, Encoding]) -> None:
-    """All the scales are one array, and so on, since a member for each tensor would be slow to read."""
+    """Write encodings.npz.
+
+    All scales share one array, and so on, since a member per tensor is slow to read.
+    """
     index: dict[str, dict[str, object]] = {}
     columns = {key: [np.empty(0, dtype)] for key, dtype in _ARRAYS.items()}
     for name, encoding in encodings.items():
@@ -47,7 +50,7 @@ def read_stored(path: Path) -> dict[str, Encoding]:
 
 
 def write_encodings(folder: Path, encodings: Mapping[str, Encoding], constants: Container[str]) -> None:
-    """Both for users and for later stages."""
+    """Write the encodings twice: as JSON for users, and as .npz for later stages."""
     write_overrides(folder / OVERRIDES, encodings, constants)
     write_stored(folder / STORED, encodings)
 

@@ -47,7 +47,10 @@ def _gain_and_shift(graph: QuantGraph, node: Node) -> tuple[Array, Array]:
 
 
 def _gain_encoding(gain: Array, shift: Array, source: Encoding) -> Encoding:
-    """Each channel's one value is its largest step, unless its int32 bias needs a coarser scale."""
+    """The Conv weight's encoding.
+
+    Each channel's one value uses the full scale, unless its bias would overflow.
+    """
     reach = np.maximum(np.abs(gain), np.abs(shift) / source.scale * (127 / BIAS_ROOM))
     if len(gain) == 1:
         return covering(0, reach[0], 8, symmetric=True)

@@ -19,7 +19,10 @@ def run(graph: QuantGraph) -> int:
 
 
 def _lost_its_clamp(graph: QuantGraph, node: Node) -> bool:
-    """Only a range that starts at zero can stand for one."""
+    """Whether the node's range stood for a Relu or Clip, and has been widened.
+
+    Such a range starts at zero.
+    """
     before, after = graph.source_encodings.get(node.output[0]), graph.encodings.get(node.output[0])
     if not (before and after) or before.offset or op_of(node).moves_data or op_of(node).tie is Tie.CLAMPS:
         return False

@@ -41,9 +41,10 @@ def write_report(
 
 
 def refresh_report(folder: Path) -> Path:
-    """Writes the report from the folder alone.
+    """Write the report from the folder alone.
 
-    One that shows this very build stays, since only the run that wrote it knew what moved and what broke.
+    An existing report of this same build is kept, since only the run that wrote it knew the diff and the
+    errors.
     """
     snapshot, report = Snapshot.read(folder), folder / REPORT
     if report.is_file() and report.read_bytes().endswith(_stamp(snapshot).encode()):
@@ -91,7 +92,7 @@ def _page(folder: Path, snapshot: Snapshot, previous: Snapshot | None, tasks: Ta
 
 
 def _meta(script: str) -> Html:
-    """The policy forbids the network, and any script but this one."""
+    """The page's meta tags. Its security policy forbids the network, and any script but its own."""
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     return Html(

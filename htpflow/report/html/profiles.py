@@ -15,7 +15,7 @@ _COLUMNS = ("cycles", "warm_cycles", "usec", "dram_bytes", "vtcm_bytes", "count"
 
 
 def ranked_profiles(snapshot: Snapshot) -> list[tuple[str, Profile]]:
-    """By the name of their gate. The most telling is first: measured, then estimated, then static."""
+    """The profiles by task name: measured ones first, then estimated, then static."""
     found = [(gate.name, gate.profile) for gate in snapshot.current() if gate.profile]
     return sorted(found, key=lambda item: (not item[1].measured, item[1].route == "static"))
 

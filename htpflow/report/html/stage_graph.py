@@ -70,7 +70,7 @@ def _boxes(snapshot: Snapshot, tasks: Tasks | None) -> dict[str, _Box]:
 
 
 def _folded(boxes: dict[str, _Box]) -> dict[str, _Box]:
-    """A stage with many tasks has one box for those that passed, and one for those that were blocked."""
+    """Collapse a stage with many tasks into one box for those that passed, and one for the blocked."""
     tasks = Counter(box.stage for box in boxes.values())
     homes = {
         name: f"{box.stage} {box.status}"
@@ -89,7 +89,10 @@ def _folded(boxes: dict[str, _Box]) -> dict[str, _Box]:
 
 
 def _places(boxes: dict[str, _Box], needs: dict[str, list[str]], depth: dict[str, int]) -> dict[str, _Place]:
-    """A column for each depth. In it, tasks follow the order of what they need, so that few edges cross."""
+    """Lay out the boxes, in a column for each depth.
+
+    Tasks follow the order of their needs, so that few edges cross.
+    """
     places, x = dict[str, _Place](), 0
     for column in range(max(depth.values(), default=-1) + 1):
         names = [name for name in needs if depth[name] == column]
@@ -108,7 +111,7 @@ def _edge(start: _Place, end: _Place) -> Html:
 
 
 def _drawn(name: str, box: _Box, place: _Place) -> Html:
-    """The text is HTML, which unlike SVG's can be cut to its box in any font."""
+    """One box. Its text is HTML, which unlike SVG text can be clipped to the box in any font."""
     heading = tag("b", tag("span", _MARKS.get(box.status, ""), class_="mark"), box.stage)
     lines = (tag("span", line) for line in (box.qualifiers, box.figure) if line)
     return tag(

@@ -27,7 +27,10 @@ class Pipelines:
         self.create_doit_tasks = self._create_doit_tasks
 
     def doit_config(self) -> dict[str, Any]:
-        """Threads on all cores, and the pipelines as default tasks. doit.cfg and pyproject.toml win."""
+        """Defaults for DOIT_CONFIG: threads on all cores, and the pipelines as default tasks.
+
+        Settings in doit.cfg and pyproject.toml take precedence.
+        """
         exit_on_signals()
         from htpflow.runs.dodo.command import default_config
 

@@ -46,7 +46,7 @@ class _Default(str):
 
 
 def default_config(specs: Sequence[Path]) -> dict[str, Any]:
-    """DOIT_CONFIG overrides doit's configuration files, so it leaves out what those state."""
+    """The default DOIT_CONFIG. It omits what doit's configuration files set, since it would override them."""
     with chdir(get_initial_workdir() or "."):
         files = DoitMain().config
     stated = {*files["GLOBAL"], *files["run"]}
@@ -138,7 +138,7 @@ class _Wrapper:
         command.task_list = list(self._graph.tasks.values())
 
     def _keep_state_on_disk(self) -> None:
-        """The dodo.py has tasks of its own, so doit gets the database that it would have without htpflow."""
+        """Give doit its usual database, since the dodo.py has tasks of its own."""
         memory = self._command.dep_manager
         backend = DbmDB if isinstance(self._params["backend"], _Default) else memory.db_class
         state = Dependency(backend, opt_depfile["default"], type(memory.checker), type(memory.backend.codec))
@@ -246,7 +246,7 @@ class _Wrapper:
 
 @dataclass(frozen=True)
 class _After:
-    """For `doit list -s` and `doit info`: a stage is not up to date while an own task before it is not."""
+    """For `doit list -s` and `doit info`: marks a stage as stale while a user's task before it is."""
 
     tasks: list[str]
     is_stale: Callable[[str], bool]

@@ -27,12 +27,16 @@ def is_ours(task: DoitTask) -> bool:
 
 
 def hidden_name(kind: str, subject: str | Path) -> str:
-    """The underscore keeps it out of `doit list`. doit allows no `=` or `*` in a name."""
+    """The name of a hidden task.
+
+    Its underscore keeps it out of `doit list`. doit allows no `=` or `*` in a name.
+    """
     return f"_{kind}:{quote(os.fsencode(subject), safe=':/@')}"
 
 
 class Graph:
-    """
+    """The task graph of one doit command. "Own" tasks are those that the dodo.py defines.
+
     Attributes:
         running: doit will run tasks with their dependencies, and not only list, clean or forget them.
         own: The dodo.py's own tasks, by name. `tasks` has htpflow's too.

@@ -1,4 +1,4 @@
-"""Edges from a stage to the tasks that make its inputs, so that it reads no file before it is made."""
+"""Makes each stage depend on the tasks that write its inputs, so that it reads no file before it is made."""
 
 import os
 import re
@@ -22,7 +22,10 @@ from htpflow.stages.stage import Stage
 
 @dataclass(frozen=True)
 class InputEdges:
-    """`stages_for` gives htpflow's tasks that make a file, since one pipeline may read another's artifact."""
+    """Adds those dependencies.
+
+    `stages_for` gives htpflow's tasks that make a file, since one pipeline may read another's artifact.
+    """
 
     graph: Graph
     session: Session
@@ -31,7 +34,8 @@ class InputEdges:
     def add(self, stages: Collection[Task]) -> None:
         waits = {stage.name: self._waits(stage) for stage in stages if isinstance(stage, Stage)}
         for stage in stages:
-            for gate in stage.awaits():  # A head start looks at these gates before they have run.
+            # A task that starts early probes these tasks, so it must wait for their inputs too.
+            for gate in stage.awaits():
                 self.graph.tasks[head_start_name(stage)].task_dep += waits[gate.name]
 
     def _waits(self, stage: Stage) -> list[str]:
@@ -51,7 +55,10 @@ class InputEdges:
         return waits
 
     def _makers(self, path: Path) -> Iterator[str]:
-        """`path` may be a file, a folder or a glob, and a target may be a file or a folder."""
+        """The tasks that write a path.
+
+        It may be a file, a folder or a glob, and a target may be a file or a folder.
+        """
         real = self.graph.real(path)
         yield from (name for target, name in self.graph.targets.items() if _overlaps(target, real))
         yield from self.stages_for(path)
@@ -75,7 +82,7 @@ class InputEdges:
         return sources.makers
 
     def _acyclic(self, stage: Task, makers: Iterable[str]) -> list[str]:
-        """Without those that need the stage itself, such as a task that copies a profile to its baseline."""
+        """Drop the tasks that need the stage itself, such as one that copies a profile to its baseline."""
         return [name for name in dict.fromkeys(makers) if stage.name not in self.graph.closure([name])]
 
 

@@ -1,4 +1,4 @@
-"""Edges to htpflow's tasks: from the names and files in the dodo.py's own tasks, and on the command line."""
+"""Resolves references to htpflow's tasks and files, in the dodo.py's own tasks and on the command line."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,7 +17,10 @@ from htpflow.runs.dodo.specs import ANY_STEM, Specs, stem_of
 
 
 class References:
-    """`errors` has the messages of the broken specs and the unknown names that the run came to need."""
+    """Resolves those references.
+
+    `errors` has a message for each broken spec or unknown name that the run needed.
+    """
 
     def __init__(self, graph: Graph, specs: Specs) -> None:
         self.errors: dict[str, None] = {}
@@ -138,7 +141,7 @@ class References:
         return [each for it in found if it in self._specs.members for each in self._with_finalizers(it)]
 
     def _with_finalizers(self, name: str) -> list[str]:
-        """A task that follows a whole pipeline may read its manifest and its report."""
+        """Add the finalizers of whole pipelines, since a later task may read a manifest or a report."""
         pipelines = self._specs.run.pipelines if self._graph.running and self._graph.own else ()
         whole = (it for it in pipelines if fnmatchcase(it, name) or name in (it, stem_of(it)))
         return [name, *map(self._specs.finalizer, whole)]

@@ -30,7 +30,8 @@ def stem_of(name: str) -> str:
 
 
 class Specs:
-    """
+    """The specs of one doit command, and their tasks.
+
     Attributes:
         members: The stages that each of htpflow's task names stands for.
         broken: The error of each spec that cannot be loaded, by its stem.

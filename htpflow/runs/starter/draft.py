@@ -26,7 +26,8 @@ class Samples:
 
 @dataclass(frozen=True)
 class Draft:
-    """
+    """The spec that `init` is writing.
+
     Attributes:
         reasons: The comment on each choice, by its key: "precision", "cpu" and so on.
     """
@@ -51,7 +52,7 @@ class Draft:
         return all(soc.fp16 for soc in self.targets)
 
     def pipeline(self) -> Pipeline:
-        """Read from the text, so that what is tried is what gets written."""
+        """The draft as a Pipeline. It is parsed from the YAML, so that what is tried is what gets written."""
         schema = json.loads(schema_path("spec").read_bytes())
         document, lines = read_document(self.text().encode(), str(self.spec), schema)
         return read_pipeline(Section(document, self.spec, lines), "")

@@ -1,4 +1,4 @@
-"""Checks on what a compiled artifact says of itself: its target, its inputs and outputs, its size."""
+"""Checks on a compiled artifact's metadata: its target, its inputs and outputs, and its size."""
 
 import math
 from collections import Counter
@@ -39,7 +39,10 @@ def by_cause(causes: Mapping[str, str]) -> str:
 
 
 def target_read_back(context: ContextInfo, target: Target) -> Check:
-    """The tools accept a misspelt option or an unknown SoC without a word, and compile for a default."""
+    """Check that a context has the target's SoC and options.
+
+    The tools silently use defaults for unknown ones.
+    """
     soc = target.soc
     comparisons: list[tuple[str, object, object]] = [
         ("SoC", soc_name(context["soc_id"]), soc.name),
@@ -68,7 +71,10 @@ def target_read_back(context: ContextInfo, target: Target) -> Check:
 
 
 def io_as_declared(graphs: Iterable[tuple[Io, Io | None]]) -> Check:
-    """Each pair is a graph's declared inputs and outputs, and those read back from the artifact."""
+    """Check the compiled graph I/O against io.json.
+
+    Each pair is a graph's declared inputs and outputs, and those read back from the artifact.
+    """
     faults: dict[str, str] = {}
     unread: list[str] = []
     for declared, found in graphs:
@@ -109,7 +115,7 @@ def context_size(size_bytes: int, constant_bytes: Iterable[Mapping[str, int]], m
 
 
 def largest(bytes_by_node: Counter[str], limit: int = 5) -> dict[str, str]:
-    """Keys are a Check's subjects. Values are for its message: "fc (2.0 MB)"."""
+    """The largest nodes. Keys are a Check's subjects. Values are for its message: "fc (2.0 MB)"."""
     ranked = [(node, size) for node, size in bytes_by_node.most_common(limit + 1) if node != NO_NODE]
     return {node: f"{node} ({byte_size(size)})" for node, size in ranked[:limit]}
 

@@ -17,7 +17,10 @@ def unread_files(paths: Sequence[str]) -> Iterator[Check]:
 
 
 def class_count(samples: Samples, accuracy: Accuracy | None) -> Iterator[Check]:
-    """Labels that cannot be the model's own: a class missing from an ordered list shifts all after it."""
+    """Warn of labels that cannot be the model's.
+
+    A class missing from an ordered list shifts all those after it.
+    """
     if not (accuracy and accuracy["output"]):
         return
     scores, count = f"{accuracy['output']} has {accuracy['classes']:,} scores", samples.get("class_count")

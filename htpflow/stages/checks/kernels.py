@@ -1,4 +1,7 @@
-"""Checks on the kernels that the compiler chose. They see faults that leave the numbers right."""
+"""Checks on the kernels that the compiler chose.
+
+They catch faults that cost speed or size but not accuracy.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -43,7 +46,7 @@ def kernel_checks(graphs: Sequence[Lowered], target: Target, gates: Gates) -> It
 
 
 def known_nodes(unknown: Mapping[str, str] | None) -> Iterator[Check]:
-    """The nodes that the gates name must exist, or a misspelling would switch a gate off."""
+    """Check that the nodes named under `gates` exist, since a misspelling would switch a check off."""
     if unknown:
         sentences = (
             f"The gates name {name!r}, which is no node of the model.{hint}" for name, hint in unknown.items()
@@ -54,7 +57,7 @@ def known_nodes(unknown: Mapping[str, str] | None) -> Iterator[Check]:
 
 
 def _expected_kernels(graphs: Sequence[Lowered], gates: Gates) -> Check:
-    """A node is judged in each graph and part that has it."""
+    """Check `gates.kernels`, in each graph and part that has the node."""
     judged, faults = set(), {}
     for graph in graphs:
         for node in gates.kernels.keys() & graph.source["nodes"].keys():
@@ -120,7 +123,10 @@ def _fell_back(nodes: Sequence[str], kernels: Iterable[str], unencoded: Sequence
 
 
 def _stray_conversions(graphs: Sequence[Lowered], gates: Gates) -> Check:
-    """A node that runs in float has conversions around it as a matter of course. float-fallback names it."""
+    """Find Quantize and Dequantize kernels inside the graph.
+
+    Those around a float node are left to float-fallback.
+    """
     stray: dict[str, Mapping[str, int]] = {}
     fell_back = False
     for graph in graphs:
@@ -151,7 +157,10 @@ def _int32_bias(graphs: Sequence[Lowered]) -> Check:
 
 
 def _packed_w4(graphs: Sequence[Lowered], target: Target) -> Check:
-    """4-bit and 8-bit weights share a kernel and a type. Only the stored size tells them apart."""
+    """Check that 4-bit weights are packed.
+
+    They share a kernel and a type with 8-bit ones, so only size tells.
+    """
     packed, loose, packable = set[str](), set[str](), set[str]()
     for graph in graphs:
         stored = graph.lowering["weight_bytes"]
@@ -177,7 +186,7 @@ def _packed_w4(graphs: Sequence[Lowered], target: Target) -> Check:
 
 
 def _spill(graphs: Sequence[Lowered], target: Target, gates: Gates) -> Check:
-    """Graphs run one at a time, so the worst is judged."""
+    """Check the spill from VTCM to DRAM. Graphs run one at a time, so the worst is judged."""
     worst = max((Counter(graph.lowering["spill_bytes"]) for graph in graphs), key=Counter.total)
     total, limit, nodes = worst.total(), gates.max_spill_bytes, largest(worst)
     if not total:

@@ -1,4 +1,4 @@
-"""Checks on a model in parts, and on one that should be."""
+"""Checks on a split model, and on a model that is large enough to need splitting."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _FILL = 0.8
 
 
 def cuts_match(parts: Mapping[str, Io]) -> Check:
-    """One part's output is handed to a later part as it is, so both must read its bytes alike."""
+    """Check that a tensor has one shape, type and encoding on both sides of a cut."""
     made: dict[str, tuple[str, Tensor]] = {}
     crossing: dict[str, None] = {}
     faults: dict[str, str] = {}
@@ -48,7 +48,10 @@ def same_cuts(moved: Sequence[str], first_graph: str) -> Check:
 
 
 def fits_context(weight_bytes: Mapping[str, int], pipeline: Pipeline) -> Check:
-    """An estimate from each part's encodings. Only the context's own gate can fail gates.max_context_mb."""
+    """Check each part's size, as estimated from its encodings.
+
+    Only the context's gate fails gates.max_context_mb.
+    """
     asked = pipeline.gates.max_context_mb
     limit = 1e6 * (_MAX_CONTEXT_MB if asked is None else asked)
     part, size = max(weight_bytes.items(), key=lambda item: item[1])

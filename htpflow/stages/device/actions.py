@@ -19,7 +19,10 @@ _TAIL_BYTES = 400
 
 
 def match_target(device: str, targets: Sequence[str], occasion: str, servers: Sequence[str]) -> Identified:
-    """`occasion` is only for the key: another device may have the name by the next time that it is needed."""
+    """Action: find which target a device is.
+
+    `occasion` only varies the key, since another device may have the name by the next time that it is needed.
+    """
     soc = find_device(device, known_servers(servers)).soc().name
     if soc not in targets:
         raise InputError(

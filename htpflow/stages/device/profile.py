@@ -17,7 +17,10 @@ from htpflow.toolchains.toolchain import device_runtime
 
 @dataclass(frozen=True, eq=False)
 class DeviceProfile(ProfileStage):
-    """Offline prepare traces a context, and online prepare has the device compile the DLC first."""
+    """Traces a model on a device.
+
+    Offline prepare traces a context, and online prepare has the device compile the DLC first.
+    """
 
     def needs(self) -> Sequence[Task]:
         return [] if self.pipeline.command else super().needs()

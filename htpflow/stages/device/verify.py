@@ -25,7 +25,7 @@ class Identified(TypedDict):
 
 @dataclass(frozen=True, eq=False)
 class DeviceVerify(Verification):
-    """It runs the FCB if there is one, and else the context of the target that the device turns out to be."""
+    """Verifies on a device. It runs the FCB if there is one, and else the context for the device's SoC."""
 
     device: str = field(kw_only=True)
 
@@ -51,7 +51,8 @@ class DeviceVerify(Verification):
         return list({maker.name: maker for maker in makers}.values())
 
     def make(self, job: Job) -> Made[VerifyEvidence]:
-        # Before the device is touched: without an SDK that can load the artifact, there is nothing to ask it.
+        # Check first that the SDK can load the artifact, since otherwise there is no point in contacting the
+        # device.
         _, context = self._built(job, self.pipeline.targets[0], part := self.pipeline.parts[0])
         device_runtime(job, self.pipeline, self.graph, self.stage, part).require_able_to_load(
             self.artifact, context["build"]

@@ -1,4 +1,4 @@
-"""A graph's chain: all that it takes to run the built model from real values to real values."""
+"""A graph's chain: the CPU steps and contexts that run the built model, from real inputs to real outputs."""
 
 from typing import TypedDict
 
@@ -16,7 +16,10 @@ CHAIN = "chain.json"
 
 
 class ChainPart(TypedDict):
-    """`context` is the digest of a context that the emulator can run, and `size` its size."""
+    """One part of a chain.
+
+    `context` is the digest of a context that the emulator can run, and `size` its size.
+    """
 
     io: Io
     context: str
@@ -24,7 +27,8 @@ class ChainPart(TypedDict):
 
 
 class Chain(TypedDict):
-    """
+    """What `htpflow.load` needs to run one graph.
+
     Attributes:
         htp_outputs: The tensors that leave HTP, as the source has them.
         quantized_io: The scale and zero point of a QDQ source's integer inputs and outputs.

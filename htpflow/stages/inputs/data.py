@@ -27,7 +27,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class DataSet:
-    """Give an Action `files` as inputs, `params` among its params and `names` among its extras.
+    """A spec's samples, ready for an Action.
+
+    Give the Action `files` as inputs, `params` among its params and `names` among its extras.
 
     Attributes:
         files: Numbered, so that renaming the user's files runs nothing.
@@ -53,7 +55,10 @@ def data_set(job: Job, pipeline: Pipeline, data: Data) -> DataSet:
 
 
 def data_causes(job: Job, pipeline: Pipeline, data: Data, key: str) -> Causes:
-    """What a script makes is left out: the model's own causes name the script."""
+    """The data files, as causes.
+
+    Those that a script writes are left out, since the model's causes name the script.
+    """
     causes = {f"{key}: {name}": Cause(value) for name, value in {**data.images, "limit": data.limit}.items()}
     with suppress(InputError):  # The stage itself reports data that cannot be used.
         found = _Finder(_Tree(job, pipeline, {}), data).data_set()
@@ -81,7 +86,7 @@ class _Tree:
         return decode(self.job.path(self.file(path)).read_bytes())
 
     def is_file(self, path: str) -> bool:
-        # Unlike Path's, this one takes a name that is too long for a file.
+        # Unlike Path's method, this does not raise for a name that is too long for a file.
         return path in self._made or os.path.isfile(self.resolve(path))  # noqa: PTH113
 
     def expand(self, path: str) -> tuple[str, list[str]]:
@@ -235,6 +240,6 @@ class _Finder:
 
 
 def _spread(items: Sequence[T], limit: int | None) -> list[T]:
-    """Evenly spaced, since the first few images of a folder of classes are all of one class."""
+    """Pick evenly spaced samples, since the first few images of a folder of classes are all of one class."""
     count = min(limit or len(items), len(items))
     return [items[number * len(items) // count] for number in range(count)]

@@ -1,4 +1,4 @@
-"""Users' files as a checkout holds them: behind links, or left as Git LFS pointers."""
+"""Finds users' files behind links, and refuses Git LFS pointers."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -73,7 +73,7 @@ def context_records(path: Path) -> dict[str, ContextInfo]:
 
 
 def fix_timestamps(path: Path) -> None:
-    """The times of writing are all that differs between two builds."""
+    """Replace the container's timestamps, which are all that differs between two builds."""
     spans = [member.span for name, member in members(path).items() if name.startswith(_METADATA)]
     with _patching(path) as data:
         for span in spans:
@@ -103,7 +103,7 @@ def _patching(path: Path) -> Iterator[mmap.mmap]:
 
 
 def context_info(entry: Mapping[str, Any], size_bytes: int) -> ContextInfo:
-    """From the JSON with which an FCB's index, and the SDK's utility, describe a context."""
+    """Parse the JSON with which an FCB's index, and the SDK's utility, describe a context."""
     return {
         "soc_id": entry["socModel"],
         "arch": entry["contextMetadata"]["dspArch"],
@@ -139,7 +139,7 @@ def _tensor(tensor: Mapping[str, Any]) -> Tensor:
 
 
 def dlc_version(path: Path) -> str:
-    """Empty where its metadata does not say."""
+    """The release that wrote a DLC. Empty if its metadata does not say."""
     records = (read_member(path, member) for name, member in members(path).items() if "metadata" in name)
     matches = (re.search(rb'"converterVersion": *"([\w.]+)', record) for record in records)
     return next((match[1].decode() for match in matches if match), "")

@@ -20,7 +20,10 @@ HARMLESS = "unexpected GraphHtpSettings option"
 
 
 def compiler_refusal(log: str, soc: Soc, vtcm_mb: int, node_of: Callable[[str], str]) -> Refusal:
-    """`node_of` gives the user's node for the name of a QNN op. The reason ends with the remedy."""
+    """Parse the log into a Refusal.
+
+    `node_of` gives the user's node for the name of a QNN op. The reason ends with the remedy.
+    """
     if shortage := _OUT_OF_MEMORY.search(log):
         raise ToolError(f"The compiler ran out of memory or disk ({shortage[0]}). Free some, or set `split`.")
     # Ops that only share an input with the failed one are listed before it.

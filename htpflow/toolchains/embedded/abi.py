@@ -14,7 +14,10 @@ Version = c_uint32 * 3
 
 
 class BackendProvider(Structure):
-    """It is passed by value, so a release with another number of functions would crash the call."""
+    """A backend's function table.
+
+    It is passed by value, so a release with more or fewer functions would crash.
+    """
 
     _fields_ = (
         ("backend_id", c_uint32),
@@ -89,7 +92,7 @@ class GraphInfo(Structure):
 
 
 class BinaryInfo(Structure):
-    """Version 3."""
+    """A context binary's metadata, version 3."""
 
     _fields_ = (
         ("version", c_uint32),
@@ -123,7 +126,7 @@ _kept: list[object] = []
 
 
 def keep(value: Any) -> Any:
-    """The libraries hold on to what they are given. A process makes one artifact, so nothing is let go."""
+    """Keep an object alive until the process ends, since the libraries hold on to its pointer."""
     _kept.append(value)
     return value
 

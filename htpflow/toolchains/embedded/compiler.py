@@ -69,7 +69,7 @@ class Compilation:
 
 
 def surviving(action: Callable[P, Compiled]) -> Callable[P, Compiled]:
-    """For an Action that compiles: a crash becomes a refusal."""
+    """Run an Action's compile in a child process, and turn a crash into a refusal."""
 
     @wraps(action)
     def run(*args: P.args, **kwargs: P.kwargs) -> Compiled:

@@ -23,7 +23,10 @@ _MAX_NODES = 16
 
 
 def locate(graphs: Mapping[str, Names], target: Mapping[str, Any] | None, crash: str) -> Located:
-    """Reads each <graph>/model_encoded.onnx, and writes crash.onnx. With no `target`, nothing is compiled."""
+    """Action: read each <graph>/model_encoded.onnx, and write crash.onnx.
+
+    With no `target`, nothing is compiled.
+    """
     for graph, names in graphs.items():
         pieces = Pieces(Path(graph).absolute(), names)
         span = smallest_failing(len(pieces.groups), cache(partial(_crashes, pieces, target)))

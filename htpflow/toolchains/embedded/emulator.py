@@ -80,6 +80,6 @@ def load_contexts(socs: Mapping[str, str]) -> dict[str, dict[str, str | None]]:
 
 
 def _bind(declared: Sequence[str], tensors: Sequence[abi.Tensor]) -> list[_Buffer]:
-    """A declared input that the graph never reads is not in the context, and is left out."""
+    """Match declared tensors to the context's. An input that the graph never reads is not in the context."""
     indexes = bound(declared, [tensor.name.decode() for tensor in tensors])
     return [_Buffer(tensor, index) for tensor, index in zip(tensors, indexes.values(), strict=True)]

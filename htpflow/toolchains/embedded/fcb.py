@@ -42,7 +42,7 @@ def append_context(**arguments: Any) -> Appended:
 
 
 def _append(graphs: Sequence[str], target: Mapping[str, Any], weight_sharing: bool) -> Appended:
-    """The library takes no finished context into an FCB, so this compiles again."""
+    """Compile the DLCs into the FCB. The library cannot add a finished context, so this compiles again."""
     zero_new_memory()
     compiled = Compilation(graphs, target, share_socs=weight_sharing)
     if compiled.refusals:

@@ -40,7 +40,7 @@ def estimate(graph: str, target: Mapping[str, Any]) -> Compiled:
 
 
 def _parse_trace(data: bytes) -> dict[str, Any]:
-    """The JSON lies between a binary header and the graph's name."""
+    """Extract the trace's JSON, which lies between a binary header and the graph's name."""
     start = re.search(rb'\{\s*"traceEvents"', data)
     if not start:
         raise ToolError("Hextimate's trace holds no events.")
@@ -74,7 +74,10 @@ def _attribute(
 def _profile(
     static: Profile, cycles: Counter[tuple[str, str]], events: Mapping[int, Any], mhz: float
 ) -> Profile:
-    """Times come from the simulated clock. Hextimate's whole microseconds are too coarse."""
+    """Build the Profile.
+
+    Times come from the simulated clock, since Hextimate's whole microseconds are too coarse.
+    """
     rows = {(op.node or NO_NODE, op.kernel or ""): op for op in static.ops}
     rows |= {key: Op(key[0] or None, key[1]) for key in cycles if key not in rows}
     ops = (replace(op, cycles=cycles[key], usec=round(cycles[key] / mhz, 3)) for key, op in rows.items())

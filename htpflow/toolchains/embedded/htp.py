@@ -47,7 +47,10 @@ _UNIT_OBJECT = 5
 
 
 class Htp(Library):
-    """A second compile in one process gives other bytes, so each artifact gets a process of its own."""
+    """The HTP backend.
+
+    Each artifact gets a process of its own, since a second compile in one gives other bytes.
+    """
 
     def __init__(self) -> None:
         super().__init__(HTP_LIBRARY, "QnnInterface_getProviders", abi.BackendProvider, abi.CORE_VERSION)

@@ -24,7 +24,7 @@ _SHORTAGE = re.compile(r"bad_alloc|Cannot allocate memory|No space left|Resource
 
 
 class Crash(NamedTuple):
-    """`name` is the signal's, such as "Segmentation fault"."""
+    """A crash of the child process. `name` is the signal's, such as "Segmentation fault"."""
 
     name: str
 
@@ -63,7 +63,10 @@ def isolated(function: Callable[[], T], *, quiet: bool = False) -> T | Crash:
 
 
 def confirmed(function: Callable[[], T]) -> T | Crash:
-    """As `isolated`, for an Action. A crash is cached as the model's, so it counts only if it repeats."""
+    """As `isolated`, for an Action.
+
+    A crash is blamed on the model and cached, so it must happen twice to count.
+    """
     given = set(Path().iterdir())
 
     def attempt() -> T | Crash:

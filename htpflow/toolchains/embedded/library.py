@@ -60,7 +60,7 @@ class Library:
             raise QnnError(call.name, status & 0xFFFF)
 
     def create(self, call: Call, *arguments: object) -> Handle:
-        """For a call whose last argument receives a handle."""
+        """Make a call whose last argument receives a handle, and return that handle."""
         handle = Handle()
         self.call(call, *arguments, byref(handle))
         return handle
@@ -84,7 +84,10 @@ class Library:
 
 
 def zero_new_memory() -> None:
-    """The compiler copies uninitialised memory into its artifacts, as seen with 4-bit weights."""
+    """Make malloc zero new memory.
+
+    The compiler copies uninitialised memory into artifacts with 4-bit weights.
+    """
     m_perturb = -6  # glibc fills what it hands out with the complement of this option's value.
     ctypes.CDLL(None).mallopt(m_perturb, 0xFF)
 

@@ -14,7 +14,7 @@ from htpflow.toolchains.embedded.quantize import MODEL
 
 
 class Names(TypedDict):
-    """As in `Exported`."""
+    """The user's nodes and the added ones, as in `Exported`."""
 
     nodes: dict[str, str]
     added_nodes: dict[str, str]

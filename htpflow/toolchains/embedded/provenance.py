@@ -19,7 +19,10 @@ _OPERAND = re.compile(r"dataType=(\w+) rank=\d+ dimensions=\(([\d ]*)\)")
 
 @dataclass(frozen=True)
 class Provenance:
-    """`nodes` gives each source node's op type, and `added` the source node that each inserted one serves."""
+    """Maps the provider's node names to the user's.
+
+    `nodes` gives each source node's op type, and `added` the source node that each inserted one serves.
+    """
 
     nodes: Mapping[str, str]
     added: Mapping[str, str]
@@ -49,7 +52,7 @@ class Provenance:
             node = self.source([name, *(member for _, member in group)]) or name
             tried = [operands for op, operands in _OP_CONFIG.findall(earlier) if op.startswith(name)]
             found.setdefault(node, _refusal(node, op_type, reason, tried[-1] if tried else ""))
-        # The provider's own layout Transposes fail along with the node that they serve.
+        # The Transposes that the provider adds for layout fail along with the node that they serve.
         return [refusal for node, refusal in found.items() if node in self.nodes] or list(found.values())
 
     def _known(self, name: str) -> str:

@@ -81,7 +81,10 @@ def dump_dlc(source: Source, folder: Path, *, blockwise: bool, verbose: bool = F
 
 
 def verbose_log(source: Source, folder: Path, *, blockwise: bool) -> str:
-    """The log of another attempt. Only at this level does the provider say which nodes it refuses."""
+    """Try again, and return the verbose log.
+
+    Only at that level does the provider say which nodes it refuses.
+    """
     path = folder.with_suffix(".log")
     with _stderr_to(path):
         dump_dlc(source, folder, blockwise=blockwise, verbose=True)

@@ -73,7 +73,7 @@ def convert_to_dlc(
 
 
 def _user_names(declared: Sequence[str], listed: list[Tensor], aliases: Mapping[str, str]) -> dict[str, str]:
-    """By the DLC reader's name, where that differs."""
+    """The user's names for inputs and outputs, by the DLC reader's name where that differs."""
     originals = {aliases.get(name, name): name for name in declared}
     matches = match_names(originals, (tensor["name"] for tensor in listed))
     return {found: originals[name] for name, found in matches.items() if found != originals[name]}

@@ -1,4 +1,4 @@
-"""libQnnSystem: DLC containers, and what a DLC or a context says of itself."""
+"""libQnnSystem: DLC containers, and the metadata of a DLC or a context."""
 
 import os
 from collections import Counter
@@ -100,7 +100,7 @@ def _describe_graph(graph: abi.GraphInfo) -> GraphInfo:
 
 
 def dlc_graphs(path: Path) -> list[DlcGraph]:
-    """Compose the DLC into a backend that only takes notes."""
+    """List a DLC's graphs, by composing it into a fake backend that records the calls."""
     op_types: dict[bytes, Counter[str]] = {}
     names: list[bytes] = []
 

@@ -32,7 +32,10 @@ def compiler_problem() -> str | None:
 
 
 def compiler_version() -> dict[str, str]:
-    """An Action's `tools`. With no compiler here it is the pinned one, so that cached results still match."""
+    """The compiler's version, for an Action's `tools`.
+
+    With no compiler installed it is the pinned version, so that cached results still match.
+    """
     version = None if compiler_problem() else installed().get(DISTRIBUTION)
     return {DISTRIBUTION: version or PINNED_VERSION}
 

@@ -58,7 +58,7 @@ Location = Mapping[str, Any]
 
 
 def _given_files() -> dict[str, Path]:
-    """The Action's inputs. InvocationFields it before writing any output."""
+    """The Action's inputs. Call it before writing any output."""
     paths = (path for path in Path().rglob("*") if path.is_file() and _SCRATCH not in path.parents)
     return {path.as_posix(): path for path in sorted(paths)}
 
@@ -68,7 +68,7 @@ def _run_here(call: InvocationFields, sdk: Location) -> Outcome:
 
 
 def _node_finder_of(*graphs: str) -> Callable[[str], str]:
-    """Either toolchain's quantize stage leaves a names.json."""
+    """Map QNN op names to the user's nodes, by the names.json that the quantize stage writes."""
     tables = (json.loads(Path(graph, _NAMES).read_bytes())["ops"] for graph in graphs)
     return node_finder({op: node for table in tables for op, node in table.items()})
 
@@ -88,7 +88,10 @@ def convert(call: InvocationFields, sdk: Location, graph: str) -> ConverterRepor
 
 
 def quantize(call: InvocationFields, sdk: Location, graph: str, nodes: Sequence[str]) -> Quantized:
-    """Also writes the user's names, for reading what the later tools say. No tool here lists a DLC's I/O."""
+    """Action: run qairt-quantizer, and write the user's names for reading the later tools' output.
+
+    No program of the SDK lists a DLC's inputs and outputs.
+    """
     outcome = _run_here(call, sdk)
     if reason := _converter_refusal(outcome):
         return {"refusals": [{"node": None, "reason": reason}], "graph": graph, "io": None}
@@ -126,7 +129,10 @@ def write_context(
 
 
 def write_bundle(call: InvocationFields, sdk: Location) -> Bundled:
-    """Every target has compiled by itself already, so a failure here is the tool's and not the model's."""
+    """Action: write the FCB.
+
+    Each target has compiled alone already, so a failure here is the tool's fault.
+    """
     outcome = _run_here(call, sdk)
     bundle = outcome.output(f"**/{BUNDLE}").rename(BUNDLE)
     try:
@@ -139,7 +145,7 @@ def write_bundle(call: InvocationFields, sdk: Location) -> Bundled:
 def estimate(
     call: InvocationFields, sdk: Location, graphs: Sequence[str], soc: str, vtcm_mb: int
 ) -> Compiled:
-    """The generator's own profiling log holds Hextimate's trace, so nothing is run."""
+    """Action: run Hextimate. The generator's own profiling log holds the trace, so no inference runs."""
     outcome = _run_here(call, sdk)
     if refused := _refused(outcome, graphs, soc, vtcm_mb):
         return refused
@@ -167,7 +173,10 @@ def _lowered(outcome: Outcome, graph: str) -> LoweredGraph:
 
 
 def _summaries(lowered: dict[str, LoweredGraph], outcome: Outcome) -> dict[str, Lowering]:
-    """The log has each graph's spill in all. What the mapping does not charge to a node is added to none."""
+    """Summarise each lowered graph.
+
+    Spill that the log reports but the mapping does not attribute goes to no node.
+    """
     summaries = {name: summarise(graph) for name, graph in lowered.items()}
     for summary, total in zip(summaries.values(), logs.spill_bytes(outcome.log), strict=False):
         spills = summary["spill_bytes"]

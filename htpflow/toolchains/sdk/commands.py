@@ -42,7 +42,10 @@ Settings = dict[str, Any]
 
 
 def convert(graph: str, io: Io) -> Invocation:
-    """The graph takes its name from the output file. NONTRIVIAL keeps a tensor's axes as they are."""
+    """The qairt-converter call.
+
+    The graph takes its name from the output file. NONTRIVIAL keeps a tensor's axes as they are.
+    """
     args = ["--input_network", MODEL, "--output_path", f"{graph}.dlc", "--target_backend", "HTP"]
     args += ["--quantization_overrides", OVERRIDES, "--float_bitwidth", "16"]
     for side, tensors in (("input", io["inputs"]), ("output", io["outputs"])):
@@ -58,7 +61,10 @@ def convert(graph: str, io: Io) -> Invocation:
 
 
 def quantize(pipeline: Pipeline) -> Invocation:
-    """The bitwidths here apply only to tensors without an encoding, and the coverage gate allows none."""
+    """The qairt-quantizer call.
+
+    Its bitwidths apply only to tensors without an encoding, and the gate allows none.
+    """
     precision = pipeline.encodings.precision or "w8a8"
     activation_bits = "16" if precision.endswith("16") else "8"
     args = ["--input_dlc", ENCODED, "--output_dlc", DLC, "--target_backend", "HTP", "--enable_float_fallback"]
@@ -76,12 +82,15 @@ def dlc_names(graphs: Sequence[str]) -> list[str]:
 
 
 def compile_context(graphs: Sequence[str], target: Target) -> Invocation:
-    """The op mapping is rendered from the schematic, which only a traced compile writes."""
+    """The call that compiles a context. It traces, because only a traced compile gives the op mapping."""
     return _traced_compile(graphs, _compile_settings(graphs, target))
 
 
 def estimate(graphs: Sequence[str], target: Target) -> Invocation:
-    """Hextimate has no switch: tracing a compile for a SoC that it has a model of is the request."""
+    """The call that runs Hextimate.
+
+    There is no flag for that: it runs in any traced compile for a SoC that it models.
+    """
     return _traced_compile(
         graphs, _at_full_speed(_compile_settings(graphs, target), profiling_level="linting")
     )
@@ -137,7 +146,10 @@ def run(
 
 
 def traced(plain: Invocation, graphs: Sequence[str], target: Target, inferences: int) -> Invocation:
-    """`plain`, a `run`, with optrace on. The graphs' options matter only if the device prepares them."""
+    """Turn optrace on in `plain`, a call from `run`.
+
+    The graphs' options matter only if the device compiles them.
+    """
     settings = _compile_settings(graphs if DLC in plain.args else (), target)
     return replace(
         plain,
@@ -155,7 +167,7 @@ def view_trace() -> Invocation:
 
 
 def view_timings() -> Invocation:
-    """The trace covers the first inference only. This prints every one."""
+    """The call that prints the time of every inference. The trace covers only the first."""
     return Invocation(
         "qnn-profile-viewer", ["--reader", "libQnnHtpProfilingReader.so", "--input_log", PROFILING_LOG]
     )

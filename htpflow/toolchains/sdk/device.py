@@ -16,7 +16,10 @@ from htpflow.toolchains.sdk.raw_files import count_samples, expected_outputs, in
 
 
 class DeviceRuntime:
-    """For one graph. Each stage and part has a folder on the device, so that none pushes over another."""
+    """Runs one graph on a device.
+
+    Each stage and part has its own folder there, so that none overwrites another.
+    """
 
     def __init__(self, job: Job, pipeline: Pipeline, graph: Graph, stage: str, part: str) -> None:
         self.job, self.pipeline, self.graph = job, pipeline, graph_name(graph)

@@ -27,7 +27,10 @@ _FIRST_RELEASE: dict[Feature, str] = {
 
 @dataclass(frozen=True)
 class Installation:
-    """`python` runs the converter and the quantizer. None leaves that to their first line."""
+    """A QAIRT SDK on disk.
+
+    `python` runs the converter and the quantizer. If it is None, their #! line decides.
+    """
 
     root: Path
     version: str
@@ -52,7 +55,10 @@ class Installation:
             raise InputError(reason)
 
     def require_able_to_load(self, artifact: str, compiler: str) -> None:
-        """A runtime older than the compiler fails on the device, saying no more than "error 5000"."""
+        """Raise if the SDK is older than an artifact's compiler.
+
+        On the device, that fails with only "error 5000".
+        """
         if release(self.version) < release(compiler):
             needed = ".".join(map(str, release(compiler)))
             raise InputError(
@@ -79,7 +85,7 @@ class Installation:
 
     @property
     def location(self) -> dict[str, str | None]:
-        """For an Action's `extras`: the arguments of `find_sdk`."""
+        """The arguments of `find_sdk`, for an Action's `extras`."""
         return {"root": str(self.root), "python": self.python}
 
 

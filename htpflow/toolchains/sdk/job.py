@@ -19,7 +19,10 @@ _COPIES = 6
 
 
 class SdkJob:
-    """Raises InputError unless there is an SDK that has `feature`. A dry run needs none."""
+    """Plans the Actions that call the SDK.
+
+    Raises InputError unless there is an SDK that has `feature`. A dry run needs none.
+    """
 
     def __init__(self, job: Job, pipeline: Pipeline, feature: Feature | None = None) -> None:
         self.job, self.servers = job, pipeline.devices.servers
@@ -40,7 +43,10 @@ class SdkJob:
         call: Invocation | None = None,
         also: Iterable[Invocation] = (),
     ) -> Record:
-        """`function` is given `call`. It makes the calls in `also`, which never vary, by itself."""
+        """Run an Action that gives `call` to `function`.
+
+        `also` lists the fixed calls that the function makes itself.
+        """
         calls = list(filter(None, (call, *also)))
         if isinstance(self.job, DryJob):
             return self.job.show(line for each in calls for line in each.lines(self.sdk))
@@ -58,7 +64,10 @@ class SdkJob:
     def run_on_device(
         self, function: str, inputs: Files, params: Mapping[str, Json], run: DeviceRun, device: str | None
     ) -> Record:
-        """With no `device`, any of the right SoC. The adb server and the folder are not in the key."""
+        """Run an Action on a device.
+
+        With no `device`, any of the right SoC. The adb server and the folder are not in the key.
+        """
         if isinstance(self.job, DryJob):
             return self.job.show(run.lines(self.sdk))
         action = Action(

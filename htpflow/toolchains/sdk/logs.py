@@ -7,7 +7,7 @@ from htpflow.toolchains.artifacts.refusals import HARMLESS
 
 _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 _NEXT_MESSAGE = r"(?=\[ [A-Z]+ \]|\d{4}-\d\d-\d\d \d\d:|\n|\Z)"
-# With a full stop in place of the colon, the same words mean that nothing fell back.
+# The same words followed by a full stop, and not a colon, mean that nothing fell back.
 _FALLBACK = re.compile(rf"Following OPs fallback to float:\s*(.+?)\.[ \t]*{_NEXT_MESSAGE}", re.DOTALL)
 _IGNORED = re.compile(r"Invalid override provided\. Tensor (.+?) is not Quantizable")
 _MACHINE_FAULTS = re.compile(
@@ -19,7 +19,10 @@ _COMPILER_REFUSALS = re.compile(
 
 
 class Conversion(NamedTuple):
-    """`processed` counts uses of encodings, not entries of the file: only None and 0 tell anything."""
+    """What the converter logged.
+
+    `processed` counts uses of encodings, not entries, so only None and 0 are telling.
+    """
 
     succeeded: bool
     processed: int | None
@@ -28,7 +31,7 @@ class Conversion(NamedTuple):
 
 
 def plain(output: bytes) -> str:
-    """Without the terminal controls of progress lines."""
+    """A log without the terminal control codes of its progress lines."""
     return _CONTROLS.sub("", output.decode(errors="replace"))
 
 
@@ -58,7 +61,7 @@ def compiler_refused(log: str) -> bool:
 
 
 def spill_bytes(log: str) -> list[int]:
-    """Of each graph, in the order of compiling."""
+    """The spill of each graph, in the order in which they were compiled."""
     return [int(size) for size in re.findall(r"\bspill_bytes=(\d+)", log)]
 
 

@@ -38,7 +38,8 @@ def locate_outputs(
         for index, tensor in enumerate(outputs):
             stems = (f"{tensor['name']}_native", tensor["name"])
             candidates = [exact.get((sample, stem)) for stem in stems]
-            # Releases differ in how they spell a name that is no file name. Never guess between two tensors.
+            # Releases differ in how they escape a name that is not a valid file name. Never guess between two
+            # tensors.
             if spellings.count(spellings[index]) == 1:
                 candidates += [cleaned.get((sample, _cleaned(stem))) for stem in stems]
             file = next(filter(None, candidates), None)

@@ -36,7 +36,10 @@ def write_timings(host: Host, log: Path, scratch: Path, folder: Path) -> None:
 
 
 def measured_profile(folder: Path, soc: str) -> Profile:
-    """Rows are the trace's, so of the cold inference. The timings say whether a device ran it."""
+    """The Profile of a traced run.
+
+    Its rows are of the cold inference. The timings say whether a device ran it.
+    """
     trace, timings = read(folder / TRACE), read(folder / TIMINGS)
     total = read(folder / QHAS_JSON).total if (folder / QHAS_JSON).exists() else trace.total
     total = replace(total, usec=total.usec or timings.total.usec)
@@ -46,7 +49,7 @@ def measured_profile(folder: Path, soc: str) -> Profile:
 
 
 def with_nodes(profile: Profile, node_of: Callable[[str], str]) -> Profile:
-    """The viewer names QNN's ops. One that serves no node of the user's, such as Input, keeps its name."""
+    """Replace QNN's op names by the user's nodes. An op that serves none, such as Input, keeps its name."""
     return replace(
         profile, ops=tuple(replace(op, node=node_of(op.node or "") or op.node) for op in profile.ops)
     )

@@ -63,13 +63,16 @@ class Outcome(NamedTuple):
 
 
 class Host(NamedTuple):
-    """`log` gets each command line and what the command printed."""
+    """Runs the SDK's programs on this machine. `log` gets each command line and its output."""
 
     sdk: Installation
     log: Callable[[str], object] = print
 
     def run(self, invocation: Invocation, folder: Path, inputs: Mapping[str, Path]) -> Outcome:
-        """`folder` must be new: the tools write into their working directory, and old files would pass."""
+        """Run one program.
+
+        `folder` must be new, or old files in it could be mistaken for the program's output.
+        """
         folder.mkdir(parents=True)
         for name, path in inputs.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +90,7 @@ class Host(NamedTuple):
         return outcome
 
     def describe(self, context: Path, scratch: Path) -> ContextInfo:
-        """What a context says of itself, through qnn-context-binary-utility."""
+        """A context's metadata, from qnn-context-binary-utility."""
         outcome = self.run(describe_context(), scratch, {CONTEXT: context})
         text = outcome.output(CONTEXT_INFO).read_bytes()
         try:
@@ -132,7 +135,7 @@ def _require_flags(invocation: Invocation, usage: Outcome, sdk: Installation) ->
 
 @dataclass(frozen=True)
 class DeviceRunner:
-    """The caller holds the device's lock."""
+    """Runs qnn-net-run on a device. The caller holds the device's lock."""
 
     host: Host
     device: Device
@@ -158,7 +161,7 @@ class DeviceRunner:
             self.device.pull(f"{self.run.work}/{file}", to / name, sizes[file])
 
     def _execute(self, inputs: Mapping[str, Path]) -> dict[str, int]:
-        """The size of each file that the run left in its folder."""
+        """Run on the device, and return the size of each file that the run left in its folder."""
         invocation = self.run.invocation
         self.host.log(f"pushed to {self.device}: {', '.join(self._push(inputs)) or 'nothing'}")
         if invocation.probed:

@@ -31,7 +31,7 @@ class SdkToolchain:
     def convert(
         self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str
     ) -> Made[ConverterReport]:
-        """The quantizer cannot rename a graph, so it gets its name here."""
+        """Run qairt-converter. The graph gets its name here, since the quantizer cannot rename it."""
         sdk = SdkJob(job, self.pipeline, "Encodings format 1.0.0")
         inputs = {**named(commands.MODEL, model), commands.OVERRIDES: overrides}
         record = sdk.run("convert", inputs, {"graph": graph}, commands.convert(graph, io))
@@ -55,7 +55,7 @@ class SdkToolchain:
     def bundle(
         self, job: Job, graphs: Sequence[Dlc], targets: Sequence[Target], weight_sharing: bool
     ) -> Made[Bundled]:
-        """No program of the SDK extends an FCB, so any change of the targets compiles for all again."""
+        """Compile for all targets at once, since no program of the SDK extends an FCB."""
         call = commands.bundle(_names(graphs), targets, weight_sharing)
         record = SdkJob(job, self.pipeline, "An FCB").run("write_bundle", _dlcs(graphs), {}, call)
         return Made({**record.files, "bundle.log": record.log}, record.evidence)

@@ -1,1 +1,1 @@
-"""Import passes that rewrite an operator, or a form of it, that HTP has no right kernel for."""
+"""Import passes that decompose an operator, or a form of it, that HTP refuses or computes wrongly."""

@@ -24,7 +24,7 @@ _LONGEST_SETTING = 4096
 
 
 class Emitter(Builder):
-    """A Builder that infers each new value's type and shape, and leaves out moves that do nothing.
+    """A Builder that infers each new value's type and shape, and omits data movement that does nothing.
 
     Attributes:
         scope: Starts the label of each new name, such as "step3/".
@@ -37,9 +37,9 @@ class Emitter(Builder):
         return opset_of(self._workspace.model)
 
     def keep_at(self, *kept: Activations) -> None:
-        """Decline if the spec's activations are among `kept`, at which HTP runs the node as it is.
+        """Decline if the activation precision is among `kept`, at which HTP runs the node as it is.
 
-        Encodings that come from a file or a QDQ model keep it too: they have no range for new tensors.
+        Also decline if all encodings come from a file or a QDQ model, which have no range for new tensors.
         """
         kept, own = (*kept, "given"), self._workspace.activations
         others = (each for each in ACTIVATIONS if (each in kept) != (own in kept))
@@ -70,7 +70,7 @@ class Emitter(Builder):
         return list(node.outputs)
 
     def constant(self, data: Any, label: str) -> ir.Value:
-        """An array of integers or bools keeps its type."""
+        """Add a constant. An array of integers or bools keeps its type."""
         array = np.asarray(data)
         value = ir.Value(name=self._tensor_name(f"{label}_const"))
         self._fill(value, array.astype(np.float32) if array.dtype.kind == "f" else array.copy())
@@ -106,7 +106,7 @@ class Emitter(Builder):
         return self.node("Reshape", x, np.array(dims, np.int64), label=label)
 
     def transpose(self, x: ir.Value, perm: Sequence[int]) -> ir.Value:
-        """A Reshape will do where only axes of size 1 move."""
+        """Add a Transpose, or a Reshape if only axes of size 1 move."""
         dims = shape(x)
         moved = [axis for axis in perm if dims[axis] != 1]
         if moved == sorted(moved):
@@ -114,7 +114,7 @@ class Emitter(Builder):
         return self.node("Transpose", x, perm=list(perm))
 
     def around(self, x: ir.Value, axis: int) -> ir.Value:
-        """`x` as [all before, axis, all after]."""
+        """Reshape `x` to [the axes before, axis, the axes after]."""
         dims = shape(x)
         return self.reshape(x, (math.prod(dims[:axis]), dims[axis], math.prod(dims[axis:][1:])))
 
@@ -134,7 +134,7 @@ class Emitter(Builder):
         return first if len(parts) == 1 else self.node("Concat", *parts, axis=axis)
 
     def take(self, x: ir.Value, axis: int, indices: Array) -> ir.Value:
-        """Gather at a constant vector of indices. A few runs of neighbours become Slices."""
+        """Gather at a constant vector of indices. A few runs of consecutive indices become Slices."""
         runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
         if len(runs) <= 3:
             return self.concat([self.span(x, axis, int(run[0]), int(run[-1]) + 1) for run in runs], axis)

@@ -64,7 +64,7 @@ def _product_size(pair: tuple[_Term, _Term], needed: set[str]) -> int:
 
 
 def _without_units(op: Emitter, term: _Term) -> _Term:
-    """An axis of size 1 broadcasts, just as a missing one does."""
+    """Drop a term's axes of size 1, which broadcast just as missing ones do."""
     kept = [(label, size) for label, size in zip(term.labels, shape(term.value), strict=True) if size != 1]
     return _Term(op.reshape(term.value, [size for _, size in kept]), [label for label, _ in kept])
 

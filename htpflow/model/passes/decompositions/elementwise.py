@@ -21,7 +21,7 @@ _MAX_INTEGER_POWER = 16
 
 
 def _variadic(op: Emitter, node: ir.Node) -> ir.Value:
-    """Only Add, Max and Min of two operands have integer kernels."""
+    """Chain the operands in pairs. Only Add, Max and Min of two operands have integer kernels."""
     operands = inputs(node, len(node.inputs))
     pairwise = node.op_type if node.op_type in ("Max", "Min") else "Add"
     require(pairwise == "Add" or len(operands) != 2)
@@ -100,7 +100,7 @@ def _is_nan(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _is_inf(op: Emitter, node: ir.Node) -> ir.Value:
-    """A number is infinite if its difference from itself is NaN. No encoding holds inf to compare to."""
+    """Test whether x - x is NaN, since no encoding can hold an infinite constant to compare with."""
     [x] = inputs(node, 1)
     difference = op.Sub(x, x)
     tests = [
@@ -145,7 +145,7 @@ def _mod(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _is_natural(value: ir.Value) -> bool:
-    """Whether it is plainly never negative, as indices are."""
+    """Whether it is known never to be negative, as indices are."""
     if value.const_value is not None:
         return bool((constant(value) >= 0).all())
     node = value.producer()
@@ -161,7 +161,7 @@ def _neg_or_sign(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _cast(op: Emitter, node: ir.Node) -> ir.Value:
-    """A float becomes an int64 output only by way of int32.
+    """Cast a float to an int64 output by way of int32.
 
     The Max changes no value. Without it the compiler fuses the two Casts into one that rounds.
     """

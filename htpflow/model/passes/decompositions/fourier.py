@@ -42,7 +42,10 @@ def _dft(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _stft(op: Emitter, node: ir.Node) -> ir.Value:
-    """The samples of one hop are the channels, so the Conv has a short kernel and a stride of 1."""
+    """STFT as a Conv.
+
+    The samples of one hop are the channels, so the Conv has a short kernel and a stride of 1.
+    """
     signal, given_hop, window, given_length = inputs(node, 4)
     batch, samples, parts = (*shape(signal), 1)[:3]
     require(window is None or window.const_value is not None, "its window is not constant")

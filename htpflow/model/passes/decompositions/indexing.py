@@ -1,4 +1,4 @@
-"""Operators that pick or place elements, as Gathers along one axis.
+"""Decomposes operators that pick or place elements into Gathers along one axis.
 
 Index arithmetic is written as nodes, whether the indices are constant or not. Constant ones then fold.
 """
@@ -31,7 +31,7 @@ def _strides(dims: Shape) -> Array:
 
 
 def _from_the_start(op: Emitter, indices: ir.Value, sizes: Any) -> ir.Value:
-    """HTP's kernels take no index that counts from the end."""
+    """Make negative indices positive, since HTP's kernels take no index that counts from the end."""
     return op.Where(op.Less(indices, 0), op.Add(indices, sizes), indices)
 
 

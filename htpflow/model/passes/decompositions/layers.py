@@ -26,7 +26,7 @@ def _conv(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _gemm(op: Emitter, node: ir.Node) -> ir.Value:
-    """With factors that no weight absorbs, or a bias that is computed or has several rows."""
+    """Decompose a Gemm whose alpha or beta cannot be folded, or whose bias is computed or has rows."""
     a, b, bias = inputs(node, 3)
     alpha, beta = attribute(node, "alpha", 1), attribute(node, "beta", 1)
     if alpha == beta == 1:
@@ -39,7 +39,7 @@ def _gemm(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _rotary_embedding(op: Emitter, node: ir.Node) -> ir.Value:
-    """ONNX's own body passes through rank 5."""
+    """Decompose RotaryEmbedding directly, since ONNX's function body has tensors of rank 5."""
     x, *tables, positions = inputs(node, 4)
     dims, heads = shape(x), attribute(node, "num_heads")
     if len(dims) == 3:

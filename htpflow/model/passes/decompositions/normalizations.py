@@ -46,7 +46,7 @@ def _by_groups(op: Emitter, node: ir.Node, x: ir.Value, groups: int, *weights: i
 
 
 def _layer_norm(op: Emitter, node: ir.Node) -> ir.Value:
-    """With weights that are computed, as in adaptive norms."""
+    """Decompose a LayerNormalization whose weights are computed, as in adaptive norms."""
     x, gain, bias = inputs(node, 3)
     require(not (is_static(gain) and is_static(bias)) and not any(map(is_used, node.outputs[1:])))
     op.keep_at("fp16")
@@ -62,7 +62,7 @@ def _l1_normalization(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _mean_variance(op: Emitter, node: ir.Node) -> ir.Value:
-    """Centres first. ONNX's own body subtracts two means of squares, which cancel."""
+    """Subtract the mean first. ONNX's function body subtracts two means of squares, which loses precision."""
     [x], axes = inputs(node, 1), attribute(node, "axes")
     centred = op.Sub(x, op.ReduceMean(x, axes))
     deviation = op.Sqrt(op.ReduceMean(op.Mul(centred, centred), axes))

@@ -15,7 +15,7 @@ from htpflow.model.passes.decompositions.reductions import l2_norm
 from htpflow.model.passes.rule import Replacement, attribute, constant, inputs, is_used, require, shape
 from htpflow.model.tensors import Array
 
-# A Pad fills with this or less only to stand for minus infinity: it is the lowest float16.
+# A pad value at or below this, the lowest float16, is meant as minus infinity.
 _LOWEST = -65504
 
 
@@ -192,7 +192,7 @@ def _maxima(op: Emitter, x: ir.Value, axes: list[_Axis]) -> ir.Value:
 
 
 def _repeating_a_tap(places: Array) -> Array:
-    """Replace each window's padding by its first real tap, which leaves its maximum where it is."""
+    """Replace each window's padding by its first real element, which does not change its maximum."""
     first = np.take_along_axis(places, (places >= 0).argmax(axis=1)[:, None], axis=1)
     return np.where(places >= 0, places, first)
 

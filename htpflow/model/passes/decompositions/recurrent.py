@@ -88,7 +88,11 @@ class _Gru(_Cell):
         self.candidate_bias = self._parts(self.biases[1], 2, 1)[1] if self.biases else None
 
     def _input_bias(self) -> ir.Value:
-        """With a late reset, the candidate's recurrent bias is scaled by the reset gate, so it stays out."""
+        """The bias to add to the input projection.
+
+        With linear_before_reset, the reset gate scales the candidate's recurrent bias, so that one is left
+        out.
+        """
         if not self.late_reset:
             return super()._input_bias()
         gates_only = self.op.Mul(self.biases[1], np.repeat([1, 1, 0], self.size))
@@ -194,7 +198,7 @@ def _running(op: Emitter, lengths: ir.Value | None, step: int) -> ir.Value | Non
 
 
 def _activations(op: Emitter, node: ir.Node) -> Iterator[Activation]:
-    """Those of the first direction, then those of the second."""
+    """The activation functions of the first direction, then those of the second."""
     given = {key: iter(attribute(node, f"activation_{key}", ())) for key in ("alpha", "beta")}
     spellings = {name.lower(): name for name in _PARAMETERS}
     for written in attribute(node, "activations", _DEFAULT_ACTIVATIONS[node.op_type] * 2):

@@ -56,7 +56,7 @@ class _Line:
 
 
 def _lines(node: ir.Node) -> dict[int, _Line]:
-    """For each axis that changes."""
+    """A `_Line` for each axis whose size changes."""
     x, roi, scales, sizes = inputs(node, 4)
     before, after = shape(x), shape(node.outputs[0])
     axes = [axis % len(before) for axis in attribute(node, "axes", range(len(before)))]
@@ -120,7 +120,7 @@ def _nearest(op: Emitter, node: ir.Node, lines: dict[int, _Line], is_spatial: bo
 
 
 def _interpolated(op: Emitter, node: ir.Node, lines: dict[int, _Line], is_spatial: bool) -> ir.Value:
-    """Each result is a weighted sum of a few gathered taps. As a MatMul's weights they would have 8 bits."""
+    """Resize as a weighted sum of a few gathered taps. A MatMul would round the weights to 8 bits."""
     [x], is_cubic = inputs(node, 1), attribute(node, "mode") == "cubic"
 
     def htp_agrees(line: _Line) -> bool:
@@ -148,7 +148,7 @@ def _interpolated(op: Emitter, node: ir.Node, lines: dict[int, _Line], is_spatia
 
 
 def _affine_grid(op: Emitter, node: ir.Node) -> ir.Value:
-    """A sum over the axes, since a MatMul would round the coordinates to 8 bits."""
+    """Decompose AffineGrid into a sum over the axes, since a MatMul would round the coordinates to 8 bits."""
     theta, size = inputs(node, 2)
     batch, _, *space = setting(size, "size")
     rank = len(space)
