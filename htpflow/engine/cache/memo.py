@@ -54,7 +54,9 @@ class Memo:
         """Does nothing on a full or read-only disk, where all that needs no writing should still work."""
         with suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            self.written_bytes += self._path(name).write_bytes(seal(data)) + BLOCK_BYTES
+            # ext4 sends a file that is overwritten to the disk at once, and the next write waits for that.
+            (path := self._path(name)).unlink(missing_ok=True)
+            self.written_bytes += path.write_bytes(seal(data)) + BLOCK_BYTES
 
     def _path(self, name: str) -> Path:
         self.used.add(file := digest_bytes(os.fsencode(name)))
