@@ -13,11 +13,11 @@ from htpflow.cli.arguments import add_jobs, add_selection
 from htpflow.errors import InputError, SpecError
 from htpflow.report.progress import print_error
 from htpflow.runs.workspace import Options, Workspace, default_jobs
-from htpflow.spec.pipeline import Pipeline
 from htpflow.text import printable
 
 if TYPE_CHECKING:
     from htpflow.runs.ci import CiOutput
+    from htpflow.spec.pipeline import Pipeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,7 +105,7 @@ def _run(args: argparse.Namespace, stream: TextIO) -> int:
     return status
 
 
-def _print_commands(pipelines: list[Pipeline], selected: Collection[str]) -> int:
+def _print_commands(pipelines: list["Pipeline"], selected: Collection[str]) -> int:
     """The SDK's commands as a shell script, with a comment before each task."""
     from htpflow.runs.dry_run import dry_run
 

@@ -6,12 +6,13 @@ import sys
 import threading
 from typing import TYPE_CHECKING, TextIO
 
-from htpflow.engine.result import Result
 from htpflow.errors import HtpflowError, explain
 from htpflow.text import printable
 
 if TYPE_CHECKING:
     import rich.progress
+
+    from htpflow.engine.result import Result
 
 
 class Progress:
@@ -35,7 +36,7 @@ class Progress:
             if self._spinners and name in self._rows:
                 self._spinners.remove_task(self._rows.pop(name))
 
-    def finished(self, result: Result) -> None:
+    def finished(self, result: "Result") -> None:
         name = result.task.name
         self.paused(name)
         with self._mutex:

@@ -1,13 +1,13 @@
 """What every run starts from: the store, the shared caches and the worker processes.
 
-This module does not import doit or the stages, so that the workers can start while those load.
+This module does not import doit, the stages or `Pipeline`, so that the workers can start while those load.
 """
 
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TextIO
+from typing import TYPE_CHECKING, Self, TextIO
 
 from htpflow.engine.execution.admission import usable_cores
 from htpflow.engine.execution.executor import Executor, LocalExecutor
@@ -16,8 +16,10 @@ from htpflow.engine.store import Store, default_root
 from htpflow.errors import InputError
 from htpflow.runs.signals import exit_on_signals
 from htpflow.spec.load import load_specs
-from htpflow.spec.pipeline import Pipeline
 from htpflow.text import printable
+
+if TYPE_CHECKING:
+    from htpflow.spec.pipeline import Pipeline
 
 BUILD = Path("build")
 # The modules of the Actions that follow an override, in their order.
@@ -82,7 +84,7 @@ class Workspace:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def load(self, specs: Iterable[Path]) -> list[Pipeline]:
+    def load(self, specs: Iterable[Path]) -> list["Pipeline"]:
         """Read the specs, and connect to their shared caches and to the cluster."""
         pipelines = load_specs(specs, self.store.remember)
         self.share(pipelines)
@@ -93,14 +95,14 @@ class Workspace:
             self.executor = ClusterExecutor(self.store, self.options.scheduler, cache, self._warn)
         return pipelines
 
-    def load_model_spec(self, spec: Path) -> list[Pipeline]:
+    def load_model_spec(self, spec: Path) -> list["Pipeline"]:
         """The variants of a spec, which must have a model."""
         pipelines = self.load([spec])
         if pipelines[0].command:
             raise InputError(f"{pipelines[0].where('command')}: this spec runs a command. It has no tensors.")
         return pipelines
 
-    def share(self, pipelines: Sequence[Pipeline]) -> None:
+    def share(self, pipelines: Sequence["Pipeline"]) -> None:
         """Use the shared caches that these pipelines name, and stop all transfers to any other."""
         wanted = {pipeline.name: address for pipeline in pipelines if (address := _address(pipeline))}
         caches = {cache.address: cache for cache in self.store.shared.values()}
@@ -121,7 +123,7 @@ class Workspace:
         print(printable(f"warning: {message}"), file=self._stderr, flush=True)
 
 
-def _cluster_cache(pipelines: Sequence[Pipeline]) -> Address:
+def _cluster_cache(pipelines: Sequence["Pipeline"]) -> Address:
     address, *others = set(map(_address, pipelines))
     if address is None or address.read_only or others:
         raise InputError(
@@ -131,7 +133,7 @@ def _cluster_cache(pipelines: Sequence[Pipeline]) -> Address:
     return address
 
 
-def _address(pipeline: Pipeline) -> Address | None:
+def _address(pipeline: "Pipeline") -> Address | None:
     remote = pipeline.remote
     stated = Address.of(remote.url, pipeline.spec.parent, read_only=remote.read_only) if remote else None
     return Address.in_force(stated)

@@ -7,12 +7,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from htpflow.engine.digests import digest_bytes
 from htpflow.errors import InputError, SpecError, missing
-from htpflow.spec.pipeline import Pipeline
-from htpflow.spec.sections import Section, read_pipeline
+
+if TYPE_CHECKING:
+    from htpflow.spec.pipeline import Pipeline
+    from htpflow.spec.sections import Section
 
 MAX_BYTES = 16_000_000
 MAX_VARIANTS = 10_000
@@ -38,7 +40,7 @@ _AXES = {"precision": "", "overrides": "", "vtcm_mb": "vtcm", "optimization": "O
 Remember = Callable[[Any, Callable[[], Any]], Any]
 
 
-def load_specs(paths: Iterable[Path], remember: Remember = lambda _, compute: compute()) -> list[Pipeline]:
+def load_specs(paths: Iterable[Path], remember: Remember = lambda _, compute: compute()) -> list["Pipeline"]:
     """Every variant of each spec, or of the specs in a folder.
 
     Args:
@@ -75,7 +77,7 @@ def _specs_at(path: Path) -> list[Path]:
     return [path]
 
 
-def _load(path: Path, remember: Remember) -> list[Pipeline]:
+def _load(path: Path, remember: Remember) -> list["Pipeline"]:
     if path.suffix.lower() == ".onnx":
         raise InputError(f"{path} is a model, not a spec. `htpflow init {path}` writes a spec for it.")
     if path.stem in DOIT_COMMANDS:
@@ -106,10 +108,13 @@ def _load(path: Path, remember: Remember) -> list[Pipeline]:
         return read_document(data, str(path), json.loads(schema))
 
     document, lines = remember(["spec", digest_bytes(data), digest_bytes(schema)], validate)
+    # Only now, since an edited spec has just started the fork server, which the first Action waits for.
+    from htpflow.spec.sections import Section, read_pipeline
+
     return [read_pipeline(spec, variant) for variant, spec in _variants(Section(document, path, lines))]
 
 
-def _variants(spec: Section) -> Iterator[tuple[str, Section]]:
+def _variants(spec: "Section") -> Iterator[tuple[str, "Section"]]:
     """Each combination of the matrix's values: its name, and the spec with those values filled in."""
     matrix = spec["matrix"]
     axes = {axis: _choices(axis, values) for axis, values in matrix.given(*_AXES).items()}
