@@ -83,13 +83,13 @@ def loop(folder, rounds):
         undo=undo,
         by_hand=lambda number: seconds(folder, *BY_HAND, "profile", TENSORS[number]),
     )
-    yield Row("One override, then `run --stage profile`", took["override"], "the floor", took["floor"], 1.75)
+    yield Row("One override, then `run --stage profile`", took["override"], "the floor", took["floor"], 1.2)
     yield Row("The same", took["override"], "by hand", took["by_hand"], 0.25)
-    yield Row("Undoing that override", took["undo"], "the floor", took["floor"], 0.25)
+    yield Row("Undoing that override", took["undo"], "the floor", took["floor"], 0.2)
     took = _watched(folder, rounds, floor)
-    yield Row("One override under `watch`", took["override"], "the floor", took["floor"], 1.2)
+    yield Row("One override under `watch`", took["override"], "the floor", took["floor"], 1.11)
     took = _edited(folder, rounds, floor)
-    yield Row("One edited weight with pinned ranges", took["edit"], "the floor", took["floor"], 2.5)
+    yield Row("One edited weight with pinned ranges", took["edit"], "the floor", took["floor"], 1.93)
 
 
 def _watched(folder, rounds, floor):

@@ -57,8 +57,8 @@ def idle(folder, rounds):
         many=lambda _: seconds(many, *BUILD),
         **peers,
     )
-    yield Row("Nothing to do", took["one"], "`import doit`", took["doit"], 2.5)
-    yield Row(f"Nothing to do, {TASKS} tasks", took["many"], "`import doit`", took["doit"], 4)
+    yield Row("Nothing to do", took["one"], "`import doit`", took["doit"], 1.57)
+    yield Row(f"Nothing to do, {TASKS} tasks", took["many"], "`import doit`", took["doit"], 3.21)
     for name in peers:
         yield Row("The same", took["many"], name, took[name], 1)
 
