@@ -73,7 +73,7 @@ def missing(path: Path) -> InputError:
     """The error for a path that does not exist. It says so if the path is a dangling link."""
     for link in (path, *path.parents):
         if link.is_symlink() and not link.exists():
-            return InputError(f"{link} is a link to {link.readlink()}, which does not exist. Mend the link.")
+            return InputError(f"{link} is a link to {link.readlink()}, which does not exist. Fix the link.")
     neighbours = (neighbour.name for neighbour in path.parent.glob("*"))
     return InputError(f"{path} does not exist.{did_you_mean(path.name, neighbours)}")
 

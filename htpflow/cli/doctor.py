@@ -20,7 +20,7 @@ _EXTRAS = {"remote": "fsspec", "s3": "s3fs", "cluster": "distributed", "examples
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--self-test", action="store_true", help="build a small model by every route there is"
+        "--self-test", action="store_true", help="build a small model through every available route"
     )
     self_test.add_arguments(parser)
 

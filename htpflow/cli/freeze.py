@@ -1,6 +1,6 @@
 """Pin the activation ranges in a file, so that an edited weight recalibrates nothing.
 
-The file is the one that encodings.ranges names, or else <spec>.ranges.json. Run it again to pin anew.
+The file is the one that encodings.ranges names, or else <spec>.ranges.json. Run it again to update them.
 """
 
 import argparse

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print the result as JSON, and the rest on stderr")
     add_jobs(parser)
-    add("-a", "--force", action="store_true", help="run the tools despite the store")
+    add("-a", "--force", action="store_true", help="run the tools even if their results are cached")
     add("--dry-run", action="store_true", help="print the SDK's commands, and run nothing")
     add("--scheduler", metavar="ADDRESS", help="run the tools on this Dask scheduler's workers")
     add = parser.add_argument_group("for CI").add_argument

@@ -78,7 +78,7 @@ def _verdict(tuning: Tuning) -> str:
 
 
 def _advice(tuning: Tuning) -> str:
-    options = ["mend any range that `htpflow debug` finds clipped or too wide"]
+    options = ["fix any range that `htpflow debug` finds clipped or too wide"]
     if not takes_wide_weights(tuning.pipeline):
         options.append("drop the targets before v73, which have no 16-bit weights")
     pipeline = tuning.pipeline

@@ -56,7 +56,7 @@ def _opened(path: Path, label: str, mode: str) -> tuple[Image.Image, int]:
     except (OSError, ValueError, SyntaxError):
         raise InputError(
             f"{label} is damaged, or is a kind of image that Pillow cannot read, such as a colour TIFF of "
-            f"floats. Mend or remove it, or {_USE_ARRAYS}"
+            f"floats. Fix or remove it, or {_USE_ARRAYS}"
         ) from None
 
 

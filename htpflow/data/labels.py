@@ -214,7 +214,7 @@ class _Table:
 
     def index(self, column: int, row: Row) -> int:
         if not (value := _class_of(row.cell(column))).isdecimal():
-            raise InputError(f"{row.place}: {value!r} is no class index. Write a whole number, from 0.")
+            raise InputError(f"{row.place}: {value!r} is not a class index. Write a whole number, from 0.")
         return int(value)
 
     def _titled(self, title: re.Pattern[str]) -> list[int]:

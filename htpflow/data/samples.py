@@ -193,7 +193,7 @@ def _converted(values: Array, wanted: Input, label: str) -> Array:
     with np.errstate(over="ignore"):
         result = values.astype(wanted["dtype"], copy=False).reshape(wanted["shape"])
     if result.dtype.kind == "f" and np.isnan(result).any():
-        raise InputError(f"{label}: {wanted['name']!r} holds NaN. Mend or remove that sample.")
+        raise InputError(f"{label}: {wanted['name']!r} holds NaN. Fix or remove that sample.")
     if result.dtype.kind != "f" and not np.array_equal(result.ravel(), values.ravel()):
         raise InputError(f"{label}: {wanted['name']!r} holds values that {wanted['dtype']} cannot.")
     return result
@@ -258,7 +258,9 @@ def _raw_samples(
         origin = names[entries[0][1]]
         files = {name or own: file for (name, file), own in zip(entries, by_name, strict=False)}
         for name in files.keys() - by_name.keys():
-            raise InputError(f"{names['']} names {name!r}, which is no input.{did_you_mean(name, by_name)}")
+            raise InputError(
+                f"{names['']} names {name!r}, which is not an input.{did_you_mean(name, by_name)}"
+            )
         if len(entries) != len(by_name) or len(files) != len(by_name):
             raise InputError(
                 f"{names['']}: the sample with {origin} must give one file for each of {listing(by_name)}."

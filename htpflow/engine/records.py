@@ -78,7 +78,7 @@ class Records:
     def drop_remote_hits(self, actions: Iterable[Action]) -> bool:
         """Drop the records of `actions` that another machine made. Returns whether there were any."""
         keys = self.remote_hits & {action.key for action in actions}
-        return self._drop(keys, "holds a record that makes no sense")
+        return self._drop(keys, "holds an invalid record")
 
     def _drop(self, keys: Iterable[str], trouble: str) -> bool:
         unusable = set(keys) - self._rerun

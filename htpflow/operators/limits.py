@@ -101,6 +101,6 @@ NO_FLOAT_VOLUMES = Limit(
 FINE_LOGARITHM = Limit(
     "fine logarithm",
     _fine_logarithm,
-    "a 16-bit Log writes one value throughout if its output, or the Concat of it, spans 4 or less",
+    "a 16-bit Log gives a constant output if its output's range, or its Concat's, spans 4 or less",
     "Give those tensors a range that spans 4.1 or more under encodings.overrides, or float: true.",
 )

@@ -104,5 +104,5 @@ def _selected(profile: Profile, selection: Selection) -> Profile:
     if selection == EVERYTHING:
         return profile
     rows = (op for op in profile.ops if any(selection.matches(name) for name in (op.node, op.kernel) if name))
-    notes = (*profile.notes, "Only the chosen rows are listed. The totals are of all.")
+    notes = (*profile.notes, "Only the selected rows are listed. The totals cover all rows.")
     return replace(profile, ops=tuple(selection.ends(rows)), kernels=(), op_types=(), notes=notes)

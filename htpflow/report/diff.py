@@ -174,7 +174,7 @@ def _section(old: Gate, new: Gate) -> Section:
 def _profile_section(name: str, before: Profile, after: Profile) -> Section:
     cost, totals, reason = best_cost(before, after), total_changes(before, after), mismatch(before, after)
     blames = [it for it in (blame(before, after, "node", cost), blame(before, after, "kernel", cost)) if it]
-    warning = f"not like for like, since {reason}" if reason else None
+    warning = f"not comparable, since {reason}" if reason else None
     if not totals:
         warning = "the two have no total in common" + (f", and {reason}" if reason else "")
     basis = after.basis if before.basis == after.basis else f"{before.basis} -> {after.basis}"

@@ -54,7 +54,7 @@ class Tuning:
 def tune(workspace: Workspace, pipeline: Pipeline) -> Tuning:
     if not pipeline.verify.targets:
         raise InputError(
-            f"{pipeline.where('verify.targets')}: name a target, for tune to prove its result on."
+            f"{pipeline.where('verify.targets')}: name a target, so that tune can verify its result."
         )
     start = _Proof.of(workspace, pipeline)
     best = Tuning(pipeline, start.sqnr_db, {}, start.sqnr_db, failures=start.blockers)

@@ -164,7 +164,7 @@ def _loads(errors: Mapping[str, str | None], *, shared: bool) -> Check:
         return passed("loads-on-x86", "Each context in the FCB loads on the emulator.", errors)
     why = "An FCB with shared weights cannot run on x86" if shared else "This toolchain loads no FCB on x86"
     return skipped(
-        "loads-on-x86", f"{why}, so these bytes never ran. The verify stage ran unshared contexts."
+        "loads-on-x86", f"{why}, so this file has never been run. The verify stage ran unshared contexts."
     )
 
 

@@ -98,7 +98,7 @@ def _data_fits(evidence: Calibrated) -> Check:
 def _finite(evidence: Calibrated) -> Check:
     if names := evidence["not_finite"]:
         message = (
-            f"Infinity or NaN in {listing(names)}, which no encoding can hold. Mend the data, or the model "
+            f"Infinity or NaN in {listing(names)}, which no encoding can hold. Fix the data, or the model "
             f"at {names[0]}, where it starts. A mask needs a finite value, such as -100."
         )
         return failed("finite-ranges", message, names)
@@ -114,4 +114,4 @@ def _masks(masks: Mapping[str, MaskConstant]) -> Iterator[Check]:
         )
         yield warned("mask-constant", message, [name, *found["tensors"]])
     if not masks:
-        yield passed("mask-constant", "No range is set by a mask's constant.")
+        yield passed("mask-constant", "No range is set by an attention mask's constant.")

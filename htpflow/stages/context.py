@@ -76,8 +76,8 @@ class Context(Stage[ContextEvidence]):
             if len(context["graphs"]) > 1:
                 yield skipped(
                     "loads-on-x86",
-                    "A context whose graphs share weights cannot run on x86, so these bytes never ran. "
-                    "The verify stage runs each graph in an unshared context of its own.",
+                    "A context whose graphs share weights cannot run on x86, so this file has never been "
+                    "run. The verify stage runs each graph in an unshared context of its own.",
                 )
 
     def causes(self, job: Job) -> Causes:

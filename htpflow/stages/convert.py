@@ -145,7 +145,7 @@ def _conversions(rows: list[Conversion]) -> Check:
 
 def _narrowing(narrowed: Mapping[str, str], targets: Iterable[Target]) -> Check:
     if not narrowed:
-        return passed("operand-narrowed", "No operand of a product loses bits.")
+        return passed("operand-narrowed", "No MatMul operand is narrowed to 8 bits.")
     if all(target.soc.wide_weights for target in targets):
         override, effect = "symmetric: true", "To keep 16 bits (`bits: 8` accepts the loss instead)"
     else:

@@ -125,7 +125,7 @@ def _rewritten(evidence: Prepared) -> Check:
         done.append(f"opset {before} to {after}")
     return passed(
         "rewrites",
-        f"Applied: {', '.join(done)}." if done else "Nothing needed rewriting.",
+        f"Applied: {', '.join(done)}." if done else "No pass changed anything.",
         evidence["clamped"],
         counts=evidence["rewrites"],
         constant_nodes=evidence["constant_nodes"],
@@ -150,7 +150,7 @@ def _equal_to_source(evidence: Prepared) -> Check:
     bound = evidence["min_sqnr_db"]
     lowest = min(comparison["sqnr_db"].values())
     if wrong := [name for name, sqnr in comparison["sqnr_db"].items() if sqnr < bound]:
-        message = f"{listing(wrong)} moved from the source: {lowest} dB, where {bound} is needed. {advice}"
+        message = f"{listing(wrong)} differs from the source: {lowest} dB, where {bound} is needed. {advice}"
         return failed("equal-to-source", message, wrong, sqnr_db=lowest)
     if leaking := comparison.get("from_masked_rows"):
         message = (

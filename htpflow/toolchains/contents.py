@@ -52,7 +52,7 @@ def contents(path: Path) -> Contents:
 
 def _read_context(path: Path) -> ContextInfo:
     if problem := compiler_problem():
-        raise ToolError(f"{path} is no DLC or FCB, and reading a context needs the compiler. {problem}")
+        raise ToolError(f"{path} is not a DLC or FCB, and reading a context needs the compiler. {problem}")
     return _read(context_info, path, "is not a DLC, a context binary or an FCB, or it is damaged")
 
 

@@ -143,10 +143,10 @@ def test_names_that_the_sdk_respells_are_followed(project):
         (USUAL, {"prefill": "decode"}, "the graphs that take several tokens are prefill"),
         ((USUAL[0], graph("decode", 1, slots=32)), {}, r"attention_mask is \[1, 32\] in the graph decode"),
         ((graph("prefill", 4, value_type="uint8"), USUAL[1]), {}, "every cache in one type"),
-        ((graph("prefill", 4, extra=[tensor("cos", "float32", 4)]), USUAL[1]), {}, "nothing to give for cos"),
+        ((graph("prefill", 4, extra=[tensor("cos", "float32", 4)]), USUAL[1]), {}, "cannot supply cos"),
         ((replace(USUAL[0], io={"inputs": [], "outputs": []}),), {}, "no tensor 'input_ids'"),
         (USUAL, {}, "Set genai.eos_token_id"),
-        (USUAL, {"files": "nowhere"}, "nowhere is no folder"),
+        (USUAL, {"files": "nowhere"}, "nowhere is not a folder"),
     ],
 )
 def test_what_genai_could_not_run_is_refused_at_the_specs_line(project, graphs, genai, message):

@@ -99,7 +99,7 @@ class Connection:
                 meanwhile()
         except distributed.KilledWorker as error:
             raise ToolError(
-                f"several workers were lost while they ran this, lastly {error.last_worker.name}. "
+                f"several workers were lost while they ran this, most recently {error.last_worker.name}. "
                 "They may be out of memory: start them with a smaller --memory."
             ) from None
         except (CancelledError, OSError):

@@ -17,7 +17,7 @@ from htpflow.engine.remote.transport import Unavailable
 from htpflow.errors import HtpflowError
 
 _LOG = b"Restored from a shared cache. The log stays on the machine that ran the tool.\n"
-_BUILDING_HERE = "What it cannot give is built here."
+_BUILDING_HERE = "Whatever it cannot supply is built locally."
 # A look-up counts as slow above this share of the time limit. Once slow ones add up to the limit, we stop
 # asking.
 _SLOW_SHARE = 0.1

@@ -23,7 +23,7 @@ Replacement = Sequence[ir.Value | None]
 
 
 class Declined(Exception):
-    """The rule leaves this match alone. A reason, if given, completes "No rewrite applies because ..."."""
+    """The rule leaves this match alone. A reason, if given, completes "No pass applies because ..."."""
 
 
 class Rule(ABC):

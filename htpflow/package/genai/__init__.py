@@ -56,7 +56,7 @@ def _companions(job: Job, pipeline: Pipeline) -> dict[str, Path]:
     if named := (pipeline.genai or {}).get("files"):
         if not pipeline.resolve(named).is_dir():
             raise InputError(
-                f"{pipeline.where('genai.files')}: {named} is no folder. Paths are from the spec."
+                f"{pipeline.where('genai.files')}: {named} is not a folder. Paths are relative to the spec."
             )
         return _in_folder(pipeline.resolve(named))
     if isinstance(model, HubFile):

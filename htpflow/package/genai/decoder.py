@@ -144,6 +144,4 @@ def _require_known_inputs(graph: Decoder, parts: Sequence[ShippedGraph]) -> None
     known |= {past["name"] for past in graph.caches("past")}
     known |= {tensor["name"] for part in parts for tensor in part.io["outputs"]}
     if unknown := [each["name"] for part in parts for each in part.io["inputs"] if each["name"] not in known]:
-        raise InputError(
-            f"GenAI has nothing to give for {listing(unknown)} in the graph {graph.prefill}. {_SEE}"
-        )
+        raise InputError(f"GenAI cannot supply {listing(unknown)} in the graph {graph.prefill}. {_SEE}")

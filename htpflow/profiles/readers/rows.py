@@ -31,7 +31,7 @@ def whole(value: Any) -> int | None:
         return None
     number = value if isinstance(value, int) else round(float(value))
     if not 0 <= number < 2**64:
-        raise ValueError(f"{value!r} is no count")
+        raise ValueError(f"{value!r} is not a count")
     return number
 
 

@@ -217,7 +217,7 @@ def checked(bits: int, scale: Array, offset: Array, *, symmetric: bool) -> Encod
         raise ValueError(f"a scale must be a positive float32, not {wrong[0]:g}.")
     if (wrong := offset[(offset != np.rint(offset)) | (offset > 0) | (offset <= -(1 << bits))]).size:
         raise ValueError(
-            f"offset {wrong[0]:g} puts zero off the {bits}-bit grid. "
+            f"offset {wrong[0]:g} puts zero outside the {bits}-bit range. "
             f"It must be a whole number from {1 - (1 << bits)} to 0."
         )
     shape = () if scale.size == 1 else (-1,)

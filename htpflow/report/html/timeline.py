@@ -43,7 +43,10 @@ def timeline(trace: Path) -> Content:
         tag(
             "p", (tag("span", tag("i", class_=colour), kernel) for kernel, colour in legend), class_="legend"
         ),
-        remark("Each lane's busy share is on its right. For every op, open chrometrace.json in Perfetto."),
+        remark(
+            "The percentage beside each hardware lane is how busy it is. "
+            "For every op, open chrometrace.json in Perfetto."
+        ),
     )
 
 

@@ -112,7 +112,7 @@ class _Judge:
             f"{self._named(found)}."
         ]
         if random:
-            sentences.append(f"The model also draws random numbers, at {self._named(random)}.")
+            sentences.append(f"The model also generates random numbers, at {self._named(random)}.")
         if self._evidence["cut"]:
             sentences.append("No cut helps: the best would leave most of the multiplications to the CPU.")
         sentences.append(
@@ -122,7 +122,7 @@ class _Judge:
         sentences += _random_advice(random)
         if lesser := self._of("dynamic", "control-flow", "no-kernel") + self._float_only():
             ops = listing(dict.fromkeys(each["op"] for each in lesser), _GROUPS_SHOWN)
-            sentences.append(f"Also not for HTP as it stands: {counted(len(lesser), 'node')} of {ops}.")
+            sentences.append(f"HTP also cannot run {counted(len(lesser), 'node')} ({ops}).")
         subjects = [*_outputs(found), *_nodes(random)]
         return failed("static-shapes", " ".join(sentences), subjects, others=_nodes(lesser))
 
@@ -135,7 +135,7 @@ class _Judge:
 
     def _random_ops(self) -> Iterator[Check]:
         if found := self._of("random"):
-            cause = f"HTP draws no random numbers, so it cannot run {self._named(found)}."
+            cause = f"HTP cannot generate random numbers, so it cannot run {self._named(found)}."
             yield self.failed("random-ops", " ".join([cause, *_random_advice(found)]), "", _nodes(found))
 
     def _has_kernel(self) -> Iterator[Check]:
@@ -175,7 +175,7 @@ class _Judge:
             return passed("standard-ops", "Every operator is standard ONNX.")
         reasons = dict.fromkeys(filter(None, (each["reason"] for each in found)))
         sentences = [f"Not standard ONNX: {self._named(found, with_reasons=False)}."]
-        sentences += [f"No rewrite applies because {reason}." for reason in reasons]
+        sentences += [f"No pass applies because {reason}." for reason in reasons]
         if off := self._evidence["helpful"]:
             sentences.append(f"Switch on {listing(off)} under model.rewrites.")
             return failed("standard-ops", " ".join(sentences), _nodes(found))
@@ -275,7 +275,7 @@ class _Judge:
 def _random_advice(found: Sequence[Blocker]) -> Iterator[str]:
     ops = {each["op"] for each in found}
     if ops - {"Dropout"}:
-        yield "Make the noise an input of the model, and draw it on the host."
+        yield "Make the noise an input of the model, and generate it on the host."
     if "Dropout" in ops:
         yield "A Dropout is random only in training: call model.eval() before the export."
 

@@ -33,26 +33,30 @@ _CAUSES = {
         "HTP has scales only along a weight's output channels, and a grouped ConvTranspose has one. "
         "Export it in that form to have it applied exactly"
     ),
-    "zero_points": _Cause(f"HTP has no zero points beside several scales. {_PER_CHANNEL}"),
+    "zero_points": _Cause(f"HTP has no per-channel or per-block zero points. {_PER_CHANNEL}"),
     "blocks": _Cause(
         "HTP runs blocks only for one symmetric 4-bit matrix with 16-bit activations, along its input "
         f"channels and of size 16 or a multiple of 32. {_PER_CHANNEL}"
     ),
     "not_a_weight": _Cause(
-        "A table, a first operand or another constant that is no weight has one scale on HTP. "
+        "A table, a first operand or another constant that is not a weight has one scale on HTP. "
         "`bits: 16` under encodings.overrides loses the least"
     ),
     "shared_weight": _Cause("Several nodes read it, and this one needs scales of another form"),
-    "bias": _Cause("With finer steps, the bias would overflow int32"),
+    "bias": _Cause("With a smaller scale, the bias would overflow int32"),
     "gain": _Cause("A norm's weight has one scale, and at 16 bits it is symmetric"),
-    "coarser_step": _Cause("With finer steps, the 16-bit kernel writes one value throughout"),
+    "coarser_step": _Cause("With a smaller scale, the 16-bit kernel gives a constant output"),
     "other_graph": _Cause("All graphs share one encoding, and another graph needs this range"),
     "kernel": _Cause("The kernel needs this encoding"),
-    "weight_form": _Cause("A bias cannot stand beside a single 4-bit scale. The values stay", False),
+    "weight_form": _Cause(
+        "A layer with a bias cannot have a per-tensor 4-bit weight. The values do not change", False
+    ),
     "tie": _Cause("The kernel needs its output's encoding, so the operand is converted first", False),
     "moved": _Cause("The node keeps its input's encoding, and the result is converted", False),
     "fixed_output": _Cause("The 16-bit kernel writes only this encoding, and the result is converted", False),
-    "widen_between_products": _Cause("The compiler gets 8 bits between two 16-bit Mul nodes wrong", False),
+    "widen_between_products": _Cause(
+        "The compiler miscomputes an 8-bit tensor between two 16-bit Mul nodes", False
+    ),
     "narrowed": _Cause("HTP reads an asymmetric second operand in 8 bits: see operand-narrowed", False),
     "lpbq_grid": _Cause("The toolchain compiles block scales only on the LPBQ grid: see block-grid", False),
     "rewritten": _Cause("The model stage changed its values: see rewritten-weights", False),
@@ -149,7 +153,7 @@ def _change(change: Change) -> str:
 def _names(file: FileNames, label: str | None) -> Check:
     unknown, misfiled = file["unknown"], file["misfiled"]
     sentences = [
-        f"{label} names {name!r}, which is no tensor of the model."
+        f"{label} names {name!r}, which is not a tensor of the model."
         + (f" Did you mean {near!r}?" if near else "")
         for name, near in file["nearest"].items()
     ]
@@ -175,19 +179,19 @@ def _rewritten_weights(stale: list[str], label: str | None) -> Check:
     if not stale:
         return passed("rewritten-weights", f"The weights are those that {label} encodes.")
     message = (
-        f"The model stage changed the values of {listing(stale)}, so the scales in {label} were chosen anew. "
-        "To keep them, fold the model before its export, or switch that pass off under model.rewrites."
+        f"The model stage changed the values of {listing(stale)}, so the scales in {label} were chosen "
+        "again. To keep them, fold the model before its export, or switch that pass off under model.rewrites."
     )
     return warned("rewritten-weights", message, stale)
 
 
 def _mask_ranges(stretched: list[str]) -> Check:
     if not stretched:
-        return passed("mask-encoding", "No given encoding reaches down to a mask's constant.")
+        return passed("mask-encoding", "No given encoding's range includes an attention mask's constant.")
     message = (
-        f"The given encodings of {listing(stretched)} reach down to a mask's constant, which leaves few or "
-        "no steps for real values. Export with a mask of about -100, or override them with range: [-100, "
-        "max]."
+        f"The given encodings of {listing(stretched)} include an attention mask's constant, which leaves "
+        "few or no steps for real values. Export with a mask of about -100, or override them with "
+        "range: [-100, max]."
     )
     return warned("mask-encoding", message, stretched)
 

@@ -49,7 +49,8 @@ def known_nodes(unknown: Mapping[str, str] | None) -> Iterator[Check]:
     """Check that the nodes named under `gates` exist, since a misspelling would switch a check off."""
     if unknown:
         sentences = (
-            f"The gates name {name!r}, which is no node of the model.{hint}" for name, hint in unknown.items()
+            f"The gates name {name!r}, which is not a node of the model.{hint}"
+            for name, hint in unknown.items()
         )
         yield failed("known-nodes", " ".join(sentences), unknown)
     elif unknown is not None:

@@ -13,7 +13,7 @@ _MIN_SQNR_DB = 40
 def passes_applied(counts: Mapping[str, int]) -> Check:
     done = ", ".join(f"{name} x{count}" for name, count in counts.items())
     return passed(
-        "rewrites", f"Applied: {done}." if done else "Nothing needed rewriting.", counts=dict(counts)
+        "rewrites", f"Applied: {done}." if done else "No pass changed anything.", counts=dict(counts)
     )
 
 

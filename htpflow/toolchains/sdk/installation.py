@@ -99,8 +99,8 @@ def find_sdk(root: str | os.PathLike[str] | None = None, python: str | None = No
         data = (folder / "sdk.yaml").read_bytes()
     except OSError as error:
         raise InputError(
-            f"{folder} is no QAIRT SDK: it has no readable sdk.yaml. Name the folder that holds that file, "
-            "usually qairt/<version>."
+            f"{folder} is not a QAIRT SDK: it has no readable sdk.yaml. Name the folder that holds that "
+            "file, usually qairt/<version>."
         ) from error
     # A YAML parser would read version 2.50 as 2.5. The fields are ASCII, so an idle run needs no decoder.
     unindented = re.findall(rb"""(?<![\t -~])(version|build_id):[ \t]*["']?([\w.-]+)""", data)
@@ -140,4 +140,6 @@ def _interpreter(python: str | None) -> str | None:
     if found := shutil.which(python):
         # Not resolved: a virtual environment's Python is a link, and must be started by that name.
         return str(Path(found).absolute())
-    raise InputError(f"the SDK's Python, {python}, is no program. Correct sdk.python or {PYTHON_VARIABLE}.")
+    raise InputError(
+        f"the SDK's Python, {python}, is not a program. Correct sdk.python or {PYTHON_VARIABLE}."
+    )

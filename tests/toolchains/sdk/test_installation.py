@@ -50,5 +50,5 @@ def test_the_named_python_runs_only_the_python_tools(sdk):
     found = find_sdk(python=sys.executable)
     assert commands.quantize(Pipeline(Path("net.yaml"))).argv(found)[0] == sys.executable
     assert commands.describe_context().argv(found)[0].endswith("qnn-context-binary-utility")
-    with pytest.raises(InputError, match="is no program"):
+    with pytest.raises(InputError, match="is not a program"):
         find_sdk(python="no-such-python")
