@@ -192,5 +192,5 @@ def test_layers_at_a_length_that_depends_on_the_data_give_one_finding(failures):
     [check] = failures(model).values()
     assert (check.id, check.subjects) == ("static-shapes", ("r", "draw"))
     assert "No cut helps" in check.message
-    assert "1 node of Det" in check.message
+    assert "1 node (Det)" in check.message
     assert "cpu:" not in check.message
