@@ -5,7 +5,7 @@ Each operator is put between two Reshapes. Where those meet, the tensor of high 
 
 import math
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import onnx_ir as ir
@@ -38,13 +38,15 @@ _REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 
 class HighRank(Rule):
     def patterns(self) -> list[Pattern]:
-        return any_node(*_RESHAPES, *_LOWERINGS)
+        return any_node(*_RESHAPES, *_LOWERINGS, "Split")
 
     def rewrite(self, op: Builder, node: ir.Node) -> Replacement:
         values = filter(None, (*node.inputs, *node.outputs))
         require(any(len(value.shape or ()) > rank_limit(node.op_type) for value in values))
         require(not _is_quantized(node))
         dims = shape(node.outputs[0])
+        if node.op_type == "Split":
+            return [op.reshape(new, shape(old)) for new, old in zip(_split(op, node), node.outputs, strict=True)]
         if node.op_type not in _RESHAPES:
             return [op.reshape(_LOWERINGS[node.op_type](op, node), dims)]
         [x] = inputs(node, 1)
@@ -143,6 +145,42 @@ def _gather(op: Builder, node: ir.Node) -> ir.Value:
     return _again(op, node, _around(op, x, attribute(node, "axis", 0)), flat, axis=1)
 
 
+def _slice(op: Builder, node: ir.Node) -> ir.Value:
+    """One axis at a time."""
+    x, starts, ends, axes, steps = inputs(node, 5)
+    dims, result, count = list(shape(x)), shape(node.outputs[0]), len(constant(starts))
+    x = _before_reshapes(x)
+    for start, end, axis, step in zip(
+        constant(starts),
+        constant(ends),
+        constant(axes) % len(dims) if axes else range(count),
+        constant(steps) if steps else [1] * count,
+        strict=True,
+    ):
+        x = op.reshape(x, (math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])))
+        x, dims[axis] = op.Slice(x, [start], [end], [1], [step]), result[axis]
+    return x
+
+
+def _split(op: Builder, node: ir.Node) -> list[ir.Value]:
+    [x] = inputs(node, 1)
+    axis = attribute(node, "axis", 0)
+    sizes = [shape(part)[axis] for part in node.outputs]
+    x, ends = _around(op, x, axis), accumulate(sizes)
+    return [op.Slice(x, [end - size], [end], [1]) for size, end in zip(sizes, ends, strict=True)]
+
+
+def _tile(op: Builder, node: ir.Node) -> ir.Value:
+    """One axis at a time."""
+    x, repeats = inputs(node, 2)
+    dims, x = list(shape(x)), _before_reshapes(x)
+    for axis, times in enumerate(constant(repeats).tolist()):
+        if times != 1:
+            x = op.Tile(op.reshape(x, (math.prod(dims[:axis]), math.prod(dims[axis:]))), [1, times])
+            dims[axis] *= times
+    return x
+
+
 def _reduce(op: Builder, node: ir.Node) -> ir.Value:
     x, axes = inputs(node, 2)
     dims = shape(x)
@@ -181,6 +219,8 @@ _LOWERINGS = {
     "Gather": _gather,
     "LayerNormalization": _layer_norm,
     "MatMul": _matmul,
+    "Slice": _slice,
+    "Tile": _tile,
     "Transpose": _transpose,
 }
 

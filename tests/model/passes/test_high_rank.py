@@ -41,6 +41,26 @@ def test_operators_are_lowered(step):
     assert_lowered(at_rank_6(step, w=(3, 1), m=(2, 5), **constants))
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        "Slice(a, starts, ends)",
+        "Slice(a, starts, ends, axes)",
+        "Slice(a, ends, starts, axes, back)",
+        "Tile(a, repeats)",
+        "Identity(a)  p, q = Split<axis=-2>(b, sizes)  c = Concat<axis=4>(q, p)",
+    ],
+)
+def test_slices_splits_and_tiles_are_lowered(step):
+    """As in the deformable attention of RT-DETR."""
+    lists = {"starts": [0, 1], "ends": [1, 99], "axes": [-1, 1], "back": [-1, -1], "sizes": [1, 2]}
+    lists["repeats"] = [1, 2, 1, 1, 1, 3]
+    text = f"""(float[144] x) => (float[n] y) {{
+        a = Reshape(x, high)  b = {step}  y = Reshape({"c" if "Split" in step else "b"}, flat) }}"""
+    lists |= {"high": [2, 3, 2, 2, 3, 2], "flat": [-1]}
+    assert_lowered(prepared_text(text, **{name: np.array(each) for name, each in lists.items()}))
+
+
 def test_rank_5_stays():
     at_rank_6("Transpose(a)", (2, 3, 2, 2, 3)).assert_abstained("high_rank")
 
