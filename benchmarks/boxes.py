@@ -5,7 +5,7 @@ import onnxruntime as ort
 import onnxruntime_qnn
 
 SAME_IOU = 0.9
-NEAR_TIE = 0.02  # Between two scores. A matching box's score must be this close too.
+NEAR_TIE = 0.02  # Between two scores, or a score and the threshold.
 RIVAL_IOU = 0.5  # Boxes that overlap this much may suppress each other.
 
 
@@ -16,13 +16,14 @@ def compare(model, wrapper, samples, min_score):
     options = ort.SessionOptions()
     options.add_provider_for_devices(devices, {"backend_path": onnxruntime_qnn.get_qnn_htp_path()})
     sessions = ort.InferenceSession(model), ort.InferenceSession(wrapper, options)
-    counts = dict.fromkeys(("float", "same", "near_ties", "wrong"), 0)
+    counts = dict.fromkeys(("float", "same", "score_gap", "near_ties", "wrong"), 0)
     for sample in samples:
         expected, found = (_detections(session.run(None, sample)) for session in sessions)
         ious = _ious(expected, found)
-        near = np.abs(expected[:, None, 4] - found[:, 4]) <= NEAR_TIE
-        same = near & (ious >= SAME_IOU) & (expected[:, None, 5] == found[:, 5])
-        rivals = near & (ious >= RIVAL_IOU)
+        gaps = np.abs(expected[:, None, 4] - found[:, 4])
+        same = (ious >= SAME_IOU) & (expected[:, None, 5] == found[:, 5])
+        rivals = (ious >= RIVAL_IOU) & (gaps <= NEAR_TIE)
+        counts["score_gap"] = float(gaps[same].max(initial=counts["score_gap"]))
         counts["float"] += len(expected)
         counts["same"] += int(same.any(1).sum())
         for boxes, axis in ((expected, 1), (found, 0)):
@@ -31,6 +32,11 @@ def compare(model, wrapper, samples, min_score):
             counts["near_ties"] += int((alone & is_tie).sum())
             counts["wrong"] += int((alone & ~is_tie).sum())
     return counts
+
+
+def agree(counts):
+    """Near ties may not excuse most boxes, and no boxes at all prove nothing."""
+    return counts["same"] > counts["float"] / 2 and counts["score_gap"] <= NEAR_TIE and not counts["wrong"]
 
 
 def _detections(outputs):

@@ -129,8 +129,11 @@ def targets(models):
         yield f"{name} is refused by {', '.join(failed)}", len(failed) == 1
     for name in (name for name, each in models.items() if each["min_score"]):
         if counts := models[name].get("boxes"):
-            text = "{same} of {float} float boxes; {near_ties} differ at near ties, {wrong} elsewhere"
-            yield f"{name}'s package gives {text.format(**counts)}", counts["same"] > 0 == counts["wrong"]
+            text = (
+                "{same} of the float model's {float} boxes, with scores within {score_gap:.3f}; "
+                "{near_ties} differ at near ties, and {wrong} elsewhere"
+            )
+            yield f"{name}'s package gives {text.format(**counts)}", boxes.agree(counts)
         else:
             yield f"{name} has no package", False
 

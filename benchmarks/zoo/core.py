@@ -158,6 +158,17 @@ def sd_unet():
 # Detectors
 
 
+def on_8_bit_grid(model):
+    """Rounds each channel's weights to 8 bits, as quantization-aware training does.
+
+    A random net has no margins between its scores, so the rounding of its weights alone would reorder them.
+    """
+    for layer in (each for each in model.modules() if isinstance(each, nn.Conv2d)):
+        step = layer.weight.abs().amax((1, 2, 3), keepdim=True) / 127
+        layer.weight.div_(step).round_().mul_(step)
+    return model
+
+
 def give_detections(model, images, heads):
     """Rescales a random detector's last layers, so that a dozen scores of a typical image pass MIN_SCORE."""
     logits = {}
@@ -181,7 +192,7 @@ def yolo(*, nms):
 
     ultralytics.settings.update(sync=False)
     detector, images = ultralytics.YOLO("yolo11n.yaml"), photographs(320, 0.0, 1.0)
-    model = warm(like_trained(detector.model) if nms else detector.model, images)
+    model = warm(on_8_bit_grid(like_trained(detector.model)) if nms else detector.model, images)
     if nms:
         give_detections(model, images, [branch[-1] for branch in model.model[-1].cv3])
 
@@ -209,7 +220,8 @@ def ssdlite():
     model = ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=3, score_thresh=MIN_SCORE)
     images = photographs(320, 0.0, 1.0)
     heads = [branch[-1] for branch in model.head.classification_head.module_list]
-    give_detections(warm(like_trained(model), images), images, heads)
+    mirrored = [image.flip(-1) for image in images]  # Its last feature map has one pixel for each image.
+    give_detections(warm(on_8_bit_grid(like_trained(model)), images + mirrored), images, heads)
     for head in heads:
         head.weight[::3], head.bias[::3] = 0, 0  # The background.
     names = ["boxes", "scores", "labels"]

@@ -178,6 +178,8 @@ def depth_anything():
     backbone.reshape_hidden_states = False
     sizes = {"reassemble_hidden_size": 64, "neck_hidden_sizes": [16, 32, 48, 64], "fusion_hidden_size": 32}
     model = from_transformers("DepthAnythingForDepthEstimation", backbone_config=backbone, **sizes)
+    for layer in (each for each in model.modules() if isinstance(each, torch.nn.Conv2d)):
+        torch.nn.init.kaiming_normal_(layer.weight)
     model.head.conv3.weight.abs_()  # Or the last ReLU may leave no depth at all.
     return Export(model, {"pixel_values": photographs(84)}, *fields("predicted_depth"))
 
@@ -301,8 +303,9 @@ def marian():
     return Export(model, samples, *fields("logits"))
 
 
-@recipe("legacy")
+@recipe()
 def mamba():
+    """The TorchScript exporter writes a file for it that is not valid ONNX."""
     model = from_transformers(
         "MambaForCausalLM", vocab_size=1000, hidden_size=64, num_hidden_layers=2, use_cache=False
     )

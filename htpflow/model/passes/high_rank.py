@@ -46,7 +46,9 @@ class HighRank(Rule):
         require(not _is_quantized(node))
         dims = shape(node.outputs[0])
         if node.op_type == "Split":
-            return [op.reshape(new, shape(old)) for new, old in zip(_split(op, node), node.outputs, strict=True)]
+            return [
+                op.reshape(new, shape(old)) for new, old in zip(_split(op, node), node.outputs, strict=True)
+            ]
         if node.op_type not in _RESHAPES:
             return [op.reshape(_LOWERINGS[node.op_type](op, node), dims)]
         [x] = inputs(node, 1)

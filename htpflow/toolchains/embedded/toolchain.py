@@ -44,6 +44,7 @@ class EmbeddedToolchain:
         "gather_rows",
         "equal_as_bounds",
         "unfused_swish",
+        "split_after_transpose",
     )
 
     slow_above_nodes: ClassVar[int | None] = 12_000
