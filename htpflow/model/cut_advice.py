@@ -18,10 +18,10 @@ from htpflow.model.proto import pb
 from htpflow.model.ranks import MAX_RANK
 from htpflow.model.runtime import open_session
 
-# They finish the layer that they follow, and HTP fuses them into it.
+# Operators that HTP fuses into the layer before them.
 _LAYER_ENDS = ("Add", "BatchNormalization", "Clip", "Relu", *QDQ_OPS)
 _PRODUCTS = ("Attention", "Conv", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
-# A product below both of these is arithmetic of the post-processing, as YOLO's box decoding is.
+# A matrix product below both of these sizes counts as post-processing, as YOLO's box decoding does.
 _TINY_WEIGHT, _TINY_SHARE = 64, 0.01
 _MAX_TRIALS = 16
 
@@ -58,9 +58,9 @@ class Dataflow:
         self._layers = self._find_layers()
 
     def cheapest_cut(self, blocked: Iterable[ir.Node], watched: Iterable[ir.Node] = ()) -> Cut | None:
-        """The cut for these nodes of the graph after the passes. None if it would leave HTP nothing.
+        """The cheapest cut that moves these nodes to the CPU, or None if it would leave HTP nothing.
 
-        The result says which of `watched` it moves too.
+        The nodes are named as they are after the passes. The result says which of `watched` it moves too.
         """
         origins = set(map(self._origin, blocked))
         if not origins or None in origins:
@@ -102,7 +102,10 @@ class Dataflow:
         return [pieces for pieces in joins if len(pieces) > 1]
 
     def _origin(self, node: ir.Node) -> int | None:
-        """A pass names each new node "<the node it replaces>/<label>", or else keeps the output's name."""
+        """The step that a node came from.
+
+        A pass names each new node "<the node it replaces>/<label>", or else keeps the output's name.
+        """
         name = str(node.name)
         while name and name not in self._numbers:
             name = name.rpartition("/")[0]
@@ -110,9 +113,9 @@ class Dataflow:
         return self._numbers[name] if name else next(written, None)
 
     def _divisions(self, blocked: set[int]) -> list[tuple[list[int], list[int]]]:
-        """Ways to send some blocked steps before HTP and the rest after it.
+        """Ways to divide the blocked steps between the CPU step before HTP and the one after it.
 
-        The steps are ordered from the inputs to the outputs, and divided where most work lies between two.
+        The steps are ordered from the inputs to the outputs, and divided at the gaps that hold the most work.
         """
         numbers = range(len(self._steps))
         above, below = self._depths(numbers, self._feeders), self._depths(numbers[::-1], self._successors)
@@ -178,9 +181,10 @@ class Dataflow:
         return layers
 
     def _estimated_multiplications(self) -> list[float]:
-        """A layer of unknown size is taken to use each weight as often as the others do on average.
+        """Estimate the cost of a layer of unknown size.
 
-        Each ConvTranspose of unknown size before it multiplies that.
+        It is assumed to use each weight as often as the other layers do on average. Each ConvTranspose of
+        unknown size before it multiplies that.
         """
         known = [step for step in self._steps if step.multiplications and step.weights]
         uses = sum(step.multiplications or 0 for step in known) / (sum(step.weights for step in known) or 1)
@@ -194,12 +198,15 @@ class Dataflow:
         ]
 
     def _cost(self, numbers: Collection[int]) -> tuple[float, int]:
-        """Multiplications decide, and then the elements that are written."""
+        """The cost of running steps on the CPU: their multiplications, then the elements that they write."""
         elements = sum(self._steps[number].elements for number in numbers)
         return sum(self._multiplications[number] for number in numbers), elements
 
     def _past(self, tensor: str, known: Collection[int]) -> set[int]:
-        """The steps that follow a tensor, without the `known` ones, whose followers are all known too."""
+        """The steps downstream of a tensor.
+
+        The search skips the `known` ones, whose successors are all known too.
+        """
 
         def new(numbers: list[int]) -> list[int]:
             return [number for number in numbers if number not in known]
@@ -223,7 +230,10 @@ class Dataflow:
 def advise_cuts(
     dataflow: Dataflow, graph: ir.Graph, blockers: Sequence[Blocker], source: pb.ModelProto
 ) -> tuple[Cut | None, Cut | None]:
-    """The cut for a target that has fp16, and the cut for one that lacks it. `graph` is past the passes."""
+    """The cut for a target that has fp16, and the cut for one that lacks it.
+
+    The passes have run on `graph`.
+    """
 
     def nodes(is_wanted: Callable[[BlockerKind], bool]) -> list[ir.Node]:
         names = {each["node"] for each in blockers if is_wanted(each["kind"])}
@@ -239,7 +249,7 @@ def advise_cuts(
 
 
 def _loads_on_cpu(model: pb.ModelProto) -> bool:
-    """A cut is no help with an operator that ONNX Runtime lacks too."""
+    """Whether ONNX Runtime can load the model. A cut is no help with an operator that it lacks too."""
     try:
         open_session(runnable(model))
     except Exception:  # ONNX Runtime's errors share no base class.
@@ -282,7 +292,7 @@ def _can_cross(value: ir.Value) -> bool:
 
 
 def _is_product(node: ir.Node) -> bool:
-    """Variants count too, such as ConvTranspose, QLinearMatMul and MatMulNBits."""
+    """Whether it is a convolution or a matrix product, including variants such as MatMulNBits."""
     return any(word in node.op_type for word in _PRODUCTS)
 
 

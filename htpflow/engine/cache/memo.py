@@ -15,7 +15,7 @@ def seal(data: bytes) -> bytes:
 
 
 def unseal(entry: bytes) -> bytes | None:
-    """None for an entry that is damaged or half-written."""
+    """Verify an entry's checksum and return its value. None if it is damaged or half-written."""
     digest, data = entry[:_DIGEST_LENGTH], entry[_DIGEST_LENGTH:]
     return data if digest == digest_bytes(data).encode() else None
 
@@ -51,7 +51,10 @@ class Memo:
         return read_sealed(path)
 
     def put(self, name: str, data: bytes) -> None:
-        """Does nothing on a full or read-only disk, where all that needs no writing should still work."""
+        """Store a value.
+
+        Does nothing on a full or read-only disk, so that work that needs no writing still succeeds.
+        """
         with suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             # ext4 sends a file that is overwritten to the disk at once, and the next write waits for that.

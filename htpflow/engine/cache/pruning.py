@@ -1,6 +1,6 @@
-"""Bounds the store: the least recently used records and memos go, with the blobs that only they name.
+"""Keeps the store within a size limit, by removing the least recently used records, memos and blobs.
 
-Each pipeline pins what its present and its previous build need. The store's own limit never takes those.
+Each pipeline pins the results of its present and its previous build. Automatic pruning never removes those.
 """
 
 import json
@@ -19,9 +19,9 @@ from htpflow.engine.cache.store import LocalStore, read_record
 # By default, older results get as much room as the pinned ones take, within these bounds.
 MIN_SPARE_BYTES = 100_000_000
 MAX_SPARE_BYTES = 20_000_000_000
-# A full store frees this share of its spare room, so that the next few runs need not look at it.
+# A full store frees this share of the room for unpinned results, so that the next few runs need not prune.
 _SLACK = 0.25
-# How long the pins of a pipeline outlive its folder in the build folder.
+# How long a pipeline's results stay pinned after its build folder is gone.
 _PIN_GRACE_S = 7 * 86_400
 
 
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 
 class Pruned(NamedTuple):
-    """`in_use`: whether running builds kept something that would have gone."""
+    """What a prune removed. `in_use` is true if it spared something because a running build needs it."""
 
     freed_bytes: int = 0
     left_bytes: int = 0
@@ -55,7 +55,10 @@ def size_of(*folders: Path) -> int:
 
 
 def relative_to_store(folder: Path, root: Path) -> str:
-    """Tells apart the projects that share a store, and survives the move of a project with its own."""
+    """A folder's path relative to the store.
+
+    That tells apart the projects that share a store, and stays the same when a project moves with its store.
+    """
     try:
         return os.path.relpath(folder, root)
     except ValueError:  # On Windows, another drive
@@ -63,9 +66,10 @@ def relative_to_store(folder: Path, root: Path) -> str:
 
 
 def pin(store: LocalStore, folder: Path, names: Iterable[str], *, complete: bool) -> None:
-    """Make `names`, of records and memo folders, the present build of the pipeline that is built in `folder`.
+    """Pin these records and memo folders as the present build of the pipeline that is built in `folder`.
 
-    A build that stopped early never displaces the previous one. The notes that this run used are pinned too.
+    A build that stopped early leaves the previous one pinned. The remembered values that this run used are
+    pinned too.
     """
     pins, place = Memo(store.pins), relative_to_store(folder.resolve(), store.root.resolve())
     before = json.loads(pins.get(place) or b"{}")
@@ -125,13 +129,13 @@ class Contents:
         self.pinned_bytes = sum(entry.size for entry in (*self.pinned, *blobs))
 
     def limit(self, stated: float | None) -> float:
-        """A store with no pins, such as a cluster worker's, gets the most spare room."""
+        """The size limit. A store with no pins, such as a cluster worker's, gets the largest default."""
         spare = min(max(self.pinned_bytes, MIN_SPARE_BYTES), MAX_SPARE_BYTES)
         default = self.pinned_bytes + spare if self.pinned else MAX_SPARE_BYTES
         return default if stated is None else stated
 
     def remove(self, root: Entry, leased: set[str]) -> bool:
-        """Returns False for an entry that a running build holds."""
+        """Remove an entry. Returns False if a running build has leased it."""
         if leased & {*root.path.parts[-2:]}:
             return False
         self._unlink(root)

@@ -27,11 +27,11 @@ from htpflow.text import listing
 _CALIBRATION_LIMIT, _VERIFY_LIMIT = 256, 16
 # Below this simulated SQNR, 8-bit activations start to change a model's answers.
 _GOOD_DB = 20
-# A slower precision must gain this much, and a build needs as much to spare over gates.min_sqnr_db.
+# A slower precision must gain this much. A build also needs this much margin over gates.min_sqnr_db.
 _MARGIN_DB = 3
-# In one encoding with a piece this many times wider, a piece loses four bits.
+# A Concat input loses four bits if it shares an encoding with one whose range is this many times wider.
 _RANGE_RATIO = 16
-# A cut can part a pattern that a pass would have rewritten, which then needs a further cut.
+# A cut can break up a pattern that a pass would have replaced, which then needs a further cut.
 _MAX_CUTS = 4
 _SELECTIONS = frozenset(["NonMaxSuppression", "NonZero", "TopK"])
 
@@ -72,7 +72,10 @@ class Chooser:
         self._explain(calibration="the activations' ranges come from these")
 
     def keep_given_encodings(self, *, calibrates: bool) -> None:
-        """For a quantized model or a file. Unless it `calibrates`, samples only fill its gaps."""
+        """Keep the encodings of a quantized model or a file.
+
+        Unless it `calibrates`, samples only fill the gaps.
+        """
         samples, verify = self.draft.calibration, self.draft.verify
         self._explain(calibration="for the tensors that have no encoding")
         if samples and not calibrates:
@@ -192,7 +195,7 @@ class Chooser:
         return None
 
     def _built(self, stage: Stage[E]) -> Made[E] | None:
-        """None if its gate or an earlier one fails."""
+        """Build a stage in the cache. None if its gate or an earlier one fails."""
         results = build_in_cache(self._workspace, [stage])
         self.failures = [result for result in results.values() if not result.usable]
         return None if self.failures else results[stage.name].made
@@ -225,7 +228,7 @@ def _sensitive_part(model: Prepared) -> str:
 
 
 def _differ(pieces: Iterable[str], ranges: Mapping[str, Mapping[str, float]]) -> bool:
-    """An encoding always holds zero. Integer pieces have no range, and a piece of zeros loses nothing."""
+    """Whether a Concat's inputs have very different ranges. Integer inputs and all-zero ones are ignored."""
     spans = [max(ranges[name]["max"], 0) - min(ranges[name]["min"], 0) for name in pieces if name in ranges]
     return any(0 < span * _RANGE_RATIO < max(spans) for span in spans)
 

@@ -1,4 +1,7 @@
-"""The checks that name all that keeps a model off HTP, each with the lines of the spec that get past it."""
+"""The checks for nodes that HTP cannot run (blockers).
+
+Each finding ends with spec lines that get around them.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -225,7 +228,10 @@ class _Judge:
 
     @property
     def _bitwidth_is_known(self) -> bool:
-        """A QDQ model or a file of encodings may leave any tensor in float."""
+        """Whether the spec fixes the activations' bitwidth.
+
+        A QDQ model or an encodings file may leave any in float.
+        """
         options = self._pipeline.encodings
         has_ranges = options.ranges or any(graph.calibration for graph in self._pipeline.graphs)
         is_given = options.file or self._evidence["quantized"]
@@ -233,7 +239,7 @@ class _Judge:
 
     @property
     def _bitwidth(self) -> int | None:
-        """Of the activations. None for fp16."""
+        """The bitwidth of the activations. None for fp16."""
         precision = self._pipeline.encodings.precision or "w8a8"
         return None if precision == "fp16" else int(precision.partition("a")[2])
 
@@ -255,7 +261,10 @@ class _Judge:
         return [each for each in self._of(kind) if each["node"] not in moved]
 
     def _named(self, found: Sequence[Blocker], *, with_reasons: bool = True) -> str:
-        """Each node with its types. Repeated layers, whose modules differ only in numbers, are one."""
+        """Each node with its types, for a message.
+
+        Repeated layers, whose modules differ only in numbers, count as one.
+        """
         modules = self._evidence["modules"]
         groups: dict[tuple[str, ...], list[Blocker]] = {}
         for each in found:
