@@ -29,6 +29,10 @@ PRECISIONS = ("w8a16", "fp16")
 OPSETS = (21, 23, 24, 25, 26)
 # Round's test sits on halves, where rounding the input to any grid changes the answer.
 ON_TIES = {"Round"}
+# outputs.npz holds real values. The first so many inputs end with the output's scale and zero point.
+QUANTIZING = {"QLinearConv": 8, "QLinearMatMul": 8, "QuantizeLinear": 3}
+# Its fp16 kernel matches only because the test declares how many boxes the data will leave.
+SIZED_BY_DATA = {"NonMaxSuppression"}
 # These checks only repeat the op table, so they are ignored where the table itself is under test.
 FROM_THE_TABLE = ("has-kernel", "integer-kernel")
 
@@ -133,6 +137,14 @@ def make_case(name, test, fed):
         model.opset_import[0].version = version
         if _runs_on_cpu(case):
             break
+    constants = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+    if case.op in QUANTIZING:
+        scale, zero = (
+            constants.get(each, 0) for each in [*graph.node[-1].input, ""][: QUANTIZING[case.op]][-2:]
+        )
+        if np.size(scale) > 1:
+            return None
+        case.expected = {name: (each.astype(np.float64) - zero) * scale for name, each in expected.items()}
     return case
 
 
@@ -208,7 +220,7 @@ def contradictions(case, found, outcomes, args):
     promised = "w8a16" if rewrite else by_kernel
     if found != promised and "ties" not in outcomes:
         yield f"{case.op}: the op table promises {promised}, but the first match of {case.name} is {found}"
-    if args.all_kernels if rewrite else row.kernel != "integer":
+    if args.all_kernels if rewrite else row.kernel != "integer" and case.op not in SIZED_BY_DATA:
         unchanged, _ = first_match(case, args, {rewrite: False} if rewrite else {})
         if unchanged != by_kernel:
             yield f"{case.op}: the op table's kernel is {row.kernel}, but unchanged it matches at {unchanged}"

@@ -68,6 +68,7 @@ def _runs_on_htp(
 
 
 def _remedy(refusals: Sequence[Refusal]) -> str:
+    remedy = "Replace each in the model, or run it on the CPU with cpu.before or cpu.after."
     if all(refusal.get("missing_op") for refusal in refusals):
-        return "No precision helps: replace each in the model, or do that step on the host."
-    return "Replace each in the model, or change its tensors' precision under encodings.overrides."
+        return f"No precision helps. {remedy}"
+    return f"{remedy} A node that works on floats may have a kernel at another precision."
