@@ -1,4 +1,5 @@
 import threading
+from contextlib import closing
 
 import pytest
 
@@ -7,6 +8,7 @@ from htpflow.engine.execution.admission import Admission
 from htpflow.engine.execution.executor import LocalExecutor
 from htpflow.engine.execution.processes import Processes
 from htpflow.engine.store import Store
+from tests.support.toy import wait_until
 
 
 @pytest.mark.parametrize("fork", [True, False])
@@ -25,6 +27,17 @@ def test_each_action_has_its_own_process_and_folder(tmp_path, monkeypatch, fork)
         executor.close()
     assert first["pid"] != second["pid"]
     assert (first["files"], second["files"], first["zone"]) == (["a", "scratch"], ["b", "scratch"], "UTC")
+
+
+def test_the_server_imports_what_a_missing_value_asks_for_before_any_call(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "slow_module.py").write_text("open(__file__ + '.imported', 'w').close()")
+    store = Store(tmp_path / "store")
+    with closing(Processes()) as processes:
+        store.on_miss = processes.warm_up
+        assert store.remember("key", lambda: 1, preload=["slow_module"]) == 1
+        wait_until((tmp_path / "slow_module.py.imported").exists)
+    assert store.remember("other key", lambda: 2, preload=["json"]) == 2  # A closed server is no error.
 
 
 def test_a_key_covers_content_and_tools_but_not_order_or_places():
