@@ -6,10 +6,12 @@ if a build passes with a wrong result or crashes, or if 1% or more of the right 
 
 import argparse
 import json
+import multiprocessing
 import os
 import shutil
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +39,7 @@ OUTCOMES = {
 }
 # These multiply by a computed tensor or by a table of their own, which HTP reads in 8 bits or fewer.
 PRODUCTS = {"Attention", "Einsum", "Gemm", "MatMul"}
+PICKERS = {"ArgMax", "ArgMin", "TopK"}
 TRANSFORMS = {"DFT", "STFT"}
 
 
@@ -77,6 +80,8 @@ class Reference:
                     bits = 8 if self.bits and narrow else self.bits
                     exact = values.get(name, tensors[name].sample(number))
                     feeds[name] = self._rounded(tensors[name], exact, bits, coarseness)
+                    if node.op_type in PICKERS and not position:  # Of equal values, any will do.
+                        feeds[name] += self.random.uniform(0, 1e-9, exact.shape).astype(np.float32)
             for name, result in zip(node.output, session.run(None, feeds), strict=True):
                 bits = self.weight_bits if node.op_type in TRANSFORMS else self.bits
                 values[name] = self._rounded(tensors[name], result, bits, coarseness)
@@ -170,6 +175,7 @@ def _real(path, entry):
 
 
 def attempt(seed, args):
+    start = sum(os.times()[:4])
     case, folder = make_case(seed, args.first), args.work / str(seed)
     if args.without:
         case.spec["model"] = {"path": "model.onnx", "rewrites": dict.fromkeys(args.without, False)}
@@ -191,6 +197,7 @@ def attempt(seed, args):
     if outcome == "right":
         shutil.rmtree(folder)
     details = {"wrong": wrong, "sqnr_db": sqnr_db and round(sqnr_db, 1), "findings": built.findings}
+    details["cpu_s"] = round(sum(os.times()[:4]) - start, 2)
     return {"seed": seed, "outcome": outcome, "case": case.summary, **details}
 
 
@@ -210,6 +217,7 @@ def report(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--seeds", type=int, nargs="+", help="only these, such as those of an earlier fault")
@@ -225,14 +233,15 @@ def main():
     earlier = log.read_text().splitlines() if args.resume and log.exists() else ()
     results = {each["seed"]: each for each in map(json.loads, earlier)}
     forked.preload()
-    for seed in (each for each in seeds if each not in results):
-        before = sum(os.times()[:4])
-        results[seed] = result = attempt(seed, args) | {"cpu_s": round(sum(os.times()[:4]) - before, 2)}
-        with log.open("a") as stream:
-            print(json.dumps(result), file=stream)
-        if result["outcome"] != "right":
-            findings = (f"[{check}] {message}" for check, message in result["findings"].items())
-            print(seed, result["outcome"], result["case"], "|", result["wrong"], *findings, flush=True)
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
+        attempts = [pool.submit(attempt, seed, args) for seed in seeds if seed not in results]
+        for result in (each.result() for each in as_completed(attempts)):
+            results[result["seed"]] = result
+            with log.open("a") as stream:
+                print(json.dumps(result), file=stream)
+            if result["outcome"] != "right":
+                findings = (f"[{check}] {message}" for check, message in result["findings"].items())
+                print(*(result[key] for key in ("seed", "outcome", "case", "wrong")), *findings, flush=True)
     return int(not report([results[seed] for seed in seeds]))
 
 

@@ -4,6 +4,8 @@
 """
 
 import contextlib
+import ctypes
+import gc
 import importlib
 import json
 import multiprocessing
@@ -12,6 +14,7 @@ import pkgutil
 import tempfile
 import traceback
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +23,12 @@ from htpflow.engine.action import File, Record
 from htpflow.engine.cache.memo import Memo
 from htpflow.engine.digests import digest_file
 from htpflow.engine.task import with_needs
-from htpflow.errors import InputError
+from htpflow.errors import InputError, ToolError
 from htpflow.passes import PASSES, select
 from htpflow.spec.load import load_specs
 from htpflow.stages.plan import final_stages
+from htpflow.toolchains.embedded.isolation import Crash, isolated
+from htpflow.toolchains.embedded.wheel import HTP_LIBRARY, library_path
 
 TIMEOUT_S = 120
 PRELOAD = (
@@ -41,6 +46,8 @@ PRELOAD = (
     "htpflow.accuracy.cpu_run",
     "htpflow.accuracy.local_error",
     "htpflow.accuracy.ranking",
+    "htpflow.accuracy.samples",
+    "htpflow.toolchains.profiling",
 )
 
 
@@ -67,6 +74,9 @@ def preload():
     passes = [each["module"] for phase in {row.phase for row in PASSES} for each in select(phase, on, "")]
     for name in (*PRELOAD, *passes):
         pkgutil.resolve_name(name)
+    for library in (HTP_LIBRARY, "libQnnIr.so", "libQnnSystem.so"):
+        ctypes.CDLL(str(library_path(library)))
+    gc.freeze()  # A collection in a child would copy every page that it shares.
 
 
 def build(spec, run=None, ignored=()):
@@ -156,7 +166,11 @@ class _Job:
         if action.memo:
             arguments["memo"] = Memo(self._folder / "memo" / action.memo)
         with contextlib.chdir(folder):
-            evidence = getattr(importlib.import_module(module), function)(**arguments)
+            call = partial(getattr(importlib.import_module(module), function), **arguments)
+            # The emulator starts threads. A process forked after that would wait for them for ever.
+            evidence = isolated(call) if function == "run_context" else call()
+        if isinstance(evidence, Crash):
+            raise ToolError(f"The emulator crashed: {evidence.name}.")
         written = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
         files = {path.relative_to(folder).as_posix(): self.source(path) for path in written}
         return Record(files, json.loads(json.dumps(evidence or {})), self.put(b""))

@@ -13,6 +13,10 @@ from .graph import CALIBRATION_SAMPLES, Graph, Unfit
 from .operators import COMMON, GENERATORS
 
 MAX_NODES = 5
+# These have only an fp16 kernel, which a spec must allow.
+FLOAT_ONLY = {
+    name for name, row in OPS.items() if row.kernel == "fp16" and (row.forms or not row.decomposition)
+}
 # One SoC of each numeric class. Both have fp16.
 SOCS = ("SM8650", "SM8650", "SM8450")
 PRECISIONS = ("w8a8",) * 3 + ("w8a16",) * 4 + ("fp16",) * 2 + ("w4a8", "w4a16")
@@ -41,7 +45,7 @@ class Case:
         return folder / "case.yaml"
 
 
-def make_case(seed, first=None):
+def make_case(seed, first=None, most_nodes=MAX_NODES):
     """`first` is the operator to start with."""
     random = np.random.default_rng(seed)
     every = sorted(GENERATORS)
@@ -50,7 +54,7 @@ def make_case(seed, first=None):
         graph = Graph(random)
         with suppress(Unfit):
             GENERATORS[first](graph, str(first))
-            count = graph.pick(1, 1, 2, 2, 3, 3, 4, MAX_NODES)
+            count = min(graph.pick(1, 1, 2, 2, 3, 3, 4, MAX_NODES), most_nodes)
             for op in (graph.pick(*graph.pick(COMMON, every)) for _ in range(40)):
                 if len(graph.steps) < count:
                     with suppress(Unfit):
@@ -81,7 +85,6 @@ def _spec(g, model):
         other = {"bits": 8 if precision.endswith("16") else 16}
         rules = (other, other, other, {"float": True}, {"symmetric": True})
         encodings["overrides"] = {g.pick(*floats): g.pick(*rules) for _ in range(g.pick(1, 1, 2))}
-    rows = {node.name: OPS[node.op_type] for node in nodes}
-    if float_only := [name for name, row in rows.items() if row.kernel == "fp16" and not row.decomposition]:
+    if float_only := [node.name for node in nodes if node.op_type in FLOAT_ONLY]:
         spec["gates"] = {"allow_float": float_only}
     return spec

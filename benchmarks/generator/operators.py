@@ -23,6 +23,10 @@ NO_GENERATOR = {
             SequenceInsert SequenceLength SplitToSequence"""),
         "Sequences and optionals are resolved on import, and leave at most a Split or Concat",
     ),
+    **dict.fromkeys(
+        _names("ConvInteger MatMulInteger QLinearConv QLinearMatMul"),
+        "They are imported as a Conv or MatMul with given encodings",
+    ),
     "SimplifiedLayerNormalization": "It is no standard operator, and is imported as RMSNormalization",
 }
 # Most nodes of real models are these, and the compiler fuses them with their neighbours.
