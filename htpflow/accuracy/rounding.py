@@ -32,7 +32,9 @@ _MOST_SHARE = 1 / 8
 _MARGIN = 2
 # The dither, in steps by the bytes of the type. 16-bit kernels rescale less exactly, most of all before v73.
 _DITHER_STEPS = {1: 1, 2: 16}
-_FP16_DITHER = 2.0**-10
+_FP16_DITHER, _FP16_SMALLEST = 2.0**-10, 2.0**-14
+# At zeros these meet ties or poles, where HTP and the CPU need not agree.
+_UNDECIDED_AT_ZERO = {"ArgMax", "ArgMin", "TopK", "Div", "Log", "Reciprocal"}
 # The dithered runs of each round, and how many of them are spare. Most differences need only the first.
 _TRIALS = ((3, 0), (12, 3))
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
@@ -171,22 +173,29 @@ class _Dither:
 
     def _read(self, node: pb.NodeProto, name: str) -> str:
         producer = self._producers.get(name)
-        if name in self._constants or name not in self._shapes or node.op_type == _DQ or _only_moves(node):
+        is_exact = node.op_type in (_DQ, "Equal") or _only_moves(node)
+        if is_exact or name in self._constants or name not in self._shapes:
             return name
         if node.op_type == _Q:
-            return name if producer and _only_moves(producer) else self._shifted(name, self._amplitude(node))
-        if producer and producer.op_type == _DQ:
-            is_weight = producer.input[0] in self._constants
-            return name if is_weight else self._shifted(name, self._amplitude(producer) / 2)
-        factor = self._add("Add", self._noise(name, _FP16_DITHER), np.float32(1))
-        return self._add("Mul", name, factor)
+            if producer and _only_moves(producer):
+                return name
+            noise = self._noise(name, self._amplitude(node))
+        elif producer and producer.op_type == _DQ:
+            if producer.input[0] in self._constants:
+                return name
+            noise = self._noise(name, self._amplitude(producer) / 2)
+        else:
+            size = self._add("Max", self._add("Abs", name), np.float32(_FP16_SMALLEST))
+            noise = self._add(
+                "Mul", self._add("Min", size, np.float32(FP16_MAX)), self._noise(name, _FP16_DITHER)
+            )
+        if node.op_type not in _UNDECIDED_AT_ZERO:  # Zero is exact in every encoding, and masks rely on that.
+            noise = self._add("Mul", noise, self._add("Sign", name))
+        return self._add("Add", name, noise)
 
     def _amplitude(self, quantizer: pb.NodeProto) -> float:
         scale, zero_point = (to_array(self._constants[name], self._folder) for name in quantizer.input[1:])
         return float(scale.max()) * _DITHER_STEPS[zero_point.itemsize]
-
-    def _shifted(self, name: str, amplitude: float) -> str:
-        return self._add("Add", name, self._noise(name, amplitude))
 
     def _noise(self, like: str, amplitude: float) -> str:
         start = len(self._model.graph.node)

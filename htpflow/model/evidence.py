@@ -101,6 +101,7 @@ class Prepared(TypedDict):
     constant_nodes: int  # How many nodes were folded.
     rewrites: dict[str, int]  # How often each pass fired.
     folded: list[str]  # The source's tensors that no longer exist.
+    added: list[str]  # The tensors that the source does not have.
     dropped: list[str]  # Tensors and nodes that were not needed, and that a spec may still name.
     changed_weights: list[str]  # Weights that kept their name but not their values.
     clamped: list[str]  # Mask constants that were clamped.

@@ -114,6 +114,7 @@ def prepare(
         constant_nodes=folder.folded,
         rewrites=dict(outcome.counts),
         folded=sorted(exported_names - names),
+        added=sorted(names - exported_names),
         dropped=sorted(outcome.dropped),
         changed_weights=sorted(outcome.changed_weights & exported_names & names),
         clamped=sorted(outcome.clamped),

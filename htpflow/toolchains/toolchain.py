@@ -70,6 +70,7 @@ class Toolchain(Protocol):
         """Find the nodes that go wrong for a sample of native raw files. None if it has no means to.
 
         `model` has the QDQ model, and the float model and encodings that `passes` made it from.
+        Its added.json lists the tensors that are not the user's.
         """
 
     def load_wrapper(self, job: Job, wrapper: str, files: Files) -> str | None:

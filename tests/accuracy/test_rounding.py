@@ -67,4 +67,18 @@ def test_near_ties_may_fall_either_way_but_a_wrong_row_is_found(body, kind):
     assert deviation(model, Path(), {"x": x}, {"y": rounded_otherwise}) is None
     wrong = rounded_otherwise.copy()
     wrong[8:24] = np.roll(wrong[8:24], 1, axis=1)
-    assert deviation(model, Path(), {"x": x}, {"y": wrong})["count"] > 16
+    assert deviation(model, Path(), {"x": x}, {"y": wrong})["output"] == "y"
+
+
+def test_a_mask_is_not_dithered_away_so_a_fault_behind_it_is_found():
+    model = model_of(
+        """(float[8,64] x, uint8[64] mask) => (float[8,64] y) {
+            m = DequantizeLinear(mask, s, z)  kept = Cast<to=9>(m)  y = Where(kept, x, zero)
+        }""",
+        s=1 / 255,
+        z=np.uint8(0),
+        zero=0.0,
+    )
+    feeds = {"x": normal(8, 64), "mask": np.repeat(np.uint8([255, 0]), 32)}
+    found = deviation(model, Path(), feeds, {"y": feeds["x"]})
+    assert found["region"] == [[0, 8], [32, 64]]

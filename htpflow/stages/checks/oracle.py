@@ -71,11 +71,13 @@ def study(
             if deviation := cast(Deviations, job.run(action).evidence)["deviation"]:
                 source = part_files(job, stage.pipeline, stage.graph, stage.part)
                 files = {**qdq, **named("model.onnx", source), **named("encodings.npz", source)}
+                prepared = job.made(Model(stage.pipeline, graph=stage.graph)).evidence
+                files["added.json"] = job.put(json.dumps(prepared["added"]).encode())
                 found = toolchain_for(stage.pipeline).bisect(
                     job, files, converted.evidence, stage.passes, feeds, target
                 )
                 fault = found.evidence and found.evidence["fault"]
-                known = job.made(Model(stage.pipeline, graph=stage.graph)).evidence["modules"]
+                known = prepared["modules"]
                 modules = {node: known[node] for node in fault["nodes"] if node in known} if fault else {}
                 evidence = Unexplained(
                     sample=sample, deviation=deviation, search=found.evidence, modules=modules

@@ -3,6 +3,7 @@
 Each piece is fed the oracle's own values, so the rounding of earlier nodes plays no part.
 """
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, suppress
@@ -29,6 +30,8 @@ from htpflow.toolchains.embedded.isolation import isolated
 from htpflow.toolchains.embedded.pieces import Names, Pieces, smallest_failing, type_of
 from htpflow.toolchains.embedded.quantize import MODEL, convert_to_dlc
 
+# The names of the tensors that the import passes added, which `cpu` does not know.
+_ADDED = Path("added.json")
 _SMALL_MODEL = Path("miscompiled.onnx")
 # A difference that needs more nodes than this has built up along the way, and is not one kernel's.
 _MAX_NODES = 24
@@ -109,11 +112,14 @@ def _compare(
 
 
 def _reads(nodes: Mapping[str, str]) -> list[str]:
-    """The user's tensors that enter these nodes."""
-    graph = load_encoded()
-    own = [node for node in graph.nodes if node.name in nodes]
-    inner = {"", *graph.constants, *(name for node in own for name in node.output)}
-    return list(dict.fromkeys(name for node in own for name in node.input if name not in inner))
+    """The nearest tensors of the user's own model that these nodes are computed from."""
+    graph, added = load_encoded(), set(json.loads(_ADDED.read_bytes()))
+    wanted: dict[str, None] = {}
+    for node in reversed(graph.nodes):
+        if node.name in nodes or any(name in wanted and name in added for name in node.output):
+            wanted = {name: None for name in wanted if name not in node.output}
+            wanted |= dict.fromkeys(name for name in node.input if name and name not in graph.constants)
+    return list(wanted)
 
 
 def _overrides(nodes: Mapping[str, str], target: Mapping[str, Any]) -> Iterator[dict[str, Override]]:
