@@ -121,6 +121,7 @@ PASSES = [
     Pass("equal_as_bounds", "htp", default=False),
     Pass("unfused_swish", "htp", default=False),
     Pass("split_after_transpose", "htp", default=False),
+    Pass("negative_indices", "htp", default=False),
     Pass("channels_last_io", "htp", default=False),
     Pass("float_io", "htp", default=False),
 ]

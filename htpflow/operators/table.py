@@ -21,6 +21,7 @@ from htpflow.operators.op import Kernel, Limit, Op, Role, Tie
 COMMON_LIMITS: tuple[Limit, ...] = (FP16,)
 PLAIN = Op()
 
+_RANK_4 = Op(max_rank=4)
 _ONE_OPERAND = (Role.OPERAND, Role.SETTING)
 _LINEAR = Op((Role.OPERAND, Role.WEIGHT, Role.BIAS), limits=(WIDE_WEIGHT, *WEIGHT_SCALES), layout="onnx")
 _CONV = replace(_LINEAR, bias_needs_channels=True, layout="nhwc")
@@ -34,7 +35,6 @@ _FOLDED = Op((Role.SETTING,), "none", note="Folded into a constant, if its input
 _RANDOM = Op(kernel="none", note="Make the noise an input of the model")
 _CPU = Op(kernel="none")
 _UNROLLED = "Unrolled up to `max_steps`"
-_NATURAL = "Computed indices must not be negative"
 _SINES = "Its sines and cosines are quantized as weights"
 _COMPUTED_WEIGHTS = "with computed weights"
 
@@ -87,24 +87,23 @@ OPS: dict[str, Op] = {
         _with(_NORM, "normalizations", f"of rank 5, or {_COMPUTED_WEIGHTS}"), layout="nhwc"
     ),
     "LayerNormalization": replace(_with(_NORM, "normalizations", _COMPUTED_WEIGHTS), max_rank=4),
-    "LpNormalization": _with(PLAIN, "normalizations", "with p = 1"),
+    "LpNormalization": _with(_RANK_4, "normalizations", "with p = 1"),
     "LRN": replace(_with(PLAIN, "normalizations", "at 16 bits"), limits=(NO_16_BIT_KERNEL,)),
     "MeanVarianceNormalization": _with(PLAIN, "normalizations", "always, as only a few shapes compile"),
     "RMSNormalization": _with(_RMS_NORM, "normalizations", _COMPUTED_WEIGHTS),
     "SimplifiedLayerNormalization": _RMS_NORM,
     # Activations and other functions of one element
-    **_rows("Abs Atan Ceil Cos Elu Exp Floor HardSwish LeakyRelu Reciprocal Round Sin Softplus Sqrt", PLAIN),
-    **_rows("LogSoftmax Softmax", PLAIN),
+    **_rows("Abs Exp LeakyRelu Reciprocal Softmax", PLAIN),
+    **_rows("Atan Ceil Cos Elu Floor Gelu HardSwish LogSoftmax Round Sin Softplus Sqrt", _RANK_4),
     "Cast": _with(PLAIN, "elementwise", "from a float to an int64 output"),
     "Clip": _with(_CLAMP, "elementwise", "with computed bounds"),
-    "Gelu": Op(max_rank=4),
-    "HardSigmoid": Op(fixed_output=(2.0**-16, 0)),
-    "Log": Op(failing_step=FAILING_LOG_STEP, limits=(FINE_LOGARITHM,)),
+    "HardSigmoid": Op(max_rank=4, fixed_output=(2.0**-16, 0)),
+    "Log": Op(max_rank=4, failing_step=FAILING_LOG_STEP, limits=(FINE_LOGARITHM,)),
     "PRelu": _with(PLAIN, "elementwise", "with a computed slope"),
     "Relu": _CLAMP,
     "Sigmoid": Op(fixed_output=(2.0**-16, 0)),
-    "Tanh": Op(fixed_output=(2.0**-15, -32768)),
-    **_rows("Neg Sign", _with(PLAIN, "elementwise", "of integers")),
+    "Tanh": Op(max_rank=4, fixed_output=(2.0**-15, -32768)),
+    **_rows("Neg Sign", _with(_RANK_4, "elementwise", "of integers")),
     **_rows("Acos Acosh Asin Asinh Atanh Cosh IsInf Sinh", _always("elementwise")),
     **_rows("IsNaN Mish Selu Tan", _always("elementwise", "fp16")),
     "Erf": _always("elementwise", note="Outside a Gelu it is a fit, within 1.4e-5: under half a 16-bit step"),
@@ -113,8 +112,9 @@ OPS: dict[str, Op] = {
     "Dropout": _with(Op(_ONE_OPERAND), "dropout", "outside training mode"),
     # Arithmetic and logic
     **_rows("Add Div Mul Sub Where", PLAIN),
-    **_rows("And Equal Greater GreaterOrEqual Less LessOrEqual Not Or Xor", PLAIN),
-    **_rows("Max Min", _with(PLAIN, "elementwise", "of one operand, or of more than two")),
+    **_rows("Equal Greater GreaterOrEqual Less LessOrEqual", PLAIN),
+    **_rows("And Not Or Xor", _RANK_4),
+    **_rows("Max Min", _with(_RANK_4, "elementwise", "of one operand, or of more than two")),
     **_rows("Mean Sum", _always("elementwise", "fp16")),
     "Mod": _always("elementwise"),
     "Pow": _with(PLAIN, "elementwise", "with a constant base, or an operand of integers"),
@@ -129,7 +129,11 @@ OPS: dict[str, Op] = {
     "Det": _always("reductions", note="Up to 5 by 5"),
     **_rows("ReduceL1 ReduceLogSum ReduceSumSquare", _always("function_body")),
     **_rows("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", _always("function_body")),
-    "TopK": replace(_MOVE, kernel="fp16", fallback="integer_top_k"),
+    "TopK": replace(
+        _with(_MOVE, "reductions", "along another axis than the last"),
+        kernel="fp16",
+        fallback="integer_top_k",
+    ),
     # Pooling and resampling
     "AveragePool": _with(
         Op(layout="nhwc"), "pooling", "with dilations, `ceil_mode`, or pads that HTP gets wrong"
@@ -162,7 +166,7 @@ OPS: dict[str, Op] = {
     # Data movement
     **_rows("Flatten Reshape Squeeze Transpose Unsqueeze", _MOVE),
     **_rows("Expand Tile", replace(_MOVE, limits=(COMPUTED_SETTING,))),
-    **_rows("Gather GatherElements", replace(_MOVE, note=_NATURAL)),
+    **_rows("Gather GatherElements", _MOVE),
     **_rows("DepthToSpace SpaceToDepth", replace(_MOVE, layout="nhwc")),
     **_rows("Identity Split", replace(_MOVE, layout="any")),
     "Slice": _with(
@@ -178,7 +182,7 @@ OPS: dict[str, Op] = {
     "CenterCropPad": _always("function_body"),
     **_rows("Col2Im ReverseSequence TensorScatter Trilu", _always("indexing")),
     "OneHot": Op((Role.SETTING,), "none", "indexing"),
-    "ScatterElements": _with(Op(tie=Tie.SHARES), "indexing", "with a reduction", _NATURAL),
+    "ScatterElements": _with(Op(tie=Tie.SHARES), "indexing", "with a reduction"),
     "ScatterND": replace(_always("indexing", "fp16"), tie=Tie.SHARES),
     # Control flow and sequences
     "If": replace(_CPU, note="A constant condition leaves only its branch"),

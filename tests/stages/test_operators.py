@@ -160,3 +160,22 @@ def test_a_prelu_or_pad_that_works_is_left_as_it_is(tmp_path, encoding, source, 
     mended.encodings = dict.fromkeys(("x", "c", "s", "leaky", "padded"), encoding)
     assert prelu_on_rows.run(mended) + edge_pad_as_gather.run(mended) == bool(added)
     assert {node.op_type for node in mended.nodes} == {"Conv", "PRelu", "Pad", *added}
+
+
+def test_negative_indices_rank_5_and_an_inner_top_k_axis_are_right(verify, tmp_path):
+    model = model_of(
+        """(float[4,20] x, int64[9] j, int32[4,9] k, int64[4,1] i, float[2,2,3,2,3] v)
+            => (float[4,9] y, float[4,9] z, float[4,20] w, float[2,2,3,2,3] t,
+                float[2,20] best, int64[2,20] at) {
+            y = Gather<axis=1>(x, j)  z = GatherElements<axis=1>(x, k)
+            u = ReduceMin(x, last)  w = ScatterElements<axis=1>(x, i, u)
+            t = Tanh(v)  best, at = TopK<axis=-2>(x, two)
+        }""",
+        last=np.array([1]),
+        two=np.array([2]),
+    )
+    random = np.random.default_rng(0)
+    j, k, i = (random.integers(-20, 20, (1, *shape)) for shape in ((9,), (4, 9), (4, 1)))
+    samples = {"x": normal(1, 4, 20), "j": j, "k": k.astype(np.int32), "i": i, "v": normal(1, 2, 2, 3, 2, 3)}
+    encodings = {"calibration": "calib.npz", "precision": "w8a16"}
+    verify(save(Project(tmp_path), model, **samples).spec(encodings=encodings)).assert_quiet(50)

@@ -28,11 +28,12 @@ from htpflow.model.topology import Shape
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _ELEMENTWISE = (
-    "Abs", "Add", "And", "Cast", "Clip", "Div", "Equal", "Exp", "Gelu", "Greater", "HardSigmoid", "HardSwish",
-    "Identity", "LeakyRelu", "Less", "Log", "Max", "Min", "Mul", "Neg", "Not", "Or", "Pow", "Relu", "Sigmoid",
-    "Sqrt", "Sub", "Tanh", "Where",
+    "Abs", "Add", "And", "Atan", "Cast", "Ceil", "Clip", "Cos", "Div", "Elu", "Equal", "Exp", "Floor", "Gelu",
+    "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Less", "LessOrEqual",
+    "Log", "Max", "Min", "Mul", "Neg", "Not", "Or", "Pow", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign",
+    "Sin", "Softplus", "Sqrt", "Sub", "Tanh", "Where", "Xor",
 )  # fmt: skip
-_ALONG_AXIS = {"Softmax": -1, "LogSoftmax": -1, "Concat": 0}
+_ALONG_AXIS = {"Softmax": -1, "LogSoftmax": -1, "LpNormalization": -1, "Concat": 0}
 _REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 
 
@@ -100,6 +101,7 @@ def _broadcast(dims: Shape, operands: list[Shape], limit: int = MAX_RANK) -> lis
 def _elementwise(op: Builder, node: ir.Node) -> ir.Value:
     tensors = [value for value in node.inputs if value and shape(value)]
     _, *shapes = _broadcast(shape(node.outputs[0]), [shape(value) for value in tensors])
+    require(len(shapes[0]) <= rank_limit(node.op_type))
     views = {value: _view(op, value, dims) for value, dims in dict(zip(tensors, shapes, strict=True)).items()}
     return _again(op, node, *(value and views.get(value, value) for value in node.inputs))
 

@@ -124,7 +124,7 @@ class QdqWriter:
         if replace(after, signed=False) != before:  # A change of sign alone changes no value.
             self._note(name, before.bits, after.bits)
         values = self._dequantize(name, source, before)
-        if result in self.graph.outputs and len(shape := self.graph.shape(result)) > 2:
+        if self._is_output(result) and len(shape := self.graph.shape(result)) > 2:
             # The provider pushes its layout Transposes through a conversion, and past an output's last Q it
             # has no kernel for one. A Reshape to another rank and back stops them.
             for each in ((shape[0] * shape[1], *shape[2:]), shape):
@@ -132,6 +132,13 @@ class QdqWriter:
                 sizes = self._initializer(f"{name}/shape", np.array(each, np.int64))
                 values = self._add("Reshape", f"{name}/reshape", [values, sizes])
         return self._quantize(name, values, after, result)
+
+    def _is_output(self, name: str) -> bool:
+        """Also through an Identity, which the provider drops."""
+        copies = (
+            use.node.output[0] for use in self.graph.uses.get(name, ()) if use.node.op_type == "Identity"
+        )
+        return name in self.graph.outputs or any(map(self._is_output, copies))
 
     def _quantize(self, name: str, source: str, encoding: Encoding, result: str = "") -> str:
         return self._add("QuantizeLinear", f"{name}/q", [source, *self._parameters(name, encoding)], result)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,7 +46,7 @@ class LoweredGraph:
     """`ops` is by id, with constants, spills and fills. `before` has the ops as they were before lowering."""
 
     ops: Mapping[int, LoweredOp]
-    before: Sequence[LoweredOp]
+    before: Mapping[int, LoweredOp]
 
 
 Ops = Mapping[int, LoweredOp]
@@ -70,7 +70,7 @@ def summarise(graph: LoweredGraph) -> Lowering:
     real = _real_valued(ops, users)
     computing = {op_id for op_id in ops if _computes_in_float(op_id, ops, real)}
     before: dict[str, dict[str, None]] = defaultdict(dict)
-    for op in graph.before:
+    for op in graph.before.values():
         if op.kernel != CONSTANT and op.node:
             before[op.node][re.sub(r"^q::(QNN_)?", "", op.kernel)] = None
     constants = [op for op in ops.values() if op.kernel == CONSTANT]
@@ -81,7 +81,7 @@ def summarise(graph: LoweredGraph) -> Lowering:
         "conversions": _tally(_conversions(ops, users, computing)),
         "bad_biases": dict(_bad_biases(ops, users)),
         "weight_bytes": _sums((op.node, op.size_bytes) for op in _weights(ops)),
-        "packable": sorted({op.node for op in graph.before if _is_packable(op)}),
+        "packable": sorted({op.node for op in graph.before.values() if _is_packable(op, graph.before)}),
         "constant_bytes": _sums((op.node, op.size_bytes) for op in constants if len(op.dims) > 1),
         "spill_bytes": _sums(
             (op.node, op.traffic.dram_write_bytes) for op in ops.values() if op.kernel == SPILL
@@ -189,7 +189,11 @@ def _weights(ops: Ops) -> Iterator[LoweredOp]:
             yield ops[source]._replace(node=node)
 
 
-def _is_packable(op: LoweredOp) -> bool:
+def _is_packable(op: LoweredOp, ops: Ops) -> bool:
+    """With few input channels, the padding to a whole tile outweighs what packing saves."""
+    source = ops.get(op.inputs[0]) if op.inputs else None
+    if source and source.dims and source.dims[-1] < _PACKING_TILE:
+        return False
     dense = re.search(r"\b(QNN_)?(Conv2d|FullyConnected|MatMul)", op.kernel)
     return bool(dense and op.dims and op.dims[-1] > _PACKING_TILE and op.node != NO_NODE)
 

@@ -45,4 +45,6 @@ def _row(ops: list[LoweredOp]) -> dict[str, Any]:
 
 
 def _before(graph: LoweredGraph) -> list[dict[str, str | None]]:
-    return [{"node": op.node or None, "op": op.kernel} for op in graph.before if op.kernel != CONSTANT]
+    return [
+        {"node": op.node or None, "op": op.kernel} for op in graph.before.values() if op.kernel != CONSTANT
+    ]

@@ -37,7 +37,7 @@ def read_schematic(text: str, node_of: Callable[[str], str]) -> LoweredGraph:
     ops.update(_spills_and_fills(text, owner))
     for op_id in traffic.keys() & ops.keys():
         ops[op_id] = ops[op_id]._replace(traffic=traffic[op_id])
-    return LoweredGraph(ops, [op for _, op in _ops(_section(text, "graph_before_optimization"), owner)])
+    return LoweredGraph(ops, dict(_ops(_section(text, "graph_before_optimization"), owner)))
 
 
 def op_owners(text: str, node_of: Callable[[str], str]) -> Callable[[int], str]:

@@ -45,6 +45,7 @@ class EmbeddedToolchain:
         "equal_as_bounds",
         "unfused_swish",
         "split_after_transpose",
+        "negative_indices",
     )
 
     slow_above_nodes: ClassVar[int | None] = 12_000

@@ -36,7 +36,7 @@ def node_finder(nodes: Mapping[str, str]) -> Callable[[str], str]:
 
 
 def read_mapping(after: Path, before: Path, node_of: Callable[[str], str]) -> LoweredGraph:
-    return LoweredGraph(_ops(after, node_of), list(_ops(before, node_of).values()))
+    return LoweredGraph(_ops(after, node_of), _ops(before, node_of))
 
 
 def _ops(path: Path, node_of: Callable[[str], str]) -> dict[int, LoweredOp]:

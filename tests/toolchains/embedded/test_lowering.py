@@ -8,7 +8,7 @@ from htpflow.toolchains.artifacts.schematic import read_schematic
 
 
 def lowering(*ops):
-    return summarise(LoweredGraph(dict(enumerate(LoweredOp(*op) for op in ops)), ()))
+    return summarise(LoweredGraph(dict(enumerate(LoweredOp(*op) for op in ops)), {}))
 
 
 @pytest.mark.parametrize(("dtype", "bad"), [("Int32", {}), ("Float32", {"conv": "Float32"})])

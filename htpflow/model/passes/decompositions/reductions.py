@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from htpflow.model.passes.decompositions.base import Decomposition, Emitter, is_float, require_size, setting
-from htpflow.model.passes.rule import attribute, inputs, require, shape
+from htpflow.model.passes.rule import Replacement, attribute, inputs, require, shape
 
 _MAX_DETERMINANT = 5
 _LONGEST_TRIANGLE = 1024
@@ -82,6 +82,18 @@ def _arg_extreme(op: Emitter, node: ir.Node) -> ir.Value:
     return op.reshape(op.Sub(length - 1, found) if last else found, shape(node.outputs[0]))
 
 
+def _top_k(op: Emitter, node: ir.Node) -> Replacement:
+    """The provider takes only the last axis."""
+    x, count = inputs(node, 2)
+    rank = len(shape(x))
+    axis, swap = attribute(node, "axis", -1) % rank, list(range(rank))
+    require(axis != rank - 1)
+    swap[axis], swap[-1] = swap[-1], axis
+    attributes = {name: each.value for name, each in node.attributes.items()} | {"axis": -1}
+    results = op.outputs("TopK", 2, op.transpose(x, swap), count, name=node.name, **attributes)
+    return [op.transpose(each, swap) for each in results]
+
+
 def _hardmax(op: Emitter, node: ir.Node) -> ir.Value:
     [x] = inputs(node, 1)
     rows = op.around(x, attribute(node, "axis", -1))
@@ -141,4 +153,5 @@ class Reductions(Decomposition):
         "ReduceL2": _reduce_l2,
         "ReduceLogSumExp": _reduce_log_sum_exp,
         "ReduceProd": _reduce_prod,
+        "TopK": _top_k,
     }
