@@ -93,9 +93,13 @@ class WrongNodes(TypedDict):
 
 
 class Miscompiled(TypedDict):
-    """A difference that the emulator `reproduced` has no `fault` if it takes many nodes to show."""
+    """A difference that the emulator `reproduced` has no `fault` if it takes many nodes to show.
+
+    `jumps` are those of the many whose result jumps at a near tie, such as a TopK.
+    """
 
     reproduced: bool
+    jumps: list[str]
     fault: WrongNodes | None
 
 

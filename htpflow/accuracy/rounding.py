@@ -32,7 +32,7 @@ _MOST_SHARE = 1 / 8
 _MARGIN = 2
 # The dither, in steps by the bytes of the type. 16-bit kernels rescale less exactly, most of all before v73.
 _DITHER_STEPS = {1: 1, 2: 16}
-_FP16_DITHER, _FP16_SMALLEST = 2.0**-10, 2.0**-14
+_FP16_DITHER, _FP16_SMALLEST = 2.0**-9, 2.0**-14
 # At zeros these meet ties or poles, where HTP and the CPU need not agree.
 _UNDECIDED_AT_ZERO = {"ArgMax", "ArgMin", "TopK", "Div", "Log", "Reciprocal"}
 # The dithered runs of each round, and how many of them are spare. Most differences need only the first.

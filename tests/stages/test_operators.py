@@ -179,3 +179,18 @@ def test_negative_indices_rank_5_and_an_inner_top_k_axis_are_right(verify, tmp_p
     samples = {"x": normal(1, 4, 20), "j": j, "k": k.astype(np.int32), "i": i, "v": normal(1, 2, 2, 3, 2, 3)}
     encodings = {"calibration": "calib.npz", "precision": "w8a16"}
     verify(save(Project(tmp_path), model, **samples).spec(encodings=encodings)).assert_quiet(50)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "w8a16"])
+def test_a_pad_of_a_slice_holds_its_own_value(verify, tmp_path, precision):
+    model = model_of(
+        f"""({IMAGE} x) => (float[1,8,8,4] y, float[1,4,10,8] z) {{
+            t = Transpose<perm=[0,2,3,1]>(x)  a = Slice(t, zero, three, last)  y = Pad(a, right, one)
+            b = Slice(x, zero, seven, last)  z = Pad(b, around)
+        }}""",
+        **{name: np.array([n]) for name, n in {"zero": 0, "three": 3, "seven": 7, "last": -1}.items()},
+        right=np.array([0, 0, 0, 0, 0, 0, 0, 1]),
+        around=np.array([0, 0, 1, 0, 0, 0, 1, 1]),
+        one=1.0,
+    )
+    built(verify, tmp_path, model, precision=precision).assert_quiet(60)

@@ -100,7 +100,8 @@ def matches_oracle(
         message = f"On {runner}, {_differs(deviation)}. Rounding does not explain that. "
         message += _blame(fault, unexplained["modules"], pipeline) if fault else _no_blame(search)
         subjects = dict.fromkeys((*(fault["nodes"] if fault else ()), deviation["output"], *over))
-        drifts = search and search["reproduced"] and not fault and deviation["share"] < _MOST_DRIFT
+        is_small = deviation["share"] < _MOST_DRIFT
+        drifts = search and (search["jumps"] or (search["reproduced"] and not fault and is_small))
         allowed = limit is not None and bool(gaps) and (deviation["output"] in gaps or deviation["lsb"])
         verdict = warned if (drifts or allowed) and not over else failed
         return verdict(_ID, message, subjects, **data, **unexplained)
@@ -169,6 +170,10 @@ def _remedy(fault: WrongNodes, pipeline: Pipeline) -> str:
 def _no_blame(search: Miscompiled | None) -> str:
     if not search:
         return "To find the node, end the model earlier with model.outputs, or try `toolchain: embedded`."
+    if jumps := search["jumps"]:
+        return (
+            f"No few nodes are wrong alone. Most likely a near tie falls the other way at {listing(jumps)}."
+        )
     if search["reproduced"]:
         return "It builds up over many nodes, none of which is wrong alone. Try another precision."
     return (

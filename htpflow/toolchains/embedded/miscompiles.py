@@ -37,6 +37,19 @@ _SMALL_MODEL = Path("miscompiled.onnx")
 _MAX_NODES = 24
 # The search may emulate each node of the graph this many times, on average.
 _MAX_PASSES = 8
+_DISCONTINUOUS = (
+    "ArgMax",
+    "ArgMin",
+    "TopK",
+    "Ceil",
+    "Floor",
+    "Round",
+    "Sign",
+    "Greater",
+    "GreaterOrEqual",
+    "Less",
+    "LessOrEqual",
+)
 
 
 def locate(names: Names, target: Mapping[str, Any], passes: Sequence[Selected]) -> Miscompiled:
@@ -52,11 +65,12 @@ def locate(names: Names, target: Mapping[str, Any], passes: Sequence[Selected]) 
         return _compare(pieces, span, sample, target, refused=None) if budget >= 0 else None
 
     span = smallest_failing(len(pieces.groups), lambda span: bool(fault(span)))
+    nodes = {name: names["nodes"].get(name, "node") for name, _ in (pieces.groups[n] for n in span or ())}
     if not span or len(span) > _MAX_NODES:
-        return {"reproduced": bool(span), "fault": None}
+        jumps = [name for name, op in nodes.items() if op in _DISCONTINUOUS]
+        return {"reproduced": bool(span), "jumps": jumps, "fault": None}
     found, model = fault(span), pieces.model(span)
     assert found
-    nodes = {name: names["nodes"].get(name, "node") for name, _ in pieces.groups[span.start : span.stop]}
     inputs, outputs = (list(map(type_of, side)) for side in (model.graph.input, model.graph.output))
     write_model(model, _SMALL_MODEL, pieces.folder)
     overrides = next(
@@ -64,6 +78,7 @@ def locate(names: Names, target: Mapping[str, Any], passes: Sequence[Selected]) 
     )
     return {
         "reproduced": True,
+        "jumps": [],
         "fault": {
             "nodes": nodes,
             "inputs": inputs,

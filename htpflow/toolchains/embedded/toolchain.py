@@ -45,6 +45,7 @@ class EmbeddedToolchain:
         "equal_as_bounds",
         "unfused_swish",
         "split_after_transpose",
+        "pad_after_slice",
         "negative_indices",
     )
 
