@@ -89,7 +89,7 @@ def _top_k(op: Emitter, node: ir.Node) -> Replacement:
     axis, swap = attribute(node, "axis", -1) % rank, list(range(rank))
     require(axis != rank - 1)
     swap[axis], swap[-1] = swap[-1], axis
-    attributes = {name: each.value for name, each in node.attributes.items()} | {"axis": -1}
+    attributes = {name: each.value for name, each in node.attributes.items() if name != "axis"}
     results = op.outputs("TopK", 2, op.transpose(x, swap), count, name=node.name, **attributes)
     return [op.transpose(each, swap) for each in results]
 
