@@ -121,7 +121,6 @@ PASSES = [
     Pass("gather_rows", "htp", default=False),
     Pass("equal_as_bounds", "htp", default=False),
     Pass("unfused_swish", "htp", default=False),
-    Pass("split_after_transpose", "htp", default=False),
     Pass("negative_indices", "htp", default=False),
     Pass("channels_last_io", "htp", default=False),
     Pass("float_io", "htp", default=False),

@@ -131,14 +131,6 @@ def test_a_16_bit_swish_is_right_at_a_height_where_the_fused_kernel_is_not(verif
     verify(project.spec(encodings={"calibration": "calib.npz", "precision": "w8a16"})).assert_quiet(35)
 
 
-def test_an_fp16_transpose_is_right_before_a_split_into_narrow_pieces(verify, tmp_path):
-    text = """(float[1,8,48,64] x) => (q, k, v) {
-        t = Transpose<perm=[0,1,3,2]>(x)  a, b, c = Split<axis=3, num_outputs=3>(t)
-        q = Relu(a)  k = Relu(b)  v = Neg(c) }"""
-    project = save(Project(tmp_path), model_of(text), x=normal(1, 1, 8, 48, 64))
-    verify(project.spec(encodings={"calibration": "calib.npz", "precision": "fp16"})).assert_quiet(60)
-
-
 @pytest.mark.parametrize(
     ("encoding", "source", "added"),
     [

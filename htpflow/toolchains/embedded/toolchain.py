@@ -44,7 +44,6 @@ class EmbeddedToolchain:
         "gather_rows",
         "equal_as_bounds",
         "unfused_swish",
-        "split_after_transpose",
         "pad_after_slice",
         "negative_indices",
     )
