@@ -14,6 +14,7 @@ from htpflow.runs.workspace import Workspace
 from htpflow.stages.verify import Verify, verify_stages
 from tests.support.onnx_text import model_of
 from tests.support.project import Project
+from tests.support.workers import SharedProcesses
 
 CULPRIT = 'block 2/"é": out#1'
 SHAPE = (1, 8, 4, 6)
@@ -98,8 +99,9 @@ class Verified:
 
 @contextmanager
 def verifier(folder):
-    """A function from a Project to Verified. Its calls share one store and one worker server."""
+    """A function from a Project to Verified. Its calls share one store."""
     workspace = Workspace(stream=io.StringIO(), store=Store(folder))
+    workspace.executor.processes = SharedProcesses()
 
     def verify(project, stage=lambda task: task):
         [pipeline] = workspace.load([project / "net.yaml"])

@@ -18,6 +18,7 @@ from htpflow.spec.pipeline import Pipeline
 from htpflow.spec.socs import find_soc
 from htpflow.spec.target import Target
 from tests.support.project import ROOT
+from tests.support.workers import SharedProcesses
 
 
 def target(name, **options):
@@ -36,6 +37,7 @@ class Bench:
     def __init__(self, folder):
         self.store = Store(folder)
         self.executor = LocalExecutor(self.store)
+        self.executor.processes = SharedProcesses()
         self.ran, self.models = [], {}
         self.job = TaskJob(self.store, Sources(self.store.digests), self.make, self._obtain)
 

@@ -18,6 +18,7 @@ from htpflow.stages.convert import Convert
 from htpflow.stages.model import Model
 from htpflow.stages.plan import final_stages
 from htpflow.stages.verify import Verify
+from tests.support.workers import SharedProcesses
 
 
 @contextmanager
@@ -27,6 +28,7 @@ def open_chains(spec, kind):
     store = Store(spec.parent / ".htpflow")
     session = Session(final_stages(pipeline), store, spec.parent / "build")
     with closing(store), closing(LocalExecutor(store)) as executor:
+        executor.processes = SharedProcesses()
         job = session.job(group=pipeline.name, attempt=Attempt(executor))
         yield {graph.name: kind(job, pipeline, graph) for graph in pipeline.graphs}
 

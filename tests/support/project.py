@@ -9,6 +9,8 @@ from pathlib import Path
 
 import yaml
 
+from tests.support import workers
+
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT.parent / "shared" / "samples"
 # Without bytecode, each of the suite's many processes would compile the package again.
@@ -59,6 +61,7 @@ class Project:
         return self
 
     def start(self, *arguments, module="htpflow", **options):
+        """Start a command as a user does, with a fork server of its own."""
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(_NOT_INHERITED)}
         return subprocess.Popen(
             [sys.executable, "-m", module, *map(str, arguments)],
@@ -68,7 +71,13 @@ class Project:
         )
 
     def htpflow(self, *arguments, module="htpflow"):
-        with self.start(*arguments, module=module) as process:
+        """Run a command to its end, on the tests' shared fork server where that makes no difference."""
+        if module in ("htpflow", "doit") and workers.can_share(self.env):
+            server = workers.shared_server().fileno()
+            process = self.start(server, module, *arguments, module=workers.__name__, pass_fds=[server])
+        else:
+            process = self.start(*arguments, module=module)
+        with process:
             out, err = process.communicate()
         assert "Traceback" not in out + err, err
         return Outcome(process.returncode, out, err)
