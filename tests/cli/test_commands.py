@@ -213,7 +213,7 @@ def test_watch_stops_uploading_once_the_spec_drops_its_remote(built, tmp_path):
 
 def test_the_self_test_uses_no_shared_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HTPFLOW_REMOTE", str(tmp_path / "shared"))
-    monkeypatch.setattr(self_test, "_routes", lambda _: [self_test.Route("embedded", {})])
+    monkeypatch.setattr(self_test, "self_test_routes", lambda *_: [self_test.Route("embedded", {})])
     assert main(["doctor", "--self-test"]) == 0
     assert "pass  embedded" in capsys.readouterr().out
     assert not (tmp_path / "shared").exists()
