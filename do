@@ -1,7 +1,8 @@
 #!/bin/sh
-# ./do [ARGS]       build the pipelines; the arguments are doit's
-# ./do test [ARGS]  run the tests; the arguments are pytest's
-# ./do lint         run ruff, mypy and import-linter
+# ./do [ARGS]               build the pipelines; the arguments are doit's
+# ./do test [ARGS]          run the tests; the arguments are pytest's
+# ./do test --quick [ARGS]  leave out those that are slow or download
+# ./do lint                 run ruff, mypy and import-linter
 # The first call makes .venv, with $PYTHON or the first Python from 3.11 to 3.13 that it finds.
 set -eu
 cd "$(dirname "$0")"
@@ -34,6 +35,10 @@ install() {
 case "${1:-}" in
 test)
   shift
+  if [ "${1:-}" = --quick ]; then
+    shift
+    set -- -m "not slow and not download" "$@"
+  fi
   install dev
   exec .venv/bin/python -m pytest --numprocesses auto --dist loadgroup "$@"
   ;;

@@ -73,6 +73,8 @@ np.save("out.npy", ort.InferenceSession("wrapper.onnx", options).run(None, {"A":
 """
 
 
+@pytest.mark.download
+@pytest.mark.slow
 @pytest.mark.xdist_group("resnet50")
 class TestResNet50:
     @pytest.fixture(scope="class")
