@@ -37,6 +37,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def score_text(value: float | None) -> str:
+    """A user's metric, which has no unit. Six digits tell a cosine of 0.99995 from 1."""
+    return "-" if value is None else f"{value:.6g}"
+
+
 def byte_size(size: float) -> str:
     """A size for a message, in decimal units: "25.9 MB"."""
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

@@ -4,17 +4,19 @@ import itertools
 import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 
-from htpflow.accuracy.evidence import Accuracy, Compared, OutputFigures, TopK
+from htpflow.accuracy.evidence import Accuracy, Compared, OutputFigures, Slice, TopK
 from htpflow.accuracy.indices import index_powers, scores_file, unchosen_count
+from htpflow.accuracy.per_sample import SampleErrors, summaries
 from htpflow.accuracy.rounding import is_suspect
 from htpflow.accuracy.samples import real
+from htpflow.accuracy.slices import lost_channels
 from htpflow.data.samples import Input
 from htpflow.model.sqnr import Powers, powers, sqnr_db
 from htpflow.model.tensors import Array
@@ -26,6 +28,8 @@ _LEAST_SPREAD = 1 / 256
 _UNLIKE_DB = 10
 _MAX_PERMUTED_RANK = 5
 _MAX_LSB = 2**31
+# A kernel's own rounding may wipe out a channel that spans fewer steps than this.
+_FEWEST_STEPS = 32
 
 
 def compare(
@@ -50,7 +54,12 @@ def compare(
             output.save(archive)
     figures = {each.name: each.figures(each.entry["scale"] or scales.get(each.name)) for each in outputs}
     known = [label for label in labels if label is not None]
-    return {"outputs": figures, "accuracy": _accuracy(outputs, known) if known == labels else None}
+    return {
+        "outputs": figures,
+        "per_sample": summaries({each.name: each.errors for each in outputs}) if len(labels) > 1 else {},
+        "lost": [lost for each in outputs if not each.is_exact and (lost := each.lost_channels())],
+        "accuracy": _accuracy(outputs, known) if known == labels else None,
+    }
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class _Output:
     declared: Input
     quantization: Sequence[float] | None
     count: int
+    errors: SampleErrors = field(default_factory=SampleErrors)
 
     @property
     def name(self) -> str:
@@ -98,7 +108,10 @@ class _Output:
                 scores = np.load(scores_file(self.name, number))
                 measure = partial(index_powers, scores)
                 unchosen += unchosen_count(scores, exact, compiled)
-            error += measure(exact, compiled)
+            own = measure(exact, compiled)
+            error += own
+            if self.holds_indices or not self.is_exact:
+                self.errors.add(number, exact, own)
             oracle_error += measure(exact, oracle)
             gap = max(gap, _largest_gap(oracle, compiled))
             if is_suspect(exact, oracle, compiled, scale):
@@ -126,6 +139,22 @@ class _Output:
             "suspect": min(suspects, default=None),
             "transposed": _transposition(next(self.values("oracle")), next(self.values("compiled"))),
         }
+
+    def lost_channels(self) -> Slice | None:
+        """Those that the oracle keeps and the compiled model loses."""
+
+        def lost_in(run: str) -> Slice | None:
+            return lost_channels(self.name, lambda: zip(self.values("float"), self.values(run), strict=True))
+
+        lost = lost_in("compiled")
+        if lost is None or lost_in("oracle"):
+            return None
+        # The oracle may just escape the rule that the compiled model just meets.
+        beyond_rounding = lost_channels(
+            self.name, lambda: zip(self.values("oracle"), self.values("compiled"), strict=True)
+        )
+        steps = (lost["span"][1] - lost["span"][0]) / (self.entry["scale"] or 1e-30)
+        return lost if beyond_rounding and steps > _FEWEST_STEPS else None
 
     def save(self, archive: zipfile.ZipFile) -> None:
         first = next(self.values("compiled"))

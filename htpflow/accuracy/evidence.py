@@ -3,14 +3,21 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 Fault = Literal["clipping", "wide range", "rounding"]
+Verdict = Literal["kept", "doubtful", "lost"]
 # An entry of `encodings.overrides`, as in a spec.
 Override = dict[str, Any]
 
 
 class Samples(TypedDict):
-    """`quantized_io` has the scale and zero point of a QDQ model's integer inputs and outputs."""
+    """The samples that verify runs.
+
+    Attributes:
+        numbers: Where each is in the user's data, counted from 0.
+        quantized_io: The scale and zero point of a QDQ model's integer inputs and outputs.
+    """
 
     count: int
+    numbers: list[int]
     labels: list[int | None]
     quantized_io: dict[str, list[float]]
     # The stage adds these, from the DataSet.
@@ -118,8 +125,49 @@ class Accuracy(TypedDict, total=False):
     emulator: TopK
 
 
+class PerSample(TypedDict):
+    """One output's SQNR over some samples, each judged alone.
+
+    Attributes:
+        worst: The number of the worst sample.
+        size: How many values the output has.
+        probabilities: All its values lie between 0 and 1.
+        faint: The number of a sample whose output is so small that it is lost in rounding.
+    """
+
+    worst: int
+    worst_db: float
+    median_db: float
+    size: int
+    probabilities: bool
+    faint: int | None
+
+
+class Slice(TypedDict):
+    """A part of `output`: some channels of `tensor`, or all of a `tensor` that is a piece of a `concat`.
+
+    Attributes:
+        index: The channels, as in "[:, 4:84, :]". Empty for a piece.
+        span: Its lowest and highest float value.
+        step: That of the encoding which it shares with the rest.
+    """
+
+    output: str
+    tensor: str
+    index: str
+    concat: str | None
+    sqnr_db: float
+    span: list[float]
+    step: float | None
+    verdict: Verdict
+
+
 class Compared(TypedDict):
+    """`lost` are the channels that the oracle keeps, and the compiled model does not."""
+
     outputs: dict[str, OutputFigures]
+    per_sample: dict[str, PerSample]
+    lost: list[Slice]
     accuracy: Accuracy | None
 
 
@@ -140,6 +188,57 @@ class LocalErrors(TypedDict):
 
     count: int
     tensors: list[TensorError]
+
+
+class CpuRepair(TypedDict):
+    """With `cpu.after` these tensors, the CPU runs so many `nodes`. `outputs` would do as model.outputs."""
+
+    after: list[str]
+    nodes: int
+    outputs: list[str] | None
+    sqnr_db: float
+
+
+class WideRepair(TypedDict):
+    overrides: dict[str, Override]
+    sqnr_db: float
+
+
+class Repairs(TypedDict):
+    """Ways to bring lost slices back, each with the SQNR that it gives the worst of them."""
+
+    cpu: CpuRepair | None
+    wide: WideRepair | None
+
+
+class Survey(TypedDict):
+    """The encodings against the float model, on so many `samples` of those `available`.
+
+    Attributes:
+        precision: That of most encodings, as a key of `usual.USUAL`.
+        screening: None for a split model.
+    """
+
+    precision: str
+    screening: LocalErrors | None
+    samples: int
+    available: int
+    outputs: dict[str, PerSample]
+    worst_slices: list[Slice]
+    lost: list[Slice]
+    repairs: Repairs | None
+
+
+class Scores(TypedDict):
+    """What verify.metric gives the two models. `exact` is None if it is infinite, as a PSNR is.
+
+    Attributes:
+        self_scored: The function reads no labels, so it can only be comparing with the float model.
+    """
+
+    exact: float | None
+    compiled: float
+    self_scored: bool
 
 
 class RankedTensor(TensorError):
@@ -164,6 +263,7 @@ class Overall(TypedDict):
 class Ranking(TypedDict):
     """Of `count` encodings, the worst, on the numbered `samples`. `lows` is from `local_error.new_lows`."""
 
+    precision: str
     count: int
     samples: list[int]
     sqnr_db: float
@@ -180,8 +280,9 @@ class Search(TypedDict):
 class WholeOutput(TypedDict):
     """An output of the model with its CPU steps. `shapes` has each sample's, in float and as compiled.
 
-    There is no `sqnr_db` where those differ.
+    There is no `sqnr_db` where those differ. `lost` has any channels that have collapsed.
     """
 
     sqnr_db: float | None
     shapes: list[list[list[int]]]
+    lost: Slice | None

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from htpflow.accuracy.evidence import LocalErrors, TensorError, TensorSqnr
 from htpflow.accuracy.sensitivity import Study
 from htpflow.accuracy.simulator import FP16_SPAN, rounded
-from htpflow.data.samples import Input
 from htpflow.model.sqnr import Powers, powers
 from htpflow.model.tensors import Array
 from htpflow.quantization.encoding import Encoding
@@ -39,9 +37,8 @@ class Local:
         return Local(self.powers + other.powers, self.clipping + other.clipping, low, high)
 
 
-def screen(inputs: list[Input], kv: Mapping[str, str], streamed: bool = False) -> LocalErrors:
-    """Action: each tensor's own SQNR on the first sample, worst first."""
-    study = Study(inputs, kv, [0], streamed)
+def screen(study: Study) -> LocalErrors:
+    """Each tensor's own SQNR, worst first."""
     found = local_errors(study)
     worst = sorted(found, key=lambda name: found[name].powers.db)[:_MAX_LISTED]
     return {"count": len(found), "tensors": [described(study, name, found[name].powers.db) for name in worst]}

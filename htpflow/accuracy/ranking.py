@@ -15,9 +15,9 @@ from htpflow.accuracy.evidence import RankedTensor, Ranking, Trial
 from htpflow.accuracy.local_error import described, local_errors, new_lows
 from htpflow.accuracy.mixed_precision import Remedies, Remedy, fault
 from htpflow.accuracy.sensitivity import Study
+from htpflow.accuracy.workload import multiplications
 from htpflow.data.samples import Input
 from htpflow.model.sqnr import Powers
-from htpflow.quantization.graph import QuantGraph, op_of
 
 Subset = tuple[str, ...]
 
@@ -60,6 +60,7 @@ def rank(
         for name, remedy in measured.items()
     ]
     return {
+        "precision": study.precision,
         "count": len(order),
         "samples": study.samples,
         "sqnr_db": study.whole(),
@@ -95,7 +96,7 @@ def worst_first(subsets: Mapping[Subset, float], local_db: Mapping[str, float]) 
 
 
 def _noisiest_samples(study: Study, count: int) -> list[int]:
-    room = max(1, min(int(_PRODUCTS_PER_MEASUREMENT / max(_products(study.graph), 1)), _MAX_SAMPLES))
+    room = max(1, min(int(_PRODUCTS_PER_MEASUREMENT / max(multiplications(study.graph), 1)), _MAX_SAMPLES))
     if count <= room:
         return list(range(count))
     by_output: dict[str, list[Powers]] = defaultdict(list)
@@ -104,16 +105,6 @@ def _noisiest_samples(study: Study, count: int) -> list[int]:
             by_output[name].append(found)
     worst = min(by_output.values(), key=lambda each: sum(each, Powers()).db)
     return sorted(sorted(range(count), key=lambda number: Powers(1, worst[number].noise).db)[:room])
-
-
-def _products(graph: QuantGraph) -> int:
-    """Roughly, the multiplications of one inference. Reading a weight costs about as much as 16 of them."""
-    total = 0
-    for node in (node for node in graph.nodes if op_of(node).is_linear):
-        left, right, result = (graph.shape(name) for name in (*node.input[:2], node.output[0]))
-        depth = math.prod(right[1:]) if node.op_type.startswith("Conv") else left[-1]
-        total += math.prod(result) * depth + 16 * math.prod(right)
-    return total
 
 
 def _trials(study: Study, remedies: Mapping[str, Remedy]) -> list[Trial]:

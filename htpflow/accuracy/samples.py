@@ -1,6 +1,7 @@
 """The Action that turns verify's samples into raw files."""
 
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from htpflow.accuracy.evidence import Samples
+from htpflow.accuracy.selection import DataSource
+from htpflow.accuracy.workload import sample_cost
 from htpflow.data.cpu_steps import after_cpu_before
 from htpflow.data.samples import Input, Sample, read_samples
 from htpflow.errors import InputError
@@ -18,6 +21,7 @@ from htpflow.model.tensors import Array
 from htpflow.quantization.evidence import STORED
 from htpflow.quantization.formats.qdq_import import load
 from htpflow.quantization.formats.stored import read_stored
+from htpflow.quantization.graph import read_graph
 from htpflow.quantization.graph_io import IoEntry, to_native
 
 _MODEL = Path("model.onnx")
@@ -31,13 +35,22 @@ def write_samples(
     entries: list[IoEntry],
     integer_io: list[Input],
     carried: Sequence[str] = (),
+    selected: bool = False,
+    with_labels: bool = False,
 ) -> Samples:
     """Each sample as "<sample>/<index in entries>.raw": in float/ for the source, in native/ as compiled.
 
     The tensors that pass HTP by, to a CPU step or an output, are "carried/<sample>/<index in carried>.npy".
+    With `selected`, only some samples of the data are taken, as many as the emulator's budget allows.
+    `with_labels` also writes labels.npy, from an array of that name in each .npz.
     """
     labels, quantized_io = [], _quantization(integer_io) if integer_io else {}
-    samples = read_samples(data, names, inputs) if data else [_seeded(inputs)]
+    samples: Iterable[Sample] = read_samples(data, names, inputs) if data else [_seeded(inputs)]
+    numbers = []
+    if data and selected:
+        source = DataSource(data, names, inputs)
+        numbers = source.for_emulator(sample_cost(read_graph(_MODEL)))
+        samples = source.read(numbers)
     for number, sample in enumerate(after_cpu_before(samples)):
         for index, name in enumerate(carried):
             Path(f"carried/{number}").mkdir(parents=True, exist_ok=True)
@@ -49,7 +62,10 @@ def write_samples(
         labels.append(sample.label)
     if not labels:
         raise InputError(f"{names['']} holds no samples.")
-    return {"count": len(labels), "labels": labels, "quantized_io": quantized_io}
+    numbers = numbers or list(range(len(labels)))
+    if with_labels and data and data["kind"] == "arrays":
+        _write_labels(data["samples"], names, inputs, numbers)
+    return {"count": len(labels), "numbers": numbers, "labels": labels, "quantized_io": quantized_io}
 
 
 def real(values: Array, quantization: Sequence[float] | None) -> Array:
@@ -91,6 +107,38 @@ def _seeded(inputs: Sequence[Input]) -> Sample:
             values = random.normal((low + high) / 2, (high - low) / _DEVIATIONS_IN_RANGE, array.shape)
             arrays[name] = values.clip(low, high).astype(array.dtype)
     return Sample(arrays, "a seeded sample")
+
+
+def _write_labels(
+    files: Sequence[str], names: Mapping[str, str], inputs: Sequence[Input], numbers: Sequence[int]
+) -> None:
+    labels: list[Array] = []
+    for file in files:
+        if not zipfile.is_zipfile(file):
+            return
+        with np.load(file) as archive:
+            if "labels" not in archive:
+                return
+            try:
+                own = archive["labels"]
+            except ValueError:
+                raise InputError(
+                    f"{names[file]}: `labels` holds Python objects. Save numbers or text."
+                ) from None
+        count = sum(
+            1 for _ in read_samples({"kind": "arrays", "samples": [file], "limit": None}, names, inputs)
+        )
+        if own.shape[:1] == (count,):
+            labels += list(own)
+        elif count == 1 or (own.ndim and not len(own) % count):  # One sample's own array, or whole batches
+            labels += [own] if count == 1 else np.split(own, count)
+        else:
+            raise InputError(
+                f"{names[file]} holds {count} samples, but `labels` has the shape {list(own.shape)}."
+            )
+    if len({labels[number].shape for number in numbers}) > 1:
+        raise InputError(f"{names['']}: the samples' `labels` differ in shape. Pad them to one shape.")
+    np.save("labels.npy", np.stack([labels[number] for number in numbers]))
 
 
 def _write(path: Path, array: Array) -> None:

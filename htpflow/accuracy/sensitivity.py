@@ -1,7 +1,7 @@
 """One model, its encodings and some samples, ready for the question "what if only these were rounded?"."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,7 +11,7 @@ import numpy as np
 
 from htpflow.accuracy.evidence import Overall
 from htpflow.accuracy.indices import find_picks, index_powers
-from htpflow.accuracy.simulator import Arrays, Encodings, InMemory, OnDisk, Simulator
+from htpflow.accuracy.simulator import Arrays, Encodings, InMemory, OnDisk, Simulator, Weights
 from htpflow.data.samples import Input
 from htpflow.model.sqnr import BEST_DB, Powers, powers
 from htpflow.model.tensors import Array
@@ -37,23 +37,53 @@ class Study:
     """
 
     def __init__(
-        self, inputs: Sequence[Input], kv: Mapping[str, str], samples: Sequence[int], streamed: bool = False
+        self,
+        inputs: Sequence[Input],
+        kv: Mapping[str, str],
+        samples: Sequence[int],
+        streamed: bool = False,
+        weights: Weights | None = None,
     ) -> None:
         self.graph = load_encoded()
         restore_clamps.run(self.graph)
         self.source, self.encodings = self.graph.source_encodings, self.graph.encodings
-        owners = find_owners(self.graph, kv)
-        self.simulator = Simulator(self.graph, owners, OnDisk(_SCRATCH) if streamed else InMemory())
-        self.groups = self._groups(owners)
+        self.owners = find_owners(self.graph, kv)
+        weights = weights or (OnDisk(_SCRATCH) if streamed else InMemory())
+        self.simulator = Simulator(self.graph, self.owners, weights)
+        self.groups = self._groups(self.owners)
         self.samples = list(samples)
         self._inputs = inputs
         self._references: dict[int, Arrays] = {}
         self.picks = find_picks(self.graph.nodes, self.graph.outputs)
 
+    @property
+    def precision(self) -> str:
+        """As most of the encodings have it, since a file or overrides may differ from the spec's word."""
+        if not self.groups:
+            return "qdq"
+
+        def usual_bits(of_weights: bool) -> int:
+            names = (name for name in self.groups if self.graph.is_weight(name) == of_weights)
+            bits = Counter(0 if (each := self.encodings[name]).is_float else each.bits for name in names)
+            return bits.most_common(1)[0][0] if bits else 8
+
+        weights, activations = usual_bits(True), usual_bits(False)
+        return f"w{weights}a{activations}" if activations else "fp16"
+
     def sample(self, number: int) -> Arrays:
+        return self.fed(self.stored_sample(number))
+
+    def stored_sample(self, number: int) -> Arrays:
+        return {
+            each["name"]: np.fromfile(f"samples/{number}/{index}.raw", each["dtype"])
+            for index, each in enumerate(self._inputs)
+        }
+
+    def fed(self, sample: Arrays) -> Arrays:
+        """The graph's own inputs, with a QDQ model's integers dequantized."""
         arrays = {}
-        for index, each in enumerate(self._inputs):
-            name, values = each["name"], np.fromfile(f"samples/{number}/{index}.raw", each["dtype"])
+        for each in self._inputs:
+            name, values = each["name"], sample[each["name"]]
             if name in self.source and values.dtype.kind != "f":
                 values = replace(self.source[name], signed=values.dtype.kind == "i").dequantize(values)
             arrays[name] = values.reshape(each["shape"])
@@ -78,13 +108,13 @@ class Study:
         if number in self.samples:
             self._references[number] = reference
         results = self.simulator.outputs(sample, encodings)
-        return {name: self._error(name, reference, values) for name, values in results.items()}
+        return {name: self.error(name, reference, values) for name, values in results.items()}
 
     def _reference(self, sample: Arrays) -> Arrays:
         kept = {*self.graph.outputs, *(pick.scores for pick in self.picks.values())}
         return {name: values for name, values in self.simulator.trace(sample, self.source) if name in kept}
 
-    def _error(self, name: str, reference: Arrays, values: Array) -> Powers:
+    def error(self, name: str, reference: Arrays, values: Array) -> Powers:
         if pick := self.picks.get(name):
             return index_powers(pick.candidates(reference[pick.scores]), reference[name], values)
         return powers(reference[name], values)

@@ -53,6 +53,14 @@ class OnDisk:
             return np.asarray(np.load(str(path), mmap_mode="r"))
 
 
+class Recomputed:
+    """No weight is kept. This suits a large model that runs only once or twice."""
+
+    def get(self, name: str, encoding: Encoding, make: Callable[[], Array]) -> Array:
+        return make()
+
+
+Weights = InMemory | OnDisk | Recomputed
 Encodings = Mapping[str, Encoding]
 Arrays = Mapping[str, Array]
 
@@ -70,7 +78,7 @@ def rounded(values: Array, encoding: Encoding) -> Array:
 class Simulator:
     """`owners` gives the tensors that are rounded in effect by another with the same encoding."""
 
-    def __init__(self, graph: QuantGraph, owners: Mapping[str, str], weights: InMemory | OnDisk) -> None:
+    def __init__(self, graph: QuantGraph, owners: Mapping[str, str], weights: Weights) -> None:
         self.graph = graph
         self._owners = {
             name: owner
@@ -84,8 +92,13 @@ class Simulator:
     def outputs(self, sample: Arrays, encodings: Encodings) -> dict[str, Array]:
         return {name: values for name, values in self.trace(sample, encodings) if name in self.graph.outputs}
 
-    def trace(self, sample: Arrays, encodings: Encodings) -> Iterator[tuple[str, Array]]:
-        """Every input and computed tensor, in graph order."""
+    def trace(
+        self,
+        sample: Arrays,
+        encodings: Encodings,
+        edits: Mapping[str, Callable[[Array], Array]] | None = None,
+    ) -> Iterator[tuple[str, Array]]:
+        """Every input and computed tensor, in graph order. `edits` change some tensors as they are made."""
         live = {name: self._stored(name, values, encodings) for name, values in sample.items()}
         yield from live.items()
         for number, node in enumerate(self.graph.nodes):
@@ -94,7 +107,8 @@ class Simulator:
                 if self._last_reader[name] == number:
                     live.pop(name, None)
             for name, values in zip(filter(None, node.output), results, strict=True):
-                live[name] = self._stored(name, values, encodings)
+                edit = edits.get(name) if edits else None
+                live[name] = self._stored(name, edit(values) if edit else values, encodings)
                 yield name, live[name]
 
     def constant(self, name: str) -> Array:

@@ -8,6 +8,7 @@ import json
 import sys
 from pathlib import Path
 
+from htpflow.accuracy.usual import decibels
 from htpflow.cli.arguments import add_jobs
 from htpflow.engine.task import with_needs
 from htpflow.report.summary import findings as gate_findings
@@ -72,8 +73,9 @@ def _text(report: Report) -> str:
         for each in report["tensors"][:_ROWS]
     ]
     paragraphs = [
-        f"{name}: {report['sqnr_db']:.1f} dB on the CPU with {counted(report['count'], 'encoding')}, for "
-        f"{counted(len(report['samples']), 'sample')}. With one encoding alone, worst first:",
+        f"{name}: {decibels(report['sqnr_db'], report['precision'])} on the CPU with "
+        f"{counted(report['count'], 'encoding')}, for {counted(len(report['samples']), 'sample')}. "
+        "With one encoding alone, worst first:",
         Table(_HEADER, rows, {2, 3, 4}).text("  "),
         printable(divergence(report, report["min_sqnr_db"])),
     ]

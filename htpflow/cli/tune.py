@@ -1,6 +1,7 @@
-"""Find a small set of 16-bit tensors that reaches gates.min_sqnr_db, and print it as YAML.
+"""Find a small set of 16-bit tensors that meets the accuracy gates, and print it as YAML.
 
-The set is proved on the emulator and its build is left in the store. The spec and build/ stay as they are.
+Those are gates.min_sqnr_db, max_metric_drop and min_metric. The set is proved on the emulator and its build
+is left in the store. The spec and build/ stay as they are.
 """
 
 import argparse
@@ -9,13 +10,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from htpflow.accuracy.usual import decibels
 from htpflow.cli.arguments import add_jobs
 from htpflow.report.summary import findings
 from htpflow.runs.tuning import Tuning, tune
 from htpflow.runs.workspace import Options, Workspace, default_jobs
 from htpflow.stages.checks.diagnosis import takes_wide_weights
 from htpflow.stages.checks.tensor_error import overrides_yaml
-from htpflow.text import counted, printable
+from htpflow.text import counted, printable, score_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +46,12 @@ def _to_json(tuning: Tuning) -> dict[str, Any]:
         "reached": tuning.reached,
         "before_sqnr_db": tuning.before_db,
         "sqnr_db": tuning.sqnr_db,
+        "metric": tuning.scores
+        and {
+            "float": tuning.scores["exact"],
+            "before": tuning.scores_before and tuning.scores_before["compiled"],
+            "compiled": tuning.scores["compiled"],
+        },
         "measured_on": tuning.measured_on,
         "overrides": tuning.overrides,
         "failed_tasks": [result.task.name for result in tuning.failures],
@@ -59,7 +67,9 @@ def _text(tuning: Tuning) -> str:
 
 
 def _verdict(tuning: Tuning) -> str:
-    bound = f"gates.min_sqnr_db is {tuning.pipeline.gates.min_sqnr_db:g}"
+    gates = tuning.pipeline.gates
+    bounds = {key: getattr(gates, key) for key in ("min_sqnr_db", "max_metric_drop", "min_metric")}
+    bound = " and ".join(f"gates.{key} is {value:g}" for key, value in bounds.items() if value is not None)
     wider = counted(len(tuning.overrides), "wider tensor")
     if tuning.sqnr_db is None:
         return (
@@ -67,14 +77,21 @@ def _verdict(tuning: Tuning) -> str:
             if tuning.overrides
             else "A gate fails before verify."
         )
-    figure = f"{tuning.sqnr_db:.1f} dB on the {'CPU' if tuning.measured_on == 'cpu' else 'emulator'}"
+    # With wider tensors the model has no one precision for which a figure is usual.
+    figure = decibels(tuning.sqnr_db, "" if tuning.overrides else tuning.precision)
+    figure += f" on the {'CPU' if tuning.measured_on == 'cpu' else 'emulator'}"
+    before = decibels(tuning.before_db or 0, tuning.precision)
+    if tuning.scores and tuning.scores_before and (metric := tuning.pipeline.verify.metric):
+        exact, compiled = score_text(tuning.scores["exact"]), score_text(tuning.scores["compiled"])
+        figure += f" and {compiled} for {metric.name} (float: {exact})"
+        before += f" and {score_text(tuning.scores_before['compiled'])}"
     if not tuning.reached:
         means = f"with {wider}" if tuning.overrides else "as it stands"
         return f"{bound}, and the best within reach is {figure}, {means}. {_advice(tuning)}"
     if not tuning.overrides:
         return f"Nothing to tune: it has {figure}, and {bound}."
     caveat = " Another gate then fails." if tuning.failures else ""
-    return f"{figure} with {wider}, up from {tuning.before_db:.1f} dB; {bound}.{caveat}"
+    return f"{figure} with {wider}, up from {before}; {bound}.{caveat}"
 
 
 def _advice(tuning: Tuning) -> str:

@@ -40,7 +40,11 @@ class Change(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         percent = None if self.percent is None or self.unit == "dB" else round(self.percent, 3)
-        return {**self._asdict(), "delta": round(self.delta, 3), "percent": percent}
+        return {
+            **self._asdict(),
+            "delta": round(self.delta, 9 if self.unit == "score" else 3),
+            "percent": percent,
+        }
 
 
 def total_changes(before: Profile, after: Profile) -> list[Change]:

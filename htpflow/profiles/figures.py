@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from htpflow.profiles.profile import Op, Profile, Total, sum_of
-from htpflow.text import byte_size
+from htpflow.text import byte_size, score_text
 
-Unit = Literal["cycles", "usec", "bytes", "dB", "count"]
+Unit = Literal["cycles", "usec", "bytes", "dB", "count", "score"]
 Grouping = Literal["node", "kernel", "op type"]
 
 
@@ -45,6 +45,7 @@ _WRITERS: dict[Unit, Callable[[float], str]] = {
     "bytes": byte_size,
     "dB": lambda value: f"{value:.{2 if abs(value) < 1 else 1}f} dB",
     "count": lambda value: f"{value:,.0f}",
+    "score": score_text,
 }
 
 

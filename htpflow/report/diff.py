@@ -87,7 +87,7 @@ class Diff:
     def totals_table(self) -> Table:
         """The figures that moved."""
         rows = [
-            ("" if index else section.title, _LABELS[change.name], *_cells(change))
+            ("" if index else section.title, _LABELS.get(change.name, change.name), *_cells(change))
             for section in self.changed
             for index, change in enumerate(change for change in section.totals if change.delta)
         ]
@@ -164,10 +164,12 @@ def _section(old: Gate, new: Gate) -> Section:
     if old.profile and new.profile:
         return _profile_section(new.name, old.profile, new.profile)
     size = "bundle_bytes" if new.stage == "bundle" else "context_bytes"
-    changes = (
+    changes = [
         Change(size, "bytes", old.size_bytes, new.size_bytes),
         Change("sqnr_db", "dB", old.sqnr_db, new.sqnr_db),
-    )
+    ]
+    if old.metric and new.metric and old.metric[0] == new.metric[0]:
+        changes.append(Change(new.metric[0], "score", old.metric[1], new.metric[1]))
     return Section(new.name, totals=[it for it in changes if it.before is not None and it.after is not None])
 
 

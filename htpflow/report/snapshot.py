@@ -72,6 +72,12 @@ class Gate:
         return finite(self.data("sqnr").get("sqnr_db"))
 
     @property
+    def metric(self) -> tuple[str, float] | None:
+        """The name of verify.metric, and the compiled model's score."""
+        data = self.data("metric")
+        return None if (score := finite(data.get("compiled"))) is None else (str(data.get("name")), score)
+
+    @property
     def has_figures(self) -> bool:
         return (self.profile, self.size_bytes, self.sqnr_db) != (None, None, None)
 

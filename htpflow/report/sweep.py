@@ -1,4 +1,4 @@
-"""One table over the variants of a matrix: latency, size and SQNR, with the Pareto front marked."""
+"""One table over the variants of a matrix: latency, size and accuracy, with the Pareto front marked."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -22,12 +22,15 @@ class Point(NamedTuple):
     dram_bytes: float | None
     size_bytes: int | None
     sqnr_db: float | None
+    metric: tuple[str, float] | None = None
 
     @property
     def costs(self) -> tuple[float | None, ...]:
         """Less is better in each."""
         time = self.dram_bytes if self.usec is None else self.usec
-        return time, self.size_bytes, None if self.sqnr_db is None else -self.sqnr_db
+        # The user's own measure of accuracy counts in place of SQNR.
+        accuracy = self.metric[1] if self.metric else self.sqnr_db
+        return time, self.size_bytes, None if accuracy is None else -accuracy
 
 
 def sweep_text(snapshots: Iterable[Snapshot], tasks: Tasks | None = None) -> str:
@@ -40,7 +43,9 @@ def sweep_markdown(snapshots: Iterable[Snapshot], tasks: Tasks | None = None) ->
 
 def sweep_table(snapshots: Iterable[Snapshot], tasks: Tasks | None = None) -> Table:
     points = [point for snapshot in snapshots for point in _points(snapshot, tasks or ())]
-    front = pareto_front(points)
+    metrics = list(dict.fromkeys(point.metric[0] for point in points if point.metric))
+    is_shared = len(metrics) == 1
+    front = pareto_front(points if is_shared else [point._replace(metric=None) for point in points])
     rows = [
         (
             point.variant,
@@ -49,13 +54,14 @@ def sweep_table(snapshots: Iterable[Snapshot], tasks: Tasks | None = None) -> Ta
             written(point.dram_bytes, "bytes"),
             written(point.size_bytes, "bytes"),
             written(point.sqnr_db, "dB"),
+            *(written(dict([point.metric]).get(name) if point.metric else None, "score") for name in metrics),
             point.status,
-            "front" if point in front else "",
+            "front" if (point if is_shared else point._replace(metric=None)) in front else "",
         )
         for point in points
     ]
-    header = ("Variant", "Profile", "Latency", "DRAM traffic", "Size", "SQNR", "Gates", "Pareto")
-    return Table(header, rows, right={2, 3, 4, 5})
+    header = ("Variant", "Profile", "Latency", "DRAM traffic", "Size", "SQNR", *metrics, "Gates", "Pareto")
+    return Table(header, rows, right=set(range(2, 6 + len(metrics))))
 
 
 def pareto_front(points: Sequence[Point]) -> set[Point]:
@@ -91,9 +97,17 @@ def _points(snapshot: Snapshot, tasks: Tasks) -> Iterator[Point]:
     sqnr = min(
         (gate.sqnr_db for gate in snapshot.current("verify") if gate.sqnr_db is not None), default=None
     )
+    metric = min((gate.metric for gate in snapshot.current("verify") if gate.metric), default=None)
     status = _status(snapshot, tasks)
     base = Point(
-        snapshot.name.partition("@")[2] or snapshot.name, "", status, None, None, _size(snapshot), sqnr
+        snapshot.name.partition("@")[2] or snapshot.name,
+        "",
+        status,
+        None,
+        None,
+        _size(snapshot),
+        sqnr,
+        metric,
     )
     profiles = _whole_profiles(snapshot.current("profile"))
     timed = {label: profile for label, profile in profiles.items() if profile.latency_usec is not None}

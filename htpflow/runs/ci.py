@@ -19,6 +19,8 @@ _KEYS = {
     "context-size": "gates.max_context_mb",
     "fits-context": "gates.max_context_mb",
     "latency": "gates.max_usec",
+    "metric": "verify.metric",
+    "worst-sample": "gates.min_sqnr_db",
     "oracle-lsb": "gates.max_lsb",
     "regression": "gates.max_regression_percent",
     "spill": "gates.max_spill_bytes",

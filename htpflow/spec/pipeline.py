@@ -111,11 +111,30 @@ class BundleOptions:
 
 
 @dataclass(frozen=True)
+class Metric:
+    """A `function` in the user's `file`, which may read `inputs`. Without a file it is built in.
+
+    Attributes:
+        top: The K of the built-in topK.
+    """
+
+    function: str
+    file: str | None = None
+    inputs: tuple[str, ...] = ()
+    top: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.file}:{self.function}" if self.file else self.function
+
+
+@dataclass(frozen=True)
 class VerifyOptions:
     """`targets` run on the emulator. Each of `devices` runs the artifact for its own SoC."""
 
     targets: tuple[Target, ...] = ()
     devices: tuple[str, ...] = ()
+    metric: Metric | None = None
 
 
 @dataclass(frozen=True)
@@ -134,8 +153,11 @@ class ProfileEntry:
 class Gates:
     kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     allow_float: tuple[str, ...] = ()
+    allow_collapsed: tuple[str, ...] = ()
     max_lsb: int | None = None
     min_sqnr_db: float = 10
+    max_metric_drop: float | None = None
+    min_metric: float | None = None
     max_regression_percent: float | None = None
     max_usec: float | None = None
     max_context_mb: float | None = None

@@ -1,5 +1,6 @@
 """From the sections of a valid spec to a Pipeline, refusing what the schema cannot: keys that conflict."""
 
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from htpflow.spec.pipeline import (
     Graph,
     HubFile,
     IoOptions,
+    Metric,
     ModelSource,
     Pipeline,
     ProfileEntry,
@@ -110,7 +112,7 @@ def read_pipeline(spec: Section, variant: str) -> Pipeline:
         bundle=bundle,
         verify=_read_verify(spec["verify"], targets),
         profiles=_read_profiles(spec, targets, bundle),
-        gates=_gates(spec["gates"]),
+        gates=_gates(spec),
         devices=Devices(spec["devices"]["servers"].names(), **spec["devices"].given("folder")),
         genai=spec.get("genai"),
         remote=Remote(**remote.value) if remote else None,
@@ -134,11 +136,14 @@ def _require_subject(spec: Section) -> None:
         raise spec.error("the spec needs `targets`, as in `targets: [SM8650]`.")
 
 
-def _gates(section: Section) -> Gates:
+def _gates(spec: Section) -> Gates:
+    section = spec["gates"]
+    for key in section.given("max_metric_drop", "min_metric"):
+        if not spec["verify"]["metric"]:
+            raise section[key].error(f"gates.{key} needs a metric, as in `verify: {{metric: cosine}}`.")
     kernels = {node: section["kernels"][node].names() for node in sorted(section.get("kernels", ()))}
-    return Gates(
-        **(section.value or {}) | {"kernels": kernels, "allow_float": section["allow_float"].names()}
-    )
+    lists = {key: section[key].names() for key in ("allow_float", "allow_collapsed")}
+    return Gates(**(section.value or {}) | {"kernels": kernels, **lists})
 
 
 def _read_model(section: Section) -> ModelSource:
@@ -293,7 +298,26 @@ def _read_verify(section: Section, targets: tuple[Target, ...]) -> VerifyOptions
     else:
         chosen = {_target_named(entry, targets).soc for entry in entries}
     devices = tuple(dict.fromkeys(section["devices"].names()))
-    return VerifyOptions(tuple(target for target in targets if target.soc in chosen), devices)
+    return VerifyOptions(
+        tuple(target for target in targets if target.soc in chosen), devices, _read_metric(section["metric"])
+    )
+
+
+def _read_metric(section: Section) -> Metric | None:
+    if not (section := section.expanded("function")):
+        return None
+    name = section.get("function")
+    if built_in := re.fullmatch(r"cosine|top-?([1-9][0-9]{0,5})", name):
+        if section["inputs"]:
+            raise section["inputs"].error(f"{name} is built in, and reads no files. Remove inputs.")
+        return Metric(name, top=int(built_in[1]) if built_in[1] else None)
+    file, _, function = name.rpartition(":")
+    if not (file.endswith(".py") and function.isidentifier()):
+        raise section.error(
+            f"{name!r} is no metric. Write cosine, top1, top5 or another number, or FILE.py:FUNCTION, as in "
+            "`metric: score.py:accuracy`."
+        )
+    return Metric(function, file, section["inputs"].names())
 
 
 def _read_profiles(

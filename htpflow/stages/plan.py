@@ -52,14 +52,17 @@ def _route(pipeline: Pipeline, entry: ProfileEntry, graph: Graph, part: str) -> 
 
 def declared_inputs(stage: Stage) -> list[Path]:
     """The user's files, folders and globs that the spec names for a stage. They need not exist yet."""
-    pipeline, options = stage.pipeline, stage.pipeline.encodings
+    pipeline, options, metric = stage.pipeline, stage.pipeline.encodings, stage.pipeline.verify.metric
     if isinstance(stage, ProfileStage):
         return [stage.baseline_path] if stage.baseline_path else []
     paths: dict[str, Sequence[object]] = {
         "model": [pipeline.model.path, pipeline.model.script, *pipeline.model.inputs],
         "calibrate": _data_paths(graph.calibration for graph in pipeline.graphs),
         "encodings": [options.file, options.ranges],
-        "verify": _data_paths(graph.verify_inputs or graph.calibration for graph in pipeline.graphs),
+        "verify": [
+            *_data_paths(graph.verify_inputs or graph.calibration for graph in pipeline.graphs),
+            *((metric.file, *metric.inputs) if metric else ()),
+        ],
     }
     return [pipeline.resolve(path) for path in paths.get(stage.stage, ()) if isinstance(path, str)]
 

@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import ClassVar, cast
+from typing import ClassVar, NamedTuple, cast
 
-from htpflow.accuracy.evidence import Compared, CpuRun, Samples, WholeOutput
+from htpflow.accuracy.evidence import Compared, CpuRun, Samples, Scores, WholeOutput
 from htpflow.checks import Check
-from htpflow.engine.action import Action, File, Files, Record, named, total_size, under, within
+from htpflow.engine.action import Action, File, Files, Json, Record, named, total_size, under, within
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Causes, Job, Made, Task
 from htpflow.model.evidence import CPU_AFTER, Prepared
@@ -18,18 +18,28 @@ from htpflow.spec.target import Target
 from htpflow.stages.checks.cpu_steps import whole_model
 from htpflow.stages.checks.data import class_count, unread_files
 from htpflow.stages.checks.diagnosis import Diagnosis
-from htpflow.stages.checks.numeric import Measured, loses_accuracy, numeric_checks
+from htpflow.stages.checks.metric import metric_causes, metric_kept, score
+from htpflow.stages.checks.numeric import Measured, loses_accuracy, numeric_checks, samples_on
 from htpflow.stages.checks.oracle import PartRun, Unexplained, matches_oracle, study
+from htpflow.stages.checks.slices import slices_kept
 from htpflow.stages.checks.split import cuts_match
+from htpflow.stages.checks.worst_sample import SampleSet, bad_sample, every_sample, sample_sets
 from htpflow.stages.context import Context, runnable_context
 from htpflow.stages.convert import Convert
 from htpflow.stages.inputs.chain import CHAIN, chain_of
 from htpflow.stages.inputs.data import data_causes
-from htpflow.stages.inputs.verify_samples import carried, input_list, raw_samples, sample_data, whole_io
+from htpflow.stages.inputs.verify_samples import (
+    carried,
+    input_list,
+    metric_inputs,
+    raw_samples,
+    sample_data,
+    whole_io,
+)
 from htpflow.stages.model import Model
 from htpflow.stages.split import part_files
 from htpflow.stages.stage import Stage
-from htpflow.text import json_bytes
+from htpflow.text import json_bytes, score_text
 from htpflow.toolchains.dry_run import ONE_SAMPLE, DryJob
 from htpflow.toolchains.evidence import Io, Tensor
 from htpflow.toolchains.names import graph_name, names_of
@@ -46,8 +56,26 @@ class VerifyEvidence(Measured):
     soc: str | None
     whole: dict[str, WholeOutput]
     selects: bool
-    data: Samples
     unexplained: Unexplained | None
+    sample_sets: list[SampleSet]
+    scores: Scores | None
+
+
+class _Runs(NamedTuple):
+    """What the three runs of the samples left.
+
+    Attributes:
+        outputs: "<float, oracle or compiled>/<sample>/<index>.raw".
+        scores: What each output of indices chose from, in the float model.
+        scales: The step of each float output that is a dequantized tensor.
+        shown: The logs, and the files that replay the run.
+    """
+
+    outputs: Files
+    scores: Files
+    scales: Mapping[str, float]
+    parts: list[PartRun]
+    shown: Files
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +97,78 @@ class Verification(Stage[VerifyEvidence]):
         """Run one part. Inputs and outputs are native raw files, "<sample>/<index in io's list>.raw"."""
 
     def make(self, job: Job) -> Made[VerifyEvidence]:
-        io, samples = whole_io(job, self.pipeline, self.graph), raw_samples(job, self.pipeline, self.graph)
+        pipeline, graph = self.pipeline, self.graph
+        io, samples = whole_io(job, pipeline, graph), raw_samples(job, pipeline, graph)
+        ran = self._run_three_ways(job, io, samples)
+        compared = self._compare(job, ran, io, samples.evidence)
+        studied = study(job, compared.evidence["outputs"], ran.parts, self._target(job))
+        files = {**ran.shown, **compared.files, **studied.files}
+
+        model = job.made(Model(pipeline, graph=graph))
+        whole_runs = _whole_runs(pipeline, model, ran.outputs, io, samples)
+        whole: dict[str, WholeOutput] = {}
+        if model.evidence["cpu_steps"]:
+            finished = _finish(job, *whole_runs)
+            files |= {"htp_outputs.npz": files["outputs.npz"], **finished.files}
+            whole = finished.evidence
+        after = model.evidence["cpu_steps"].get(CPU_AFTER)
+
+        diagnosis = Diagnosis(job, pipeline, graph, samples)
+        survey = diagnosis.survey()
+        loses = loses_accuracy(compared.evidence, pipeline.gates)
+        at_fault = diagnosis if loses else bad_sample(diagnosis, compared.evidence, survey)
+        evidence: VerifyEvidence = {
+            **compared.evidence,
+            "samples": samples.evidence["count"],
+            "seeded": sample_data(graph) is None,
+            "survey": survey.evidence,
+            "ranking": at_fault.ranking() if at_fault else None,
+            "parts": {part: self._compiled_io(job, part) for part in pipeline.parts},
+            "soc": None,
+            "whole": whole,
+            "selects": bool(after and not after["continuous"]),
+            "data": samples.evidence,
+            "unexplained": studied.evidence,
+            "sample_sets": sample_sets(diagnosis, compared.evidence, survey.evidence, self.runner),
+            "scores": score(job, pipeline, *whole_runs, metric_inputs(model.evidence, pipeline), samples),
+        }
+        return Made(files, evidence)
+
+    def check(self, made: Made[VerifyEvidence]) -> Iterator[Check]:
+        evidence, pipeline, runner = made.evidence, self.pipeline, self.runner
+        least, precision = pipeline.gates.min_sqnr_db, evidence["survey"]["precision"]
+        if pipeline.split:
+            yield cuts_match(evidence["parts"])
+        yield matches_oracle(evidence["outputs"], evidence["unexplained"], pipeline, runner, precision)
+        yield from numeric_checks(evidence, pipeline, runner)
+        after_cpu = [
+            each["lost"] for each in evidence["whole"].values() if each["lost"] and not evidence["selects"]
+        ]
+        yield slices_kept(evidence["survey"], evidence["lost"], after_cpu, pipeline, runner)
+        yield every_sample(evidence["sample_sets"], least, precision)
+        if whole := evidence["whole"]:
+            yield whole_model(whole, None if evidence["selects"] else least, runner, precision)
+        if scores := evidence["scores"]:
+            yield metric_kept(scores, pipeline, samples_on(evidence, runner))
+        yield from class_count(evidence["data"], evidence["accuracy"])
+        yield from unread_files(evidence["data"].get("unread", ()))
+
+    def causes(self, job: Job) -> Causes:
+        inputs = self.graph.verify_inputs
+        data = data_causes(job, self.pipeline, inputs, "verify.inputs") if inputs else {}
+        return {**data, **metric_causes(job, self.pipeline)}
+
+    def figure(self, made: Made[VerifyEvidence]) -> str:
+        outputs, scores = made.evidence["outputs"].values(), made.evidence["scores"]
+        figures = [f"{min(output['sqnr_db'] for output in outputs):.1f} dB"]
+        if lsb := [output["max_lsb"] for output in outputs if output["max_lsb"] is not None]:
+            figures.append(f"{max(lsb)} LSB")
+        if scores and (metric := self.pipeline.verify.metric):
+            exact = "" if scores["exact"] is None else f" (float {score_text(scores['exact'])})"
+            figures.append(f"{metric.function} {score_text(scores['compiled'])}{exact}")
+        return ", ".join(figures)
+
+    def _run_three_ways(self, job: Job, io: Io, samples: Made[Samples]) -> _Runs:
         count, native = samples.evidence["count"], within("native", samples.files)
         floats = _unpack(within("float", samples.files), io["inputs"], count)
         oracle, compiled = _unpack(native, io["inputs"], count), _unpack(native, io["inputs"], count)
@@ -96,55 +195,7 @@ class Verification(Stage[VerifyEvidence]):
             for source, tensors in results.items()
             for name, file in _pack(tensors, io["outputs"], count).items()
         }
-        compared = self._compare(job, outputs, scores, io, scales, samples.evidence)
-        studied = study(job, compared.evidence["outputs"], runs, self._target(job))
-        files |= {**compared.files, **studied.files}
-        model = job.made(Model(self.pipeline, graph=self.graph))
-        whole: dict[str, WholeOutput] = {}
-        if model.evidence["cpu_steps"]:
-            finished = _finish(job, model, outputs, io, samples)
-            files |= {"htp_outputs.npz": files["outputs.npz"], **finished.files}
-            whole = finished.evidence
-        after = model.evidence["cpu_steps"].get(CPU_AFTER)
-        diagnosis = Diagnosis(job, self.pipeline, self.graph, samples)
-        loses = loses_accuracy(compared.evidence, self.pipeline.gates)
-        evidence: VerifyEvidence = {
-            **compared.evidence,
-            "samples": count,
-            "seeded": sample_data(self.graph) is None,
-            # Also when it loses accuracy, so that lowering the bound runs nothing new.
-            "screening": None if self.pipeline.split else diagnosis.screening(),
-            "ranking": diagnosis.ranking() if loses else None,
-            "parts": {part: self._compiled_io(job, part) for part in self.pipeline.parts},
-            "soc": None,
-            "whole": whole,
-            "selects": bool(after and not after["continuous"]),
-            "data": samples.evidence,
-            "unexplained": studied.evidence,
-        }
-        return Made(files, evidence)
-
-    def check(self, made: Made[VerifyEvidence]) -> Iterator[Check]:
-        if self.pipeline.split:
-            yield cuts_match(made.evidence["parts"])
-        yield matches_oracle(
-            made.evidence["outputs"], made.evidence["unexplained"], self.pipeline, self.runner
-        )
-        yield from numeric_checks(made.evidence, self.pipeline, self.runner)
-        if whole := made.evidence["whole"]:
-            least = None if made.evidence["selects"] else self.pipeline.gates.min_sqnr_db
-            yield whole_model(whole, least, self.runner)
-        yield from class_count(made.evidence["data"], made.evidence["accuracy"])
-        yield from unread_files(made.evidence["data"].get("unread", ()))
-
-    def causes(self, job: Job) -> Causes:
-        inputs = self.graph.verify_inputs
-        return data_causes(job, self.pipeline, inputs, "verify.inputs") if inputs else {}
-
-    def figure(self, made: Made[VerifyEvidence]) -> str:
-        outputs = made.evidence["outputs"].values()
-        lsb = [output["max_lsb"] for output in outputs if output["max_lsb"] is not None]
-        return f"{min(output['sqnr_db'] for output in outputs):.1f} dB" + (f", {max(lsb)} LSB" if lsb else "")
+        return _Runs(outputs, scores, scales, runs, files)
 
     def _target(self, job: Job) -> Target:
         """The SoC whose compiled form runs."""
@@ -168,24 +219,16 @@ class Verification(Stage[VerifyEvidence]):
         }
         return under(part, files) if part else files
 
-    def _compare(
-        self,
-        job: Job,
-        outputs: Files,
-        scores: Files,
-        io: Io,
-        scales: Mapping[str, float],
-        samples: Samples,
-    ) -> Made[Compared]:
+    def _compare(self, job: Job, ran: _Runs, io: Io, samples: Samples) -> Made[Compared]:
         count = samples["count"]
         action = Action(
             "htpflow.accuracy.comparison:compare",
-            inputs={**outputs, **scores},
+            inputs={**ran.outputs, **ran.scores},
             params={
                 "entries": io["outputs"],
                 "float_outputs": job.made(Model(self.pipeline, graph=self.graph)).evidence["outputs"],
                 "quantized_io": samples["quantized_io"],
-                "scales": scales,
+                "scales": ran.scales,
                 "labels": samples["labels"] if self.graph.verify_inputs else [None] * count,
             },
             tools=versions("numpy"),
@@ -241,24 +284,25 @@ def _on_cpu(job: Job, files: Files, name: str, raw: Files, io: Io, *, with_score
     return job.run(action)
 
 
-def _finish(job: Job, model: Made[Prepared], outputs: Files, io: Io, samples: Made[Samples]) -> Record:
-    """Take the float and the compiled outputs of HTP's part on to the whole model's."""
-    step = named(CPU_AFTER, model.files)
+def _whole_runs(
+    pipeline: Pipeline, model: Made[Prepared], outputs: Files, io: Io, samples: Made[Samples]
+) -> tuple[Files, dict[str, Json]]:
+    """The files and the arguments of `WholeRuns`, which takes HTP's outputs on to the whole model's."""
+    files = {**named(CPU_AFTER, model.files), **outputs, **named("carried/", samples.files)}
+    return files, {
+        "entries": io["outputs"],
+        "float_outputs": model.evidence["outputs"],
+        "quantized_io": samples.evidence["quantized_io"],
+        "carried": carried(model.evidence, pipeline),
+        "outputs": [each["name"] for each in model.evidence["whole_outputs"]],
+        "count": samples.evidence["count"],
+    }
+
+
+def _finish(job: Job, files: Files, runs: Mapping[str, Json]) -> Record:
+    tools, size = versions("numpy", "onnxruntime"), total_size(named(CPU_AFTER, files))
     return job.run(
-        Action(
-            "htpflow.accuracy.whole_model:finish",
-            inputs={**step, **outputs, **named("carried/", samples.files)},
-            params={
-                "entries": io["outputs"],
-                "float_outputs": model.evidence["outputs"],
-                "quantized_io": samples.evidence["quantized_io"],
-                "carried": carried(model.evidence),
-                "outputs": [each["name"] for each in model.evidence["whole_outputs"]],
-                "count": samples.evidence["count"],
-            },
-            tools=versions("numpy", "onnxruntime"),
-            memory_bytes=2 * total_size(step),
-        )
+        Action("htpflow.accuracy.whole_model:finish", files, {"runs": runs}, tools, memory_bytes=2 * size)
     )
 
 

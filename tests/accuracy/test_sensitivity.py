@@ -99,7 +99,7 @@ def test_large_tensors_are_screened_closely_from_a_part_of_their_values():
     study = Study(inputs, {}, [0])
     values = {"x": sample, "w": study.graph.value("w"), **study.simulator.outputs({"x": sample}, {})}
     exact = {name: sqnr_db(each, study.encodings[name].rounded(each)) for name, each in values.items()}
-    found = {each["name"]: each["sqnr_db"] for each in screen(inputs, {})["tensors"]}
+    found = {each["name"]: each["sqnr_db"] for each in screen(study)["tensors"]}
     assert found == pytest.approx(exact, abs=0.2)
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -56,5 +57,7 @@ def test_an_old_target_rules_out_16_bit_weights(net):
 
 def test_a_set_that_overshoots_is_cut_to_the_head_that_was_proved():
     every = Tuning(Pipeline(Path("net.yaml")), 0, {f"t{n}": {"bits": 16} for n in range(20)}, 50)
-    cut = shortened(every, lambda overrides: 12 if "t6" in overrides else None)
+    cut = shortened(
+        every, lambda fewer: replace(every, overrides=fewer, sqnr_db=12 if "t6" in fewer else None)
+    )
     assert (list(cut.overrides), cut.sqnr_db) == ([f"t{n}" for n in range(7)], 12)

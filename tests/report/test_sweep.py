@@ -1,5 +1,6 @@
-from htpflow.checks import failed
+from htpflow.checks import failed, passed
 from htpflow.report.ci import Comparison, summary_markdown
+from htpflow.report.diff import diff_snapshots
 from htpflow.report.snapshot import Snapshot
 from htpflow.report.sweep import sweep_markdown, sweep_table, sweep_text
 from tests.support.builds import write_build, write_gate
@@ -73,3 +74,19 @@ def test_both_forms_label_the_estimate(tmp_path):
     snapshots = [variant(tmp_path, "base")]
     assert "SA8255 hextimate (estimate)" in sweep_text(snapshots)
     assert "| SA8255 hextimate (estimate) |" in sweep_markdown(snapshots)
+
+
+def test_a_metric_has_a_column_decides_the_front_and_is_in_the_diff(tmp_path):
+    def scored(name, sqnr, score):
+        variant(tmp_path, name)
+        checks = passed("sqnr", "", sqnr_db=sqnr), passed("metric", "", name="top1", compiled=score)
+        write_gate(tmp_path / f"net@{name}", "verify:SM8550", *checks)
+        return Snapshot.read(tmp_path / f"net@{name}")
+
+    close, right = scored("close", 40, 0.875), scored("right", 30, 0.9375)
+    table = sweep_table([close, right])
+    assert [row[table.header.index("top1")] for row in table.rows] == ["0.875", "0.9375"]
+    assert front(close, right) == ["right"]
+    assert ("", "top1", "0.875", "0.9375", "+0.0625 (+7.1%)") in diff_snapshots(
+        close, right
+    ).totals_table().rows

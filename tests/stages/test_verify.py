@@ -42,9 +42,16 @@ def net(tmp_path):
 
 def test_a_good_build_is_quiet_and_has_each_tensors_own_figure(verify, net):
     verified = verify(net.spec(encodings=MENDED, gates={"max_lsb": 8})).assert_quiet()
-    [expected] = open_session(outlier_model()).run(None, {"x": normal(4, *SHAPE)[0]})
-    assert verified.checks["sqnr"].data["sqnr_db"] == sqnr_db(expected, verified.outputs()["y"][0])
-    assert set(verified.statuses) == {"oracle-lsb", "sqnr", "constant-output", "tensor-error"}
+    expected = np.array([open_session(outlier_model()).run(None, {"x": x})[0] for x in normal(4, *SHAPE)])
+    assert verified.checks["sqnr"].data["sqnr_db"] == sqnr_db(expected, verified.outputs()["y"])
+    assert set(verified.statuses) == {
+        "oracle-lsb",
+        "sqnr",
+        "constant-output",
+        "output-slices",
+        "worst-sample",
+        "tensor-error",
+    }
     tensors = verified.checks["tensor-error"].data["tensors"]
     assert {each["name"] for each in tensors} == {"x", "w1", "first", "w2", CULPRIT, "w3", "y"}
     assert tensors[-1]["name"] == CULPRIT
@@ -84,6 +91,8 @@ def test_a_wrong_kernel_fails_without_blaming_the_encodings(verify, net, spoil, 
         "sqnr": "fail",
         "constant-output": "pass",
         "tensor-error": "pass",
+        "output-slices": "pass",
+        "worst-sample": "fail",
     }
     assert cause in verified.checks["sqnr"].message
 
@@ -102,7 +111,7 @@ def test_float_channel_last_edges_are_written_as_compiled_and_read_as_onnx(verif
     [entry] = json.loads(verified.path("io.json").read_bytes())["inputs"]
     raw = np.fromfile(verified.path("inputs/0/0.raw"), entry["dtype"]).reshape(entry["shape"])
     np.testing.assert_array_equal(raw, normal(4, *SHAPE)[0].transpose(0, 2, 3, 1))
-    assert verified.outputs()["y"].shape == (1, *SHAPE)
+    assert verified.outputs()["y"].shape == (4, *SHAPE)
     assert verified.checks["oracle-lsb"].data["max_lsb"] <= 8
 
 
@@ -249,5 +258,7 @@ def test_a_split_model_is_streamed_and_ranked_like_the_whole(verify, net, tmp_pa
 def test_a_split_model_is_chained_and_has_the_raw_inputs_of_each_part(verify, net):
     verified = verify(net.spec(encodings=MENDED, split={"at": ["first"]})).assert_quiet()
     assert verified.statuses["tensor-error"] == "skip"
-    assert verified.path("part2/input_list.txt").read_text() == "first:=inputs/0/0.raw\n"
+    assert verified.path("part2/input_list.txt").read_text().split() == [
+        f"first:=inputs/{n}/0.raw" for n in range(4)
+    ]
     assert verified.path("part2/inputs/0/0.raw").stat().st_size == np.prod(SHAPE)

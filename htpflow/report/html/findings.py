@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from htpflow.checks import Check
+from htpflow.profiles.figures import written
 from htpflow.report.html.markup import Content, Html, badge, remark, table, tag
 from htpflow.report.snapshot import Gate, Snapshot, Unfinished
 from htpflow.text import counted, listing
 
 _NAMED_TASKS = 4
+_SLICE_STATUS = {"kept": "pass", "doubtful": "warn", "lost": "fail"}
 
 
 def findings(snapshot: Snapshot, stopped: Sequence[Unfinished]) -> Content:
@@ -60,8 +62,25 @@ def _blame(rows: Sequence[Mapping[str, Any]]) -> Html:
     return table(("From", "Change"), [(row["name"], f"{row['delta']:+,.10g}") for row in rows], {1})
 
 
+def slice_table(slices: Sequence[Mapping[str, Any]]) -> Html:
+    """The parts of the outputs that the output-slices check lists, worst first."""
+    rows = [
+        (
+            _code(each["tensor"] + each["index"]),
+            f"piece of {each['concat']}" if each["concat"] else "channels",
+            _code(each["output"]),
+            "{:.3g} to {:.3g}".format(*each["span"]),
+            "-" if each["step"] is None else f"{each['step']:.3g}",
+            written(each["sqnr_db"], "dB"),
+            badge(_SLICE_STATUS[each["verdict"]]),
+        )
+        for each in slices
+    ]
+    return table(("Slice", "Kind", "In output", "Float values", "Step", "SQNR", ""), rows, {3, 4, 5})
+
+
 # How a card shows a check's data below its message, by the key in `data`.
-_VIEWS: dict[str, Callable[[Any], Content]] = {"blame": _blame}
+_VIEWS: dict[str, Callable[[Any], Content]] = {"blame": _blame, "slices": slice_table}
 
 
 def _subjects(check: Check) -> Content:

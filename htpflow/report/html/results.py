@@ -6,17 +6,20 @@ from typing import Any
 
 from htpflow.profiles.figures import written
 from htpflow.report.diff import diff_snapshots
+from htpflow.report.html.findings import slice_table
 from htpflow.report.html.markup import Content, Number, bars, plain_table, remark, table, tag
 from htpflow.report.snapshot import Gate, Snapshot, finite
-from htpflow.text import byte_size, counted, listing
+from htpflow.text import byte_size, counted, listing, score_text
 
 _CHARTED = 10
 # The accuracy table's columns. One that no task has a figure for is left out.
 _ACCURACY: dict[str, Callable[[Gate], str]] = {
     "SQNR against float": lambda gate: written(gate.sqnr_db, "dB"),
+    "Worst sample": lambda gate: written(finite(gate.data("worst-sample").get("sqnr_db")), "dB"),
     "Largest LSB error against the oracle": lambda gate: written(
         finite(gate.data("oracle-lsb").get("max_lsb")), "count"
     ),
+    "Metric, float -> compiled": lambda gate: _metric(gate.data("metric")),
     "Top-1, float -> quantized": lambda gate: _top1(gate.data("accuracy")),
 }
 
@@ -44,7 +47,7 @@ def accuracy(snapshot: Snapshot) -> Content:
     rows = zip((tag("code", gate.name) for gate in gates), *columns.values(), strict=True)
     worst = min(gates, key=lambda gate: math.inf if gate.sqnr_db is None else gate.sqnr_db)
     figures = table(("Task", *columns), rows, range(1, len(columns) + 1))
-    return figures, (_tensors(gate, unfolded=gate is worst) for gate in gates)
+    return figures, (view(gate, gate is worst) for gate in gates for view in (_slices, _tensors))
 
 
 def placement(snapshot: Snapshot) -> Content:
@@ -82,6 +85,18 @@ def _top1(data: Mapping[str, Any]) -> str:
     if before is None or after is None:
         return "-"
     return f"{before:.1%} -> {after:.1%} of {counted(data['samples'], 'sample')}"
+
+
+def _metric(data: Mapping[str, Any]) -> str:
+    before, after = (score_text(finite(data.get(side))) for side in ("float", "compiled"))
+    return f"{data['name']}: {before} -> {after}" if data else "-"
+
+
+def _slices(gate: Gate, unfolded: bool) -> Content:
+    if not (slices := gate.data("output-slices").get("slices")):
+        return None
+    summary = tag("summary", f"The worst slices of the outputs in {gate.name}")
+    return tag("details", summary, slice_table(slices), open="" if unfolded else None)
 
 
 def _tensors(gate: Gate, unfolded: bool) -> Content:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from htpflow.accuracy.evidence import WholeOutput
+from htpflow.accuracy.usual import decibels
 from htpflow.checks import Check, failed, passed
 from htpflow.model.evidence import CPU_BEFORE, Prepared
 from htpflow.text import counted, listing
@@ -25,10 +26,12 @@ def placement(evidence: Prepared) -> Check:
     return passed("cpu-steps", f"{message} Profiles count only HTP's time.", steps=rows)
 
 
-def whole_model(outputs: Mapping[str, WholeOutput], least_db: float | None, runner: str) -> Check:
+def whole_model(
+    outputs: Mapping[str, WholeOutput], least_db: float | None, runner: str, precision: str
+) -> Check:
     """There is no `least_db` after a step that sorts or selects: a reordered near tie would ruin an SQNR."""
     figures = {name: each["sqnr_db"] for name, each in outputs.items()}
-    told = listing(_figure(name, each) for name, each in outputs.items())
+    told = listing(_figure(name, each, precision) for name, each in outputs.items())
     message = f"With the CPU steps around {runner}, against the float model: {told}."
     if least_db is None:
         message += " The last step sorts or selects, so only its inputs are judged, by the sqnr check."
@@ -38,8 +41,8 @@ def whole_model(outputs: Mapping[str, WholeOutput], least_db: float | None, runn
     return passed("whole-model", message, outputs=figures)
 
 
-def _figure(name: str, output: WholeOutput) -> str:
+def _figure(name: str, output: WholeOutput, precision: str) -> str:
     if output["sqnr_db"] is not None:
-        return f"{name} has {output['sqnr_db']:.1f} dB"
+        return f"{name} has {decibels(output['sqnr_db'], precision)}"
     exact, compiled = next(pair for pair in output["shapes"] if pair[0] != pair[1])
     return f"{name} has shape {compiled}, not {exact}"

@@ -1,18 +1,23 @@
 """The Actions that find where accuracy went. They need no compiler, and only the search knows a bound."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, TypedDict, cast
 
-from htpflow.accuracy.evidence import LocalErrors, Overall, Ranking, Samples, Search
+from htpflow.accuracy.evidence import Overall, Ranking, Samples, Search, Survey
 from htpflow.checks import Check
 from htpflow.engine.action import Action, Files, Json, Record, named, under, within
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Job, Made
-from htpflow.spec.pipeline import Graph, Pipeline
+from htpflow.model.evidence import CPU_BEFORE
+from htpflow.spec.pipeline import Data, Graph, Pipeline
+from htpflow.stages.calibrate import calibrates
 from htpflow.stages.convert import Convert
 from htpflow.stages.encodings import Encodings
-from htpflow.stages.inputs.verify_samples import raw_samples, whole_io
+from htpflow.stages.inputs.data import data_set
+from htpflow.stages.inputs.model import MODEL, model_source
+from htpflow.stages.inputs.verify_samples import raw_samples, sample_data, whole_io
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
 
@@ -33,9 +38,30 @@ class Diagnosis:
         """The worst output's SQNR on the first sample."""
         return cast(Overall, self._run("sensitivity:overall", self._first_sample).evidence)
 
-    def screening(self) -> LocalErrors:
-        """Each tensor's own SQNR, from one pass over the first sample."""
-        return cast(LocalErrors, self._run("local_error:screen", self._first_sample).evidence)
+    def survey(self) -> Made[Survey]:
+        """The encodings against the float model, by sample and by slice, on the `surveyed_data`."""
+        job, wanted = self.job, surveyed_data(self.pipeline, self.graph)
+        data = data_set(job, self.pipeline, wanted) if wanted else None
+        model = job.made(Model(self.pipeline, graph=self.graph))
+        record = self._run(
+            "survey:survey",
+            {**self._first_sample, **named(CPU_BEFORE, model.files), **(data.files if data else {})},
+            {"names": data.names if data else {"": "the seeded data"}},
+            data=data.params if data else None,
+            whole_inputs=model.evidence["whole_inputs"],
+            screened=not self.pipeline.split,
+            **self._limits,
+        )
+        survey: Survey = record.evidence
+        cpu = repairs["cpu"] if (repairs := survey["repairs"]) else None
+        # The spec's cuts are made before the import passes, so they cannot name what a pass made.
+        if repairs and cpu and not self._are_in_source([*cpu["after"], *(cpu["outputs"] or ())]):
+            survey = {**survey, "repairs": {**repairs, "cpu": None}}
+        return Made(record.files, survey)
+
+    def of_one_sample(self, files: Files) -> "Diagnosis":
+        """`files` are "<index in the inputs>.raw"."""
+        return replace(self, samples=Made(under("float/0", files), {**self.samples.evidence, "count": 1}))
 
     def ranking(self) -> Ranking:
         """The error that each of the worst tensors adds to the output, and the override that would help."""
@@ -46,6 +72,17 @@ class Diagnosis:
         files = {**self._all_samples, **self._ranked.files}
         params = {**self._limits, "samples": self.ranking()["samples"], "goal_db": round(goal_db, 2)}
         return cast(Search, self._run("mixed_precision:search", files, **params).evidence)
+
+    def _are_in_source(self, tensors: list[str]) -> bool:
+        source = model_source(self.job, self.pipeline).files[MODEL]
+
+        def read() -> bool:
+            from htpflow.model.proto import read_model
+            from htpflow.model.topology import tensor_names
+
+            return set(tensors) <= set(tensor_names(read_model(self.job.path(source)).graph))
+
+        return bool(self.job.remember(["has tensors", source.digest, tensors], read))
 
     @cached_property
     def _ranked(self) -> Record:
@@ -69,7 +106,9 @@ class Diagnosis:
             "pinned": sorted(key for key, rule in rules.items() if "range" in rule or "scale" in rule),
         }
 
-    def _run(self, function: str, files: Files, **params: Json) -> Record:
+    def _run(
+        self, function: str, files: Files, extras: Mapping[str, Json] | None = None, **params: Json
+    ) -> Record:
         model = self.job.made(Model(self.pipeline, graph=self.graph))
         declared = {each["name"]: each for each in model.evidence["inputs"]}
         inputs = [declared[each["name"]] for each in whole_io(self.job, self.pipeline, self.graph)["inputs"]]
@@ -78,8 +117,8 @@ class Diagnosis:
             f"htpflow.accuracy.{function}",
             inputs={**named("model.onnx", model.files), **encodings, **files},
             params={"inputs": inputs, "kv": model.evidence["kv"], **params},
-            tools=versions("numpy", "onnxruntime"),
-            extras={"streamed": bool(self.pipeline.split)},
+            tools=versions("numpy", "onnxruntime", "pillow"),
+            extras={"streamed": bool(self.pipeline.split), **(extras or {})},
             memory_bytes=3 * model.evidence["weight_bytes"] // len(self.pipeline.parts),
         )
         return self.job.run(action)
@@ -131,6 +170,11 @@ class Simulate(Stage[Overall]):
 
     def check(self, made: Made[Overall]) -> tuple[Check, ...]:
         return ()
+
+
+def surveyed_data(pipeline: Pipeline, graph: Graph) -> Data | None:
+    """The calibration set, unless the build does not read it: with pinned ranges it may be elsewhere."""
+    return graph.calibration if calibrates(pipeline, graph) else sample_data(graph)
 
 
 def takes_wide_weights(pipeline: Pipeline) -> bool:

@@ -1,9 +1,11 @@
 """The numeric gate, for the emulator and for devices."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from htpflow.accuracy.evidence import Accuracy, Compared, LocalErrors, OutputFigures, Ranking, TopK
+from htpflow.accuracy.evidence import Accuracy, Compared, OutputFigures, Ranking, Samples, Survey, TopK
+from htpflow.accuracy.usual import decibels
 from htpflow.checks import Check, failed, passed, skipped, warned
 from htpflow.spec.pipeline import Gates, Pipeline
 from htpflow.stages.checks.tensor_error import ranked, screened
@@ -22,28 +24,34 @@ _USUAL_TOP1_LOSS = 0.05
 
 
 class Measured(Compared):
-    """A split model has no `screening`. There is a `ranking` only when accuracy is lost."""
+    """There is a `ranking` only when accuracy is lost: over all samples, or else on the one that is bad."""
 
     samples: int
     seeded: bool
-    screening: LocalErrors | None
+    data: Samples
+    survey: Survey
     ranking: Ranking | None
 
 
 def numeric_checks(evidence: Measured, pipeline: Pipeline, runner: str) -> Iterator[Check]:
-    outputs = evidence["outputs"]
-    samples = "a seeded sample" if evidence["seeded"] else counted(evidence["samples"], "sample")
-    yield _sqnr(outputs, pipeline.gates.min_sqnr_db, f"{samples} on {runner}")
+    outputs, precision = evidence["outputs"], evidence["survey"]["precision"]
+    sqnr = _sqnr(outputs, pipeline.gates.min_sqnr_db, samples_on(evidence, runner), precision)
+    yield replace(sqnr, data={**sqnr.data, "samples": evidence["data"]["numbers"]})
     yield _varies(outputs, runner)
     if accuracy := evidence["accuracy"]:
         yield _accuracy(accuracy, runner)
     if ranking := evidence["ranking"]:
         lowest = min(output["sqnr_db"] for output in outputs.values())
         least = pipeline.gates.min_sqnr_db
-        explains = ranking["sqnr_db"] < max(least, lowest + _COMPILER_LOSS_DB)
-        yield ranked(ranking, least, to_blame=explains)
+        bound = max(least, lowest + _COMPILER_LOSS_DB) if loses_accuracy(evidence, pipeline.gates) else least
+        yield ranked(ranking, least, to_blame=ranking["sqnr_db"] < bound)
     else:
-        yield screened(evidence["screening"])
+        yield screened(evidence["survey"]["screening"])
+
+
+def samples_on(evidence: Measured, runner: str) -> str:
+    samples = "a seeded sample" if evidence["seeded"] else counted(evidence["samples"], "sample")
+    return f"{samples} on {runner}"
 
 
 def loses_accuracy(evidence: Compared, gates: Gates) -> bool:
@@ -53,7 +61,7 @@ def loses_accuracy(evidence: Compared, gates: Gates) -> bool:
     )
 
 
-def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
+def _sqnr(outputs: Outputs, least: float, where: str, precision: str) -> Check:
     figures = {name: output["sqnr_db"] for name, output in outputs.items()}
     lowest = min(figures, key=figures.__getitem__)
     data: dict[str, Any] = {"sqnr_db": figures[lowest], "outputs": figures}
@@ -61,15 +69,15 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
         data["agreement"] = agreement
     if figures[lowest] < least:
         message = (
-            f"{lowest} has {figures[lowest]:.1f} dB against the float model for {where}, and "
-            f"gates.min_sqnr_db is {least:g}. {_cause(outputs[lowest])}"
+            f"{lowest} has {decibels(figures[lowest], precision)} against the float model for {where}, "
+            f"and gates.min_sqnr_db is {least:g}. {_cause(outputs[lowest])}"
         )
         return failed("sqnr", message, [name for name, figure in figures.items() if figure < least], **data)
     if suspects := [name for name in outputs if _lags_oracle(outputs[name])]:
         name = min(suspects, key=figures.__getitem__)
         message = (
-            f"{name} has only {figures[name]:.1f} dB against the float model for {where}, though that meets "
-            f"gates.min_sqnr_db. {_cause(outputs[name])}"
+            f"{name} has only {decibels(figures[name], precision)} against the float model for {where}, "
+            f"though that meets gates.min_sqnr_db. {_cause(outputs[name])}"
         )
         return warned("sqnr", message, suspects, **data)
     if odd := [n for n in outputs if outputs[n]["unchosen"] > _MOST_INDICES]:
@@ -79,7 +87,7 @@ def _sqnr(outputs: Outputs, least: float, where: str) -> Check:
             "the kernels are at fault. Verify on more inputs, or give the scores 16 bits."
         )
         return warned("sqnr", message, odd, **data)
-    message = f"{figures[lowest]:.1f} dB against the float model, for {where}."
+    message = f"{decibels(figures[lowest], precision)} against the float model, for {where}."
     if agreement:
         name = min(agreement, key=figures.__getitem__)
         message += f" In {name}, {_agrees(agreement[name])}."

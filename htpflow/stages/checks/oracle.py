@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict, cast
 
 from htpflow.accuracy.evidence import Deviation, Deviations, Miscompiled, OutputFigures, WrongNodes
+from htpflow.accuracy.usual import steps
 from htpflow.checks import Check, failed, passed, warned
 from htpflow.engine.action import Action, Files, named, total_size, under, within
 from htpflow.engine.identity import versions
@@ -87,7 +88,11 @@ def study(
 
 
 def matches_oracle(
-    outputs: Mapping[str, OutputFigures], unexplained: Unexplained | None, pipeline: Pipeline, runner: str
+    outputs: Mapping[str, OutputFigures],
+    unexplained: Unexplained | None,
+    pipeline: Pipeline,
+    runner: str,
+    precision: str,
 ) -> Check:
     """`gates.max_lsb`, if it is given, takes the place of the default bound for the quantized outputs."""
     gaps = {name: output["max_lsb"] for name, output in outputs.items() if output["max_lsb"] is not None}
@@ -107,19 +112,16 @@ def matches_oracle(
         return verdict(_ID, message, subjects, **data, **unexplained)
     if over:
         message = (
-            f"On {runner}, {listing(over)} is up to {largest} LSB from the integer oracle, and gates.max_lsb "
-            f"is {limit}. Rounding explains that much, since it grows with depth and with 16-bit "
-            "activations: if sqnr passes, raise the limit."
+            f"On {runner}, {listing(over)} is up to {steps(largest or 0, precision)} from the integer "
+            f"oracle, and gates.max_lsb is {limit}. Rounding explains that much, since it grows with depth "
+            "and with 16-bit activations: if sqnr passes, raise the limit."
         )
         return failed(_ID, message, over, **data)
     if not gaps and limit is not None:
         return warned(_ID, "No output is quantized, so gates.max_lsb has no effect. Use min_sqnr_db.")
-    within_steps = (
-        f"within {largest} LSB of the integer oracle, which is" if gaps else "as near the oracle as is"
-    )
-    return passed(
-        _ID, f"On {runner}, every output is {within_steps} usual for this graph's rounding.", **data
-    )
+    message = f"On {runner}, every output is as near the oracle as this graph's rounding explains"
+    distance = "" if largest is None else f": within {steps(largest, precision)}"
+    return passed(_ID, f"{message}{distance}.", **data)
 
 
 def _differs(deviation: Deviation) -> str:
@@ -130,11 +132,11 @@ def _differs(deviation: Deviation) -> str:
     )
     is_local = any(each != [0, size] for each, size in zip(region, shape, strict=False))
     where = f", all in [{', '.join(spans)}]" if is_local else ""
-    steps = f", {deviation['lsb']:,} LSB away" if deviation["lsb"] else ""
+    away = f", {deviation['lsb']:,} LSB away" if deviation["lsb"] else ""
     return (
         f"{deviation['output']} differs from the oracle in {deviation['count']:,} of its "
         f"{math.prod(shape):,} values{where}: one is {deviation['found']} in place of "
-        f"{deviation['expected']}{steps}"
+        f"{deviation['expected']}{away}"
     )
 
 

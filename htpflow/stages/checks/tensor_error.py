@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from htpflow.accuracy.evidence import LocalErrors, Override, RankedTensor, Ranking, TensorSqnr, Trial
+from htpflow.accuracy.usual import decibels, tensor_decibels
 from htpflow.checks import Check, failed, passed, skipped
 from htpflow.text import counted, listing
 
@@ -20,6 +21,7 @@ class Findings(TypedDict):
     """A ranking, read against the gate's bound: the first activation below it, and the overrides to try."""
 
     basis: str
+    precision: str
     sqnr_db: float
     samples: list[int]
     count: int
@@ -39,7 +41,8 @@ def screened(screening: LocalErrors | None) -> Check:
     worst = screening["tensors"][0]
     message = (
         f"Of {counted(screening['count'], 'encoding')}, {worst['name']} keeps the least of its own values, "
-        f"{worst['sqnr_db']:.1f} dB. `htpflow debug` measures what each costs the output."
+        f"{tensor_decibels(worst['sqnr_db'], worst['bits'])}. `htpflow debug` measures what each costs the "
+        "output."
     )
     return passed("tensor-error", message, basis="tensor", tensors=screening["tensors"])
 
@@ -49,19 +52,19 @@ def ranked(ranking: Ranking, least_db: float, *, to_blame: bool) -> Check:
     if not ranking["count"]:
         return skipped("tensor-error", _NOTHING_TO_RANK)
     data = findings(ranking, least_db)
-    worst = data["tensors"][:3]
+    worst, precision = data["tensors"][:3], ranking["precision"]
     costs = listing(f"{each['name']} ({each['sqnr_db']:.1f} dB{_FAULTS[each['fault']]})" for each in worst)
     message = f"The output's SQNR with one encoding alone is lowest for {costs}."
     if not to_blame:
-        whole = f"All encodings together leave {ranking['sqnr_db']:.1f} dB on the CPU."
+        whole = f"All encodings together leave {decibels(ranking['sqnr_db'], precision)} on the CPU."
         return passed("tensor-error", f"{whole} {message}", **data)
     if data["first_divergent"]:
         message += f" {divergence(data, least_db)}"
     if overrides := data["overrides"]:
         entries = ", ".join(override_entry(name, rule) for name, rule in overrides.items())
         message += (
-            f" Under encodings.overrides, try {{{entries}}} for {data['overrides_sqnr_db']:.1f} dB on the "
-            "CPU. `htpflow tune` searches further."
+            f" Under encodings.overrides, try {{{entries}}} for "
+            f"{decibels(data['overrides_sqnr_db'], precision)} on the CPU. `htpflow tune` searches further."
         )
     elif worst[0]["bits"] is None:
         message += " fp16 has 11 bits and ends at 65,504: rescale those tensors in the model, or use w8a16."
@@ -75,6 +78,7 @@ def findings(ranking: Ranking, least_db: float) -> Findings:
     rules = {each["name"]: each["override"] or {} for each in ranking["tensors"]}
     return {
         "basis": "output",
+        "precision": ranking["precision"],
         "sqnr_db": ranking["sqnr_db"],
         "samples": ranking["samples"],
         "count": ranking["count"],

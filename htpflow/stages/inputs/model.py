@@ -1,22 +1,18 @@
 """Where a pipeline's model comes from: a path, the Hub or a generator script. All are hashed inputs."""
 
-import glob
-import os
 import posixpath
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from htpflow.engine.action import Action, File, Files, under, within
-from htpflow.engine.code import imports_of
-from htpflow.engine.digests import digest_bytes, digest_json
-from htpflow.engine.identity import installed, versions
+from htpflow.engine.digests import digest_bytes
 from htpflow.engine.task import Cause, Causes, Job
 from htpflow.errors import InputError
 from htpflow.spec.pipeline import HubFile, Pipeline
 from htpflow.stages.inputs.files import beside, checked_out
+from htpflow.stages.inputs.scripts import add_file, add_matches, library_versions, placed
 from htpflow.text import listing
 
 if TYPE_CHECKING:
@@ -153,18 +149,16 @@ def beside_on_hub(job: Job, model: HubFile, name: str) -> File:
 def script_action(job: Job, pipeline: Pipeline) -> Action:
     """The generator script, keyed on its text, its declared inputs and the libraries that it imports."""
     assert pipeline.model.script
-    name, path = _placed(pipeline.model.script), pipeline.resolve(pipeline.model.script)
+    name, path = placed(pipeline.model.script), pipeline.resolve(pipeline.model.script)
     files = local_inputs(job, pipeline)
     hub = {index: each for index, each in enumerate(pipeline.model.inputs) if isinstance(each, HubFile)}
     for index, each in hub.items():
-        _add(files, each.file, hub_file(job, each), pipeline.where(f"model.inputs.{index}"))
-    code = {name: file for name, file in files.items() if name.endswith(".py")}
-    key = ["imports", sorted(file.digest for file in code.values()), digest_json(installed())]
+        add_file(files, each.file, hub_file(job, each), pipeline.where(f"model.inputs.{index}"))
     return Action(
         "htpflow.stages.inputs.actions:generate",
         under("given", files),
         {"script": name, "args": pipeline.model.args},
-        versions(*job.remember(key, lambda: _imported_distributions(job, code))),
+        library_versions(job, files),
         extras={"label": str(path)},
         preload=_MODEL_STAGE,
     )
@@ -173,47 +167,8 @@ def script_action(job: Job, pipeline: Pipeline) -> Action:
 def local_inputs(job: Job, pipeline: Pipeline) -> dict[str, File]:
     """The script and its declared files, by their names in its folder."""
     assert pipeline.model.script
-    files = {_placed(pipeline.model.script): job.source(pipeline.resolve(pipeline.model.script))}
+    files = {placed(pipeline.model.script): job.source(pipeline.resolve(pipeline.model.script))}
     for index, pattern in enumerate(pipeline.model.inputs):
         if isinstance(pattern, str):
-            place = pipeline.where(f"model.inputs.{index}")
-            if not (found := _expand(pipeline, pattern)):
-                raise InputError.at(place, f"no file matches {pattern!r}. Paths are relative to the spec.")
-            for name, path in found.items():
-                _add(files, name, job.source(path), place)
+            add_matches(job, pipeline, files, pattern, pipeline.where(f"model.inputs.{index}"))
     return files
-
-
-def _add(files: dict[str, File], name: str, file: File, place: str) -> None:
-    if files.setdefault(name, file) != file:
-        raise InputError.at(
-            place, f"two inputs would be called {name} in the script's folder. Rename one, or leave it out."
-        )
-
-
-def _placed(path: str) -> str:
-    """A file keeps its path from the spec. One from elsewhere loses its "../", or all of its folders."""
-    if Path(path).expanduser().is_absolute():
-        return Path(path).name
-    return posixpath.normpath(f"/{path}").lstrip("/")
-
-
-def _expand(pipeline: Pipeline, pattern: str) -> dict[str, Path]:
-    root = pipeline.spec.parent
-    literal = os.path.lexists(pipeline.resolve(pattern))
-    found = {}
-    for match in [pattern] if literal else sorted(glob.glob(pattern, root_dir=root, recursive=True)):  # noqa: PTH207
-        top = pipeline.resolve(match)
-        for path in sorted(top.rglob("*")) if top.is_dir() else [top]:
-            if not path.is_dir() and "__pycache__" not in path.parts:
-                found[(_placed(match) / path.relative_to(top)).as_posix()] = path
-    return found
-
-
-def _imported_distributions(job: Job, code: Files) -> list[str]:
-    from importlib.metadata import packages_distributions
-
-    modules = {module for file in code.values() for module in imports_of(job.path(file).read_bytes())}
-    packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
-    owners = packages_distributions()
-    return sorted({name for package in packages for name in owners.get(package, ())})

@@ -1,6 +1,6 @@
 """The samples that verify runs and that a diagnosis studies."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Literal, cast
 
 from htpflow.accuracy.evidence import Samples
@@ -19,7 +19,7 @@ from htpflow.toolchains.names import bound, names_of
 
 def sample_data(graph: Graph) -> Data | None:
     """None stands for a seeded sample."""
-    return graph.verify_inputs or (replace(graph.calibration, limit=1) if graph.calibration else None)
+    return graph.verify_inputs or graph.calibration
 
 
 def whole_io(job: Job, pipeline: Pipeline, graph: Graph) -> Io:
@@ -34,12 +34,19 @@ def whole_io(job: Job, pipeline: Pipeline, graph: Graph) -> Io:
     return Io(inputs=entries("inputs"), outputs=entries("outputs"))
 
 
-def carried(model: Prepared) -> list[str]:
-    """The inputs and results of the CPU step before HTP that are needed again after it."""
+def carried(model: Prepared, pipeline: Pipeline) -> list[str]:
+    """The inputs, and the results of the CPU step before HTP, that are needed again after it."""
     after = model["cpu_steps"].get(CPU_AFTER)
     needed = [*(after["inputs"] if after else ()), *(each["name"] for each in model["whole_outputs"])]
     made = {*(after["outputs"] if after else ()), *(each["name"] for each in model["outputs"])}
-    return [name for name in dict.fromkeys(needed) if name not in made]
+    passing = [name for name in needed if name not in made]
+    return list(dict.fromkeys((*passing, *metric_inputs(model, pipeline))))
+
+
+def metric_inputs(model: Prepared, pipeline: Pipeline) -> list[str]:
+    """A metric of the user's may read every input."""
+    metric = pipeline.verify.metric
+    return [each["name"] for each in model["whole_inputs"]] if metric and metric.file else []
 
 
 def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Made[Samples]:
@@ -50,6 +57,8 @@ def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Made[Samples]:
     inputs = dict(data.files if data else job.made(Encodings(pipeline)).kept)
     if integer_io or not data:
         inputs |= named("model.onnx", model.files)
+    elif not graph.verify_inputs:
+        inputs["model.onnx"] = model.files["model.onnx"]  # For its cost, which needs no weights.
     inputs |= named(CPU_BEFORE if data else "cpu_", model.files)
     action = Action(
         "htpflow.accuracy.samples:write_samples",
@@ -57,9 +66,11 @@ def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Made[Samples]:
         params={
             "data": data.params if data else None,
             "inputs": model.evidence["whole_inputs"],
-            "carried": carried(model.evidence),
+            "carried": carried(model.evidence, pipeline),
             "entries": whole_io(job, pipeline, graph)["inputs"],
             "integer_io": integer_io,
+            "with_labels": bool(metric_inputs(model.evidence, pipeline)),
+            "selected": not graph.verify_inputs,
         },
         tools=versions("numpy", "pillow"),
         extras={"names": data.names if data else {}},
@@ -69,6 +80,14 @@ def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Made[Samples]:
     if data and graph.verify_inputs:
         evidence.update({"unread": data.unread, "class_count": data.class_count})
     return Made(record.files, evidence)
+
+
+def sample_names(job: Job, pipeline: Pipeline, data: Data) -> Callable[[int], str]:
+    """What a message calls each sample: an image's file, or else its place in the data."""
+    found = data_set(job, pipeline, data)
+    if found.params["kind"] == "images":
+        return lambda number: found.names[found.params["samples"][number]]
+    return lambda number: f"sample {number} of {found.names['']}"
 
 
 def input_list(declared: Io, compiled: Io, count: int) -> bytes:

@@ -1,0 +1,97 @@
+"""A user's Python file as hashed inputs: its declared files, its own modules and its libraries."""
+
+import glob
+import os
+import posixpath
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from htpflow.engine.action import File, Files
+from htpflow.engine.code import imports_of
+from htpflow.engine.digests import digest_json
+from htpflow.engine.identity import installed, versions
+from htpflow.engine.task import Job
+from htpflow.errors import InputError
+from htpflow.spec.pipeline import Pipeline
+
+
+def placed(path: str) -> str:
+    """A file keeps its path from the spec. One from elsewhere loses its "../", or all of its folders."""
+    if Path(path).expanduser().is_absolute():
+        return Path(path).name
+    return posixpath.normpath(f"/{path}").lstrip("/")
+
+
+def add_file(files: dict[str, File], name: str, file: File, place: str) -> None:
+    if files.setdefault(name, file) != file:
+        raise InputError.at(
+            place, f"two inputs would be called {name} in the script's folder. Rename one, or leave it out."
+        )
+
+
+def add_matches(job: Job, pipeline: Pipeline, files: dict[str, File], pattern: str, place: str) -> None:
+    """Add the files of a path, a folder or a glob."""
+    if not (found := _expand(pipeline, pattern)):
+        raise InputError.at(place, f"no file matches {pattern!r}. Paths are relative to the spec.")
+    for name, path in found.items():
+        add_file(files, name, job.source(path), place)
+
+
+def with_local_modules(job: Job, pipeline: Pipeline, script: str) -> dict[str, File]:
+    """The script, and all that it imports from its own folder or the spec's, directly or not."""
+    start = pipeline.resolve(script)
+    roots = {start.parent: posixpath.dirname(placed(script)), pipeline.resolve("."): ""}
+    files: dict[str, File] = {}
+    pending = [(placed(script), start)]
+    while pending:
+        name, path = pending.pop()
+        if name in files:
+            continue
+        files[name] = file = job.source(path)
+
+        def read(file: File = file) -> list[str]:
+            return imports_of(job.path(file).read_bytes())
+
+        for module in job.remember(["imports of", file.digest], read):
+            up = "../" * (len(module) - len(module.lstrip(".")) - 1)
+            folders = {path.parent / up: f"{posixpath.dirname(name)}/{up}"} if module[0] == "." else roots
+            for folder, place in folders.items():
+                found = (each for each in _module_files(module) if (folder / each).is_file())
+                pending += [(placed(f"./{place}/{each}"), folder / each) for each in found]
+    return files
+
+
+def library_versions(job: Job, files: Files) -> dict[str, str]:
+    """Of the installed libraries that these files import."""
+    code = [file for name, file in files.items() if name.endswith(".py")]
+
+    def find() -> list[str]:
+        from importlib.metadata import packages_distributions
+
+        modules = {module for file in code for module in imports_of(job.path(file).read_bytes())}
+        packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
+        owners = packages_distributions()
+        return sorted({name for package in packages for name in owners.get(package, ())})
+
+    key = ["imports", sorted(file.digest for file in code), digest_json(installed())]
+    return dict(versions(*job.remember(key, find)))
+
+
+def _module_files(module: str) -> Iterator[str]:
+    """The files that importing "a.b" may run."""
+    words = module.lstrip(".").split(".")
+    for depth in range(1, len(words) + 1):
+        yield from (f"{'/'.join(words[:depth])}{ending}" for ending in (".py", "/__init__.py"))
+
+
+def _expand(pipeline: Pipeline, pattern: str) -> dict[str, Path]:
+    root = pipeline.spec.parent
+    literal = os.path.lexists(pipeline.resolve(pattern))
+    found = {}
+    for match in [pattern] if literal else sorted(glob.glob(pattern, root_dir=root, recursive=True)):  # noqa: PTH207
+        top = pipeline.resolve(match)
+        for path in sorted(top.rglob("*")) if top.is_dir() else [top]:
+            if not path.is_dir() and "__pycache__" not in path.parts:
+                found[(placed(match) / path.relative_to(top)).as_posix()] = path
+    return found
