@@ -21,6 +21,7 @@ Lineage = Mapping[str, Causes]
 
 _UNKNOWN = "(unknown)"
 _OUR_CODE = "htpflow version"
+_UPGRADED = "new htpflow version"
 _SHOWN = 3
 
 
@@ -38,20 +39,21 @@ class History:
     def knows(self, task: str) -> bool:
         return task in self._lineages
 
-    def was_planned(self, task: str) -> bool:
-        return task in self._planned
-
     def is_new(self, task: str) -> bool:
         """Whether the spec has gained this task since it was last run."""
         return bool(self._planned) and task not in self._planned
 
     def changes(self, task: str, lineage: Lineage) -> list[str]:
-        found: dict[str, None] = {}
-        for name, causes in lineage.items():
-            if digest := self._lineages[task].get(name):
-                before = {label: Cause(*cause) for label, cause in self._causes[digest].items()}
-                found |= dict.fromkeys(_differences(before, json.loads(json.dumps(causes))))
-        return list(found)
+        pairs = [
+            (_parsed(self._causes[digest]), _parsed(json.loads(json.dumps(causes))))
+            for name, causes in lineage.items()
+            if (digest := self._lineages[task].get(name))
+        ]
+        found = [change for old, new in pairs for change in _differences(old, new, {**new, **old})]
+        if _OUR_CODE in found:  # Another version has other causes, so only those of both are compared.
+            common = (_differences(old, new, filter(old.__contains__, new)) for old, new in pairs)
+            found = [_UPGRADED, *(change for each in common for change in each if change != _OUR_CODE)]
+        return list(dict.fromkeys(found))
 
     def save(self, planned: Iterable[str], lineages: Mapping[str, Lineage]) -> None:
         digests: dict[str, str] = {}
@@ -93,9 +95,13 @@ def _code_causes(actions: Iterable[Action]) -> Causes:
     return causes
 
 
-def _differences(before: Causes, after: Mapping[str, Json]) -> Iterator[str]:
-    for label in {**after, **before}:
-        old, new = before.get(label), Cause(*after[label]) if label in after else None
+def _parsed(causes: Json) -> Causes:
+    return {label: Cause(*cause) for label, cause in causes.items()}
+
+
+def _differences(before: Causes, after: Causes, labels: Iterable[str]) -> Iterator[str]:
+    for label in labels:
+        old, new = before.get(label), after.get(label)
         either = new or old
         assert either
         values = [cause.value if cause else either.default for cause in (old, new)]
@@ -138,8 +144,8 @@ class Reasons:
         elif history.is_new(task.name):
             first = next(each for each in with_needs([task]).values() if history.is_new(each.name))
             return f"{first.subject} added"
-        elif result.status != "restored" or history.was_planned(task.name):
-            return "not built yet"
+        else:
+            return "already in the store" if result.status == "restored" else "not built yet"
         if result.status == "restored":
             names = (name.removeprefix(f"{task.folder}/") for name in result.outdated)
             return f"missing or changed in the build folder: {listing(names, _SHOWN)}"

@@ -63,7 +63,8 @@ def test_init_writes_a_spec_that_builds_and_never_overwrites(tmp_path):
     project.htpflow("init", "my model.onnx", "-t", "sm8750").ok()
     assert "calibration: calib.npz" in (project / "my model.yaml").read_text()
     assert "precision: w8a8" in (project / "my model.yaml").read_text()
-    assert {"model", "calibrate"}.isdisjoint(project.htpflow("run", "my model.yaml", "--json").ok().ran)
+    first = project.htpflow("run", "my model.yaml", "--json").ok()
+    assert {first.tasks[name]["why"] for name in ("model", "calibrate")} == {"already in the store"}
     assert (project / "build/my model/context/SM8750/context.bin").exists()
     assert project.htpflow("init", "my model.onnx").code == 2
 

@@ -83,7 +83,7 @@ def test_an_upgrade_rebuilds_only_what_it_can_change(built, tmp_path):
     assert ".edited{}" in (built.build / "report.html").read_text(encoding="utf-8")
     edit("quantization/convert.py")
     outcome = built.run().ok()
-    assert (outcome.ran, outcome.tasks["convert"]["why"]) == ({"convert"}, "htpflow version")
+    assert (outcome.ran, outcome.tasks["convert"]["why"]) == ({"convert"}, "new htpflow version")
 
 
 @pytest.mark.parametrize(

@@ -19,3 +19,9 @@ def test_a_tool_that_was_not_reached_is_no_change(tmp_path):
 
 def test_a_removed_override_goes_back_to_its_default(tmp_path):
     assert changes(tmp_path, {"fc bits": Cause(4, default=8)}, {}) == ["fc bits 4 -> 8"]
+
+
+def test_an_upgrade_is_named_first_and_its_new_causes_are_no_edits(tmp_path):
+    before = {"bits": Cause(8), "old_pass": Cause(True), "htpflow version": Cause("a", shown=False)}
+    after = {"bits": Cause(4), "toolchain": Cause("sdk"), "htpflow version": Cause("b", shown=False)}
+    assert changes(tmp_path, before, after) == ["new htpflow version", "bits 8 -> 4"]

@@ -27,7 +27,7 @@ def test_its_spec_builds_with_its_ranges_baseline_lock_and_history(old):
     shutil.copytree(old.build, old / "before")
     outcome = old.run().ok()
     assert "calibrate" not in outcome.tasks  # The pinned ranges stand in.
-    assert "htpflow version" in outcome.tasks["model"]["why"]
+    assert {task["why"] for task in outcome.tasks.values()} == {"new htpflow version"}
     assert "warning: " not in outcome.err
     assert old.checks("profile:SA8255")["regression"]["status"] in ("pass", "skip")
     assert "baseline-missing" not in old.checks("profile:SA8255")
