@@ -8,6 +8,7 @@ from pathlib import Path
 
 from htpflow.cli.arguments import add_selection
 from htpflow.engine.cache.digest_cache import signature_now
+from htpflow.engine.code import confirm_package
 from htpflow.errors import HtpflowError, explain
 from htpflow.report.progress import print_error
 from htpflow.runs.run import Run
@@ -45,6 +46,7 @@ class _Watcher:
     def rebuild(self, workspace: Workspace) -> bool:
         """Build once. Returns False after an OSError, which may have stopped the workspace's workers."""
         self._seen = _signatures(self._files)  # Before the run, so that a save during it is not missed
+        confirm_package()
         try:
             self._files |= set(spec_files(self._specs))
             self._build(Run(workspace, workspace.load(self._specs)))

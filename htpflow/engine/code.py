@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from htpflow.engine.digests import digest_bytes, digest_json
 from htpflow.engine.identity import versions
+from htpflow.errors import InputError
 
 if TYPE_CHECKING:
     import ast
@@ -63,6 +64,15 @@ def package_files() -> dict[str, str]:
             if not name.startswith(".") and not name.endswith(("~", ".orig")):
                 found[f"{prefix}/{name}"] = digest_bytes(_read(f"{folder}/{name}"))
     return found
+
+
+def confirm_package() -> None:
+    """Raise if htpflow's files have changed since this process hashed them.
+
+    New workers would run the new code, and store its results under the keys of the old.
+    """
+    if package_files() != package_files.__wrapped__():
+        raise InputError("htpflow was upgraded or edited after this process started. Restart the process.")
 
 
 def package_modules() -> list[str]:

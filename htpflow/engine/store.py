@@ -37,6 +37,7 @@ class Store(LocalStore):
         self.shared: dict[str, SharedCache] = {}
         self.stated_limit = size_from_environment(SIZE_VARIABLE)
         self._built = False
+        self._callers_exception = sys.exception()
 
     def path(self, file: File) -> Path:
         """Where to read a file, after downloading it if need be. Raises MissingBlob."""
@@ -53,7 +54,7 @@ class Store(LocalStore):
         self._built = True
 
     def close(self) -> None:
-        if (self._built or self.added_bytes) and self.stated_limit != math.inf and not sys.exception():
+        if (self._built or self.added_bytes) and self.stated_limit != math.inf and not self._unwinding:
             with suppress(OSError):
                 self._keep_within_limit()
         super().close()
@@ -77,8 +78,13 @@ class Store(LocalStore):
     def finish_sharing(self) -> None:
         """Wait for the uploads, unless an exception such as KeyboardInterrupt is propagating."""
         for cache in dict.fromkeys(self.shared.values()):
-            if sys.exception():
+            if self._unwinding:
                 cache.stop()
             else:
                 cache.finish()
                 self.close()
+
+    @property
+    def _unwinding(self) -> bool:
+        """Whether an exception is ending the run. One that the caller was already handling does not count."""
+        return sys.exception() not in (None, self._callers_exception)

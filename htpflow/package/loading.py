@@ -18,6 +18,7 @@ from htpflow.engine.store import default_root
 from htpflow.errors import InputError, did_you_mean
 from htpflow.model.evidence import CPU_AFTER, CPU_BEFORE, Port
 from htpflow.quantization.graph_io import from_native, to_native
+from htpflow.runs.manifest import document
 from htpflow.spec.socs import find_soc
 from htpflow.stages.inputs.chain import CHAIN, Chain, ChainPart
 from htpflow.text import listing, read_json
@@ -108,12 +109,7 @@ def load(path: str | os.PathLike[str], *, soc: str | None = None, graph: str | N
         graph: Which graph, for a spec that has several.
     """
     folder = Path(path)
-    package = read_json(folder / MANIFEST).get("package") if (folder / MANIFEST).is_file() else None
-    chains: list[Chain] = (
-        package.get("chains", [])
-        if package
-        else [read_json(each) for each in sorted(folder.glob(f"verify/**/{CHAIN}"))]
-    )
+    chains, ships_fcb = _read_chains(folder)
     if not chains:
         raise InputError(
             f"{folder} holds no model that was verified on the emulator. Name a package or build/<pipeline>, "
@@ -125,11 +121,20 @@ def load(path: str | os.PathLike[str], *, soc: str | None = None, graph: str | N
             f"{folder} has several graphs. Give graph= one of {listing(c['graph'] for c in chains)}."
         )
     [chain] = chains if graph is None else _chosen(chains, "graph", graph)
-    model = CompiledModel(folder, chain, ships_fcb=bool(package and package["fcb"]))
+    model = CompiledModel(folder, chain, ships_fcb=ships_fcb)
     if model.unshared_twin:
         message = "%s: x86 cannot run shared weights or an FCB, so this runs the unshared twin for %s."
         logging.getLogger("htpflow").warning(message, folder, model.soc)
     return model
+
+
+def _read_chains(folder: Path) -> tuple[list[Chain], bool]:
+    """The chains of a package or a build folder, and whether it is a package that ships an FCB."""
+    if (folder / MANIFEST).is_file():
+        with document(folder / MANIFEST, "Build or package the model again.") as manifest:
+            if package := manifest.get("package"):
+                return package.get("chains", []), bool(package["fcb"])
+    return [read_json(each) for each in sorted(folder.glob(f"verify/**/{CHAIN}"))], False
 
 
 def _chosen(chains: Sequence[Chain], key: str, wanted: str) -> list[Chain]:

@@ -6,6 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from htpflow.engine.code import confirm_package
+from htpflow.engine.identity import installed
 from htpflow.errors import GateError, InputError
 from htpflow.runs.run import Run
 from htpflow.runs.summary import print_summary
@@ -56,6 +58,10 @@ def build(
         InputError: The spec or one of its inputs cannot be used.
         ToolError: A tool or the machine broke.
     """
+    if jobs is not None and jobs < 1:
+        raise InputError(f"jobs is {jobs}. Give 1 or more.")
+    confirm_package()
+    installed.cache_clear()  # A notebook may have installed a library since its last call.
     options = Options(jobs or default_jobs(), strict=strict)
     # Not used as a context manager, which would take over the caller's handling of Ctrl-C.
     with closing(Workspace(options, io.StringIO() if quiet else None, eager=True)) as workspace:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import htpflow
+from htpflow.engine import code, identity
 from tests.support.project import ROOT
 from tests.support.small import TWO_TARGETS
 
@@ -46,6 +47,26 @@ def test_a_failed_gate_and_a_bad_spec_raise(here, capsys):
     assert capsys.readouterr().out == ""
     with pytest.raises(htpflow.InputError, match=r"absent\.yaml"):
         htpflow.build("absent.yaml")
+
+
+def test_each_build_sees_what_was_installed_since_the_last(here, tmp_path, monkeypatch):
+    identity.installed()
+    (tmp_path / "site/late-1.2.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    htpflow.build("net.yaml", quiet=True)
+    assert identity.versions("late") == {"late": "1.2"}
+    identity.installed.cache_clear()
+
+    monkeypatch.setitem(code.package_files(), "htpflow/errors.py", "as it was before an upgrade")
+    with pytest.raises(htpflow.InputError, match="Restart"):
+        htpflow.build("net.yaml")
+
+
+@pytest.mark.parametrize("text", ["[]", '{"schema": 1, "package": 3}', '{"schema": 1, "package": {"a": 1}}'])
+def test_a_damaged_manifest_is_named(tmp_path, text):
+    (tmp_path / "manifest.json").write_text(text)
+    with pytest.raises(htpflow.InputError, match=r"manifest\.json is damaged"):
+        htpflow.load(tmp_path)
 
 
 def test_a_package_with_shared_weights_runs_its_twin_and_says_so(here, caplog, tmp_path, monkeypatch):

@@ -176,6 +176,8 @@ def test_a_task_that_makes_a_baseline_from_the_profile_is_not_pulled_in(doit):
 def test_an_undeclared_change_to_an_input_is_an_error(doit):
     doit().ok()
     doit.task("late", lambda: onnx.save(small_model(2), "model.onnx"), task_dep=["net:bundle"])
+    doit.task("lint")
+    doit("ignore", "lint").ok()  # An ignored task excuses only the stages that it blocks.
     outcome = doit("late")
     assert (outcome.code, "an input changed during the run" in outcome.err) == (2, True)
     assert not Path(FCB).exists()

@@ -73,7 +73,8 @@ def pin(store: LocalStore, folder: Path, names: Iterable[str], *, complete: bool
     """
     pins, place = Memo(store.pins), relative_to_store(folder.resolve(), store.root.resolve())
     before = json.loads(pins.get(place) or b"{}")
-    if (present := sorted(set(names))) != before.get("present"):
+    moved = (present := sorted(set(names))) != before.get("present")
+    if moved or (complete and not before["complete"]):
         previous = before["present"] if before.get("complete") else before.get("previous", [])
         builds = {"present": present, "complete": complete, "previous": previous}
         pins.put(place, json.dumps({"folder": place, **builds, "notes": sorted(store.notes.used)}).encode())

@@ -197,7 +197,7 @@ class _Wrapper:
         for message in self._references.errors:
             print_error(message)
         # doit knows nothing of a broken spec, or of an input that changed after its stage had run.
-        unbuilt = not (status or ignored or all(result.usable for result in results))
+        unbuilt = not status and any(result.error or not (result.usable or ignored) for result in results)
         return max(status, ERROR) if self._references.errors or unbuilt else status
 
     def _adapt(self, options: dict[str, Any]) -> None:

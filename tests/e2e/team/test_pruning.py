@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from htpflow.cli import main
+from htpflow.engine.action import Action
 from htpflow.engine.cache import pruning
 from htpflow.engine.cache.memo import Memo
 from htpflow.engine.cache.pruning import prune, size_of
@@ -166,6 +167,13 @@ def test_no_limit_takes_the_present_or_previous_build_of_any_pipeline(tmp_path, 
     monkeypatch.setenv("HTPFLOW_CACHE_SIZE", "unlimited")
     found = [statuses(build(tmp_path, edit(number, text))) for number in (2, 1, 9, 0)]
     assert found == [["fresh"], ["restored"], ["restored"], ["ran"]]
+
+
+def test_a_build_that_was_stopped_and_then_finished_becomes_the_previous_one(tmp_path, store):
+    actions = [Action("tests.support.toy_tools:shout", params={"edit": number}) for number in (0, 1)]
+    for action, complete in ((actions[0], False), (actions[0], True), (actions[1], True)):
+        store.pin(tmp_path, [action], complete=complete)
+    assert {action.key for action in actions} <= set(pruning._pinned_names(store))
 
 
 def test_a_pipeline_whose_folder_is_long_gone_pins_nothing(tmp_path, text, store, cache):

@@ -370,3 +370,12 @@ def test_a_broken_upload_leaves_nothing_in_the_cache(remote):
 def test_a_cache_is_named_without_its_credentials(url, name):
     assert str(Address(url)) == name
     assert "secret" not in repr(Address(url))
+
+
+def test_a_build_inside_an_except_block_still_uploads(tmp_path, a, b, step):
+    build(a, step)
+    try:
+        raise KeyError
+    except KeyError:
+        build(a, step, remote=tmp_path / "remote")
+    assert statuses(build(b, step, remote=tmp_path / "remote")) == ["restored"]
