@@ -1,6 +1,5 @@
 """A package's folder, which is written atomically and only ever replaces another package."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 from htpflow.engine.cache.locks import locked
 from htpflow.engine.outputs import MANIFEST
 from htpflow.errors import InputError
-from htpflow.text import listing
+from htpflow.text import listing, read_json
 
 # Files that file managers leave in any folder that they show.
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -64,8 +63,8 @@ def _files(folder: Path) -> Iterator[str]:
 
 def _listed(folder: Path) -> set[str]:
     """The files that a package's manifest lists. A build folder's manifest lacks the key `package`."""
-    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+    with suppress(InputError, LookupError, TypeError):
+        manifest = read_json(folder / MANIFEST)
         if "package" in manifest:
             return {MANIFEST, *(each["path"] for each in manifest["deliverables"])}
     return set()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from htpflow.profiles.figures import COSTS, TOTALS, Grouping, Unit, costs_by, total_of, written_change
 from htpflow.profiles.profile import Profile
@@ -10,6 +10,15 @@ from htpflow.text import counted
 
 # The totals that each of COSTS can account for, the most telling first.
 _TOTALS_OF = {"warm_cycles": ("warm_work_cycles",), "cycles": ("cycles", "work_cycles")}
+
+
+class ChangeJson(TypedDict):
+    name: str
+    unit: Unit
+    before: float | None
+    after: float | None
+    delta: float
+    percent: float | None
 
 
 class Change(NamedTuple):
@@ -38,10 +47,13 @@ class Change(NamedTuple):
             return f"{delta} ({'new' if self.before is None else 'gone'})"
         return delta if self.percent is None or self.unit == "dB" else f"{delta} ({self.percent:+.1f}%)"
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> ChangeJson:
         percent = None if self.percent is None or self.unit == "dB" else round(self.percent, 3)
         return {
-            **self._asdict(),
+            "name": self.name,
+            "unit": self.unit,
+            "before": self.before,
+            "after": self.after,
             "delta": round(self.delta, 9 if self.unit == "score" else 3),
             "percent": percent,
         }

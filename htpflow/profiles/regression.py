@@ -1,10 +1,9 @@
 """The regression gate, and the costliest nodes for a budget's message."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from htpflow.checks import Check, failed, passed, warned
-from htpflow.profiles.changes import Change, blame, mismatch, total_changes
+from htpflow.profiles.changes import Change, ChangeJson, blame, mismatch, total_changes
 from htpflow.profiles.figures import COSTS, LABELS, best_cost, costs_by, whole_of, written, written_change
 from htpflow.profiles.profile import Profile
 
@@ -27,24 +26,47 @@ _EXPLAINED_BY = {
 }
 
 
-def compare_to_baseline(profile: Profile, baseline: Profile) -> dict[str, Any]:
+class Share(TypedDict):
+    """One node's or kernel's share of a change."""
+
+    name: str
+    delta: float
+
+
+class JudgedFigure(TypedDict):
+    """A figure's change. `blame` adds up to `total`, and `nodes` are those in it that grew."""
+
+    change: ChangeJson
+    spread_percent: float
+    nodes: list[str]
+    blame: list[Share]
+    total: NotRequired[ChangeJson]
+
+
+class Compared(TypedDict):
+    """A profile against its baseline. There are no `figures` only if `mismatch` says why."""
+
+    mismatch: str | None
+    basis: str
+    soc_unknown: bool
+    figures: list[JudgedFigure]
+
+
+def compare_to_baseline(profile: Profile, baseline: Profile) -> Compared:
     """Compact evidence for `regression_check`, whatever the limit."""
-    if reason := mismatch(baseline, profile):
-        return {"mismatch": reason}
-    shared = total_changes(baseline, profile)
+    reason = mismatch(baseline, profile)
+    shared = [] if reason else total_changes(baseline, profile)
     groups = ([change for change in shared if change.name in group] for group in _JUDGED)
-    judged = next(filter(None, groups), None)
-    if judged is None:
-        return {"mismatch": "they have no figure in common"}
+    judged = next(filter(None, groups), [])
     return {
-        "mismatch": None,
+        "mismatch": None if judged else reason or "they have no figure in common",
         "basis": profile.basis,
         "soc_unknown": bool(profile.soc) and not baseline.soc,
         "figures": [_figure_evidence(change, profile, baseline) for change in judged],
     }
 
 
-def regression_check(evidence: Mapping[str, Any], max_percent: float | None) -> Check:
+def regression_check(evidence: Compared, max_percent: float | None) -> Check:
     """Judges the figure that grew most beyond its spread. With no limit, growth is a warning."""
     if evidence["mismatch"]:
         return failed(
@@ -53,8 +75,14 @@ def regression_check(evidence: Mapping[str, Any], max_percent: float | None) -> 
             f"Name a baseline of the same route and SoC, or {ACCEPT}.",
         )
     figure = max(evidence["figures"], key=_excess_percent)
-    data = {"figure": figure["name"], "max_percent": max_percent} | {
-        key: figure[key] for key in ("before", "after", "percent", "spread_percent")
+    change = figure["change"]
+    data: dict[str, Any] = {
+        "figure": change["name"],
+        "max_percent": max_percent,
+        "before": change["before"],
+        "after": change["after"],
+        "percent": change["percent"],
+        "spread_percent": figure["spread_percent"],
     }
     moved = _sentence(figure, evidence["basis"])
     if _excess_percent(figure) > (max_percent or 0):
@@ -87,10 +115,12 @@ def costliest_nodes(profile: Profile, figure: str = "usec", limit: int = NAMED) 
     }
 
 
-def _figure_evidence(change: Change, profile: Profile, baseline: Profile) -> dict[str, Any]:
+def _figure_evidence(change: Change, profile: Profile, baseline: Profile) -> JudgedFigure:
     timed = "work_cycles" if change.name.endswith("work_cycles") else "usec"
     spreads = [side.runs.spread_percent(timed) or 0 for side in (profile, baseline) if side.runs]
-    evidence = {**change.to_json(), "spread_percent": max(spreads, default=0), "nodes": [], "blame": []}
+    evidence = JudgedFigure(
+        change=change.to_json(), spread_percent=max(spreads, default=0), nodes=[], blame=[]
+    )
     cost = best_cost(baseline, profile, prefer=_EXPLAINED_BY.get(change.name, ()))
     split = blame(baseline, profile, "node", cost, change) or blame(baseline, profile, "kernel", cost, change)
     if split is None:
@@ -98,31 +128,32 @@ def _figure_evidence(change: Change, profile: Profile, baseline: Profile) -> dic
     grown = [row for row in split.notable() if row.delta > 0][:NAMED]
     shown = grown + [row for row in split.notable() if row.delta < 0][:NAMED]
     owners = {op.owner for op in profile.ops}
-    return evidence | {
+    return {
+        **evidence,
         "total": split.total.to_json(),
         "nodes": [row.name for row in grown if row.name in owners],
         "blame": [{"name": row.name, "delta": round(row.delta, 3)} for row in (*shown, *split.rest(shown))],
     }
 
 
-def _change(data: Mapping[str, Any]) -> Change:
+def _change(data: ChangeJson) -> Change:
     return Change(data["name"], data["unit"], data["before"], data["after"])
 
 
-def _excess_percent(figure: Mapping[str, Any]) -> float:
+def _excess_percent(figure: JudgedFigure) -> float:
     """The growth beyond measurement noise.
 
     The tools give whole microseconds, so a change of one may be rounding.
     """
-    change = _change(figure)
+    change = _change(figure["change"])
     growth = change.delta - (1 if change.unit == "usec" else 0)
     if not change.before:
         return float("inf") if growth > 0 else float("-inf")
-    return 100 * growth / change.before - float(figure["spread_percent"])
+    return 100 * growth / change.before - figure["spread_percent"]
 
 
-def _sentence(figure: Mapping[str, Any], basis: str) -> str:
-    change = _change(figure)
+def _sentence(figure: JudgedFigure, basis: str) -> str:
+    change = _change(figure["change"])
     before, after = written(change.before, change.unit), written(change.after, change.unit)
     moved = f"{before} -> {after}, {change.amount}" if change.delta else f"{after}, unchanged"
     percent = figure["spread_percent"]
@@ -130,7 +161,7 @@ def _sentence(figure: Mapping[str, Any], basis: str) -> str:
     return f"Against the baseline, {LABELS[change.name]} ({basis}): {moved}{spread}"
 
 
-def _causes(figure: Mapping[str, Any]) -> str:
+def _causes(figure: JudgedFigure) -> str:
     """The sentence that splits a change into the nodes that grew, those that shrank, and the rest."""
     if not figure["blame"]:
         return ""

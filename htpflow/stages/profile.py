@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import ClassVar, TypedDict
 
 from htpflow.checks import Check, failed, passed, skipped, warned
-from htpflow.engine.action import Action, File, Files, Json, named
+from htpflow.engine.action import Action, File, Files, named
 from htpflow.engine.task import Causes, Job, Made, Task
 from htpflow.profiles.figures import written
 from htpflow.profiles.profile import Profile
-from htpflow.profiles.regression import compare_to_baseline, costliest_nodes, regression_check
+from htpflow.profiles.regression import Compared, compare_to_baseline, costliest_nodes, regression_check
 from htpflow.spec.pipeline import ProfileEntry
 from htpflow.spec.target import Target
 from htpflow.stages.context import Context, ContextEvidence, compile_checks, sources_of, target_causes
@@ -41,11 +41,11 @@ class Summary(TypedDict):
 
 
 class ProfileEvidence(TypedDict):
-    """There is no `summary` only when `compiled` has refusals. `baseline` is for `regression_check`."""
+    """There is no `summary` only when `compiled` has refusals."""
 
     compiled: ContextEvidence | None
     summary: Summary | None
-    baseline: Json
+    baseline: Compared | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,19 +162,20 @@ class ProfileStage(Stage[ProfileEvidence]):
             peers = alike
         return (*words, str(peers.index(entry) + 1)) if len(peers) > 1 else tuple(words)
 
-    def _compare(self, job: Job, profile: File) -> Json:
+    def _compare(self, job: Job, profile: File) -> Compared | None:
         path = self.baseline_path
         if path is None or not path.is_file():
             return None
 
-        def compare() -> Json:
+        def compare() -> Compared:
             from htpflow.profiles.read import read_profile
 
             return compare_to_baseline(_read(job, profile), read_profile(path))
 
-        return job.remember(["baseline", profile.digest, job.source(path).digest], compare)
+        compared: Compared = job.remember(["baseline", profile.digest, job.source(path).digest], compare)
+        return compared
 
-    def _regression(self, comparison: Json) -> Check:
+    def _regression(self, comparison: Compared | None) -> Check:
         path, limit = self.baseline_path, self.pipeline.gates.max_regression_percent
         if comparison:
             return regression_check(comparison, limit)

@@ -164,10 +164,12 @@ def test_the_models_files_may_be_in_another_folder_and_the_spec_wins_over_them(p
     assert "No tokenizer.json" in notes[-1]
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"model": {}}', '{"model": {"decoder": 1}}'])
+@pytest.mark.parametrize(
+    "text", ["{", "[" * 100_000, "[]", '{"model": {}}', '{"model": {"decoder": 1}}'], ids=len
+)
 def test_a_damaged_config_beside_the_model_is_refused(project, text):
     (project / "genai_config.json").write_text(text)
-    with pytest.raises(InputError, match="is damaged"):
+    with pytest.raises(InputError, match=r"genai_config.json.*(damaged|too deeply)"):
         config_of(project)
 
 

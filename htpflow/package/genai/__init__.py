@@ -1,6 +1,5 @@
 """The files with which ONNX Runtime GenAI runs a package: some made here, some that came with the model."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from htpflow.package.wrappers import serialized
 from htpflow.spec.pipeline import HubFile, Pipeline
 from htpflow.stages.inputs.files import beside
 from htpflow.stages.inputs.model import beside_on_hub, generated
-from htpflow.text import json_bytes
+from htpflow.text import json_bytes, read_json
 
 _CONFIG = "genai_config.json"
 _TOKENIZER = "tokenizer.json"
@@ -67,8 +66,8 @@ def _companions(job: Job, pipeline: Pipeline) -> dict[str, Path]:
 
 
 def _read_config(path: Path) -> dict[str, Json]:
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        config: dict[str, Json] = json.loads(path.read_bytes())
+    config: dict[str, Json] = read_json(path, f"the model's own {_CONFIG}")
+    with suppress(LookupError, TypeError, AttributeError):
         decoder = config["model"]["decoder"]
         sections = (decoder.get("inputs", {}), decoder.get("outputs", {}), config.get("search", {}))
         if all(isinstance(section, dict) for section in sections):
