@@ -22,6 +22,7 @@ class Samples(TypedDict):
     quantized_io: dict[str, list[float]]
     # The stage adds these, from the DataSet.
     unread: NotRequired[list[str]]
+    unused_keys: NotRequired[list[str]]
     class_count: NotRequired[int | None]
 
 

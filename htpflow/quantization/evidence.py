@@ -41,7 +41,9 @@ class Calibrated(TypedDict):
     not_finite: list[str]
     constant_inputs: list[str]
     masks: dict[str, MaskConstant]
-    unread: NotRequired[list[str]]  # Files beside the samples that are of no known kind. The stage adds it.
+    # The stage adds these, from the DataSet.
+    unread: NotRequired[list[str]]
+    unused_keys: NotRequired[list[str]]
 
 
 class Coverage(TypedDict):

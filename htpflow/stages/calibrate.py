@@ -12,7 +12,7 @@ from htpflow.engine.task import Cause, Causes, Job, Made, Task
 from htpflow.model.evidence import CPU_BEFORE
 from htpflow.quantization.evidence import Calibrated, MaskConstant
 from htpflow.spec.pipeline import Data, Graph, Pipeline
-from htpflow.stages.checks.data import unread_files
+from htpflow.stages.checks.data import unread_files, unused_keys
 from htpflow.stages.inputs.data import data_causes, data_set
 from htpflow.stages.model import Model
 from htpflow.stages.stage import Stage
@@ -48,11 +48,13 @@ class Calibrate(Stage[Calibrated]):
                 memory_bytes=total_size(model) + _ACTIVATION_BYTES,
             )
         )
-        return Made(record.files, {**cast(Calibrated, record.evidence), "unread": data.unread})
+        evidence = cast(Calibrated, record.evidence)
+        return Made(record.files, {**evidence, "unread": data.unread, "unused_keys": data.unused_keys})
 
     def check(self, made: Made[Calibrated]) -> Iterator[Check]:
         yield _data_fits(made.evidence)
         yield from unread_files(made.evidence.get("unread", ()))
+        yield from unused_keys("encodings.calibration", made.evidence.get("unused_keys", ()))
         yield _finite(made.evidence)
         yield from _masks(made.evidence["masks"])
 

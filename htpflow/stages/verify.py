@@ -16,7 +16,7 @@ from htpflow.quantization.evidence import Converted
 from htpflow.spec.pipeline import Pipeline
 from htpflow.spec.target import Target
 from htpflow.stages.checks.cpu_steps import whole_model
-from htpflow.stages.checks.data import class_count, unread_files
+from htpflow.stages.checks.data import class_count, unread_files, unused_keys
 from htpflow.stages.checks.diagnosis import Diagnosis
 from htpflow.stages.checks.metric import metric_causes, metric_kept, score
 from htpflow.stages.checks.numeric import Measured, loses_accuracy, numeric_checks, samples_on
@@ -152,6 +152,7 @@ class Verification(Stage[VerifyEvidence]):
             yield metric_kept(scores, pipeline, samples_on(evidence, runner))
         yield from class_count(evidence["data"], evidence["accuracy"])
         yield from unread_files(evidence["data"].get("unread", ()))
+        yield from unused_keys("verify.inputs", made.evidence["data"].get("unused_keys", ()))
 
     def causes(self, job: Job) -> Causes:
         inputs = self.graph.verify_inputs

@@ -16,6 +16,15 @@ def unread_files(paths: Sequence[str]) -> Iterator[Check]:
         yield warned("unread-files", message)
 
 
+def unused_keys(section: str, keys: Sequence[str]) -> Iterator[Check]:
+    if keys:
+        message = (
+            f"Ignored under {section}: {listing(keys, len(keys))}. Only images take these settings, so "
+            "remove them. Arrays reach the model as they are, and an .npz keeps classes in an array `labels`."
+        )
+        yield warned("image-settings", message)
+
+
 def class_count(samples: Samples, accuracy: Accuracy | None) -> Iterator[Check]:
     """Warn of labels that cannot be the model's.
 

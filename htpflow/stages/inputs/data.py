@@ -35,6 +35,7 @@ class DataSet:
         files: Numbered, so that renaming the user's files runs nothing.
         names: The user's name for each file, and for the whole under "".
         unread: Files among the samples that are of no known kind.
+        unused_keys: The spec's keys for images, if the samples are not images.
         class_count: The number of classes, where they were numbered by their order.
     """
 
@@ -42,6 +43,7 @@ class DataSet:
     params: Mapping[str, Any]
     names: Mapping[str, str]
     unread: list[str]
+    unused_keys: list[str]
     class_count: int | None
 
 
@@ -162,7 +164,9 @@ class _Finder:
             loose: list[Row] = [[(None, path)] for path in paths]
             rows = self.listed + loose
             params["samples"] = [[[name, self._take(path)] for name, path in row] for row in rows[:limit]]
-        return DataSet(self.files, params, self.names, self.unread, count)
+        for_images = {"labels": self.data.labels, "classes": self.data.classes, **self.data.images}
+        unused = [key for key, value in for_images.items() if value is not None and kind != "images"]
+        return DataSet(self.files, params, self.names, self.unread, unused, count)
 
     def _add(self, path: str) -> None:
         if not self.tree.is_file(path):

@@ -78,7 +78,9 @@ def raw_samples(job: Job, pipeline: Pipeline, graph: Graph) -> Made[Samples]:
     record = job.run(action)
     evidence = cast(Samples, record.evidence).copy()
     if data and graph.verify_inputs:
-        evidence.update({"unread": data.unread, "class_count": data.class_count})
+        inherited = graph.calibration.images if graph.calibration else {}
+        unused = [key for key in data.unused_keys if key not in inherited]
+        evidence.update({"unread": data.unread, "unused_keys": unused, "class_count": data.class_count})
     return Made(record.files, evidence)
 
 

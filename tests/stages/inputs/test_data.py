@@ -207,13 +207,14 @@ def test_a_list_of_images_is_read_as_images(project, monkeypatch):
     assert sample.arrays["x"].ravel() == pytest.approx([0.2] * 4)
 
 
-def test_files_that_were_left_out_get_a_warning(project):
+def test_files_and_settings_that_were_left_out_get_a_warning(project):
     np.save(project / "a.npy", save(project, conv_net())["x"])
     write(project, "d/b.pt")
     link(project / "d/a.npy", "../a.npy")
-    build = Build(project, encodings={"calibration": "d"})
-    check = build.checks(build.calibrate)["unread-files"]
-    assert (check.status, "d/b.pt" in check.message) == ("warn", True)
+    build = Build(project, encodings={"calibration": {"path": "d", "labels": "l.csv", "mean": 0.5}})
+    checks = build.checks(build.calibrate)
+    for check, named in ((checks["unread-files"], "d/b.pt"), (checks["image-settings"], "labels, mean")):
+        assert (check.status, named in check.message) == ("warn", True)
 
 
 @pytest.mark.parametrize(
