@@ -170,7 +170,7 @@ def run_passes(graph: object, passes: Iterable[Selected]) -> dict[str, int]:
 
 
 def _option(row: Pass, key: str, text: object, where: str) -> Any:
-    """The spec's reader leaves an option as text, since its type is not in the schema."""
+    """Parse a pass's option. The spec's reader leaves it as text, since its type is not in the schema."""
     if key not in row.options:
         known = ", ".join(row.options) or "none: write true or false"
         raise SpecError.at(where, f"the pass {row.name} has no option {key!r}. It takes {known}.")

@@ -12,12 +12,13 @@ from htpflow.errors import InputError
 LFS_POINTER = "version https://git-lfs"
 MAX_JSON_BYTES = 4_000_000_000
 
-# With no other code page on offer, the detector cannot take a short file for another script.
+# Offer the detector no other code page, or it may take a short file for another alphabet.
 _CODECS = ("ascii", "cp1252", *(f"utf-{form}" for form in ("8", "8-sig", "16", "16-le", "16-be", "32")))
 _ONE_LINE = json.JSONEncoder(ensure_ascii=False).encode
 # Controls, line and paragraph separators, bidirectional overrides, and what UTF-8 or XML cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-# Where a backslash disarms a command: GitHub reads "::" after any indent, and "##[" anywhere, as Azure does.
+# Where a backslash keeps text from running as a CI command. GitHub reads "::" after any indent, and "##["
+# anywhere, as Azure does.
 _CI_COMMAND = re.compile(r"^\s*(?=::)|##(?=\[|vso\[)")
 # An underscore between two letters or digits is no emphasis, so MUL_MAT stays as it is.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
@@ -51,7 +52,7 @@ def byte_size(size: float) -> str:
 
 
 def printable(text: str) -> str:
-    """One line that can steer neither a terminal nor a CI system, which reads commands from the log."""
+    """Escape text into one line that cannot control a terminal, or a CI system through its log."""
     return _CI_COMMAND.sub(r"\g<0>\\", one_line(text))
 
 
@@ -61,7 +62,7 @@ def one_line(text: str) -> str:
 
 
 def yaml_scalar(text: str) -> str:
-    """Text as any YAML reader takes it back, in a block or between brackets. It is quoted if need be."""
+    """Text as a YAML scalar that is safe in a block or between brackets. It is quoted if need be."""
     if re.fullmatch(r"([A-Za-z_/]|\.\./)[\w./-]*", text) and text.lower() not in _YAML_WORDS:
         return text
     quoted = _ONE_LINE(text)
@@ -74,13 +75,19 @@ def markdown_text(text: str) -> str:
 
 
 def _cell(text: str) -> str:
-    """A cell is parsed alone, so the one star of q::*InputSlice can open no emphasis."""
+    """Escape a Markdown cell.
+
+    A cell is parsed alone, so the single star of q::*InputSlice needs no escape.
+    """
     escaped = markdown_text(text)
     return escaped.replace("\\*", "*") if text.count("*") == 1 else escaped
 
 
 class Table(NamedTuple):
-    """Cells are raw text. `right` holds the indices of the columns that align to the right."""
+    """A table, for the terminal or Markdown.
+
+    Cells are raw text. `right` holds the indices of the columns that align to the right.
+    """
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -95,7 +102,7 @@ class Table(NamedTuple):
         return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
     def text(self, indent: str = "") -> str:
-        """A header of empty cells is left out."""
+        """The table as plain text. A header of empty cells is left out."""
         lines = [self.header, *self.rows] if any(self.header) else self.rows
         rows = self._padded([[printable(cell) for cell in row] for row in lines])
         return "\n".join((indent + "  ".join(row)).rstrip() for row in rows)
@@ -135,7 +142,10 @@ def read_json(path: Path, label: str | None = None) -> Any:
 
 
 def parse_json(text: str, *, strict: bool = True) -> Any:
-    """Unless `strict`, keys may repeat and strings may hold control characters, as in the vendor's output."""
+    """Parse JSON.
+
+    Unless `strict`, keys may repeat and strings may hold control characters, as in the vendor's output.
+    """
     if not text or text.isspace():
         raise InputError("the file is empty.")
     if text.startswith(LFS_POINTER):

@@ -15,7 +15,7 @@ class Port(TypedDict):
 
 
 class Ranks(TypedDict):
-    """The shapes at fault: by tensor name in `too_high`, by node name in the others."""
+    """The shapes whose rank is a problem: by tensor name in `too_high`, by node name in the others."""
 
     too_high: Shapes
     operator: Shapes
@@ -36,7 +36,7 @@ class Comparison(TypedDict, total=False):
 
 
 class CpuStep(TypedDict):
-    """`continuous` if it computes only floats, so that a small error in an input sorts or selects nothing."""
+    """A step on the CPU. It is `continuous` if it computes only floats, and so neither sorts nor selects."""
 
     ops: dict[str, int]
     inputs: list[str]
@@ -53,7 +53,7 @@ BlockerKind = Literal[
     "rank",
     "no-kernel",
     "fp16-only",
-    "limit",  # It meets a limit of the op table, at some bitwidths only.
+    "limit",  # It hits a limit of the op table, at some bitwidths only.
 ]
 # These run on HTP at some precisions, so the spec decides whether they block.
 CONDITIONAL: tuple[BlockerKind, ...] = ("fp16-only", "limit")
@@ -69,7 +69,7 @@ class Blocker(TypedDict):
     inputs: list[str]
     outputs: list[str]
     reason: str
-    bitwidths: NotRequired[list[int | None]]  # Those at which it meets a limit. None is fp16.
+    bitwidths: NotRequired[list[int | None]]  # Those at which it hits a limit. None is fp16.
     remedy: NotRequired[str]
 
 
@@ -105,15 +105,15 @@ class Prepared(TypedDict):
     dropped: list[str]  # Tensors and nodes that were not needed, and that a spec may still name.
     changed_weights: list[str]  # Weights that kept their name but not their values.
     clamped: list[str]  # Mask constants that were clamped.
-    invalid: dict[str, str]  # What ONNX holds against a node.
+    invalid: dict[str, str]  # ONNX's error for each invalid node.
     blockers: list[Blocker]
-    cut: Cut | None  # The cheapest that takes the unconditional blockers off HTP, if any does.
+    cut: Cut | None  # The cheapest cut that moves the unconditional blockers to the CPU, if any does.
     cut_without_fp16: Cut | None  # The same, with the nodes that have only an fp16 kernel.
     joins: list[dict[str, str]]  # Of each Concat past the last layers: its inputs, and where to cut each.
     declined: dict[str, str]  # Why a pass left a node alone.
-    differs_at: list[str]  # The other kinds of activations for which the passes would write another model.
+    differs_at: list[str]  # The other activation precisions for which the passes would write another model.
     helpful: list[str]  # Passes that are off, and would replace a node that is not standard ONNX.
     ranks: Ranks
     comparison: Comparison  # Empty if neither model was run.
     min_sqnr_db: int  # What the comparison must reach.
-    at_fault: list[str]  # If it fails, the passes without which it would not.
+    at_fault: list[str]  # If the comparison fails, the passes that cause it.

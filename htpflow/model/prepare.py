@@ -71,7 +71,8 @@ def prepare(
     whole = [[*map(_port, values)] for values in (folder.model.graph.inputs, folder.model.graph.outputs)]
     cpu_steps: dict[str, CpuStep] = {}
     if (before or after) and not folder.invalid:
-        # Before the passes, which are for HTP alone and may remove the tensors that the spec names.
+        # Cut before the passes run. They are for HTP's part alone, and may remove the tensors that the spec
+        # names.
         settled = opset.runnable(to_proto(folder.model))
         source, cpu_steps = cut_cpu_steps(settled, before, after, (places or {}).get("cpu", label))
         folder = _settled_at_min_opset(ir.serde.deserialize_model(source), spill, label, folder.folded)
@@ -87,7 +88,7 @@ def prepare(
     min_sqnr_db = _MIN_SQNR_DB_COARSE if coarse else _MIN_SQNR_DB
     random = random_nodes(model.graph)
     comparison = _compare(source, result, folder, outcome) if changed and not (invalid or random) else {}
-    # What a pass wrote is the user's fault only if the source does not run either.
+    # Blame the user for an invalid node that a pass wrote only if the source does not run either.
     invalid = {} if "error" in comparison else folder.invalid
 
     def is_right_without(off: Collection[str]) -> bool:
@@ -139,7 +140,10 @@ def prepare(
 
 
 def _settled_at_min_opset(model: ir.Model, spill: Spill, label: str, folded: int = 0) -> Folder:
-    """Shapes come first: without them, the version converter wraps each old Softmax in Reshapes."""
+    """Infer shapes and fold constants, then upgrade the opset.
+
+    Without shapes, the version converter wraps each old Softmax in Reshapes.
+    """
     opset.set_aside_unconvertible(model)
     opset.spell_out_defaults(model)
     folder = Folder(model, spill, folded)

@@ -111,8 +111,8 @@ class Op:
         bias_needs_channels: Whether the provider refuses a bias beside a single 4-bit scale.
         wide_gain: Whether its gain can have 16 bits on every arch.
         fixed_output: The only scale and offset that its 16-bit kernel writes.
-        failing_step: Its 16-bit kernel writes one value throughout if the output's scale is this or less.
-        layout: Whether the provider runs it in NHWC, passes NHWC through it, or turns back before it.
+        failing_step: Its 16-bit kernel gives a constant output if the output's scale is this or less.
+        layout: Whether the provider runs it in NHWC, passes NHWC through it, or needs NCHW again.
         variant: Another row for some values of its attributes.
     """
 

@@ -26,7 +26,7 @@ TOTALS = {
     "spill_bytes": Figure("spill", "bytes"),
 }
 
-# What a row can cost, the most telling first.
+# What a row can cost, the most informative first.
 COSTS = {
     "warm_cycles": Figure("warm cycles", "cycles"),
     "cycles": Figure("cycles", "cycles"),
@@ -58,7 +58,7 @@ def written_change(change: float, unit: Unit) -> str:
 
 
 def total_of(profile: Profile, figure: str) -> float | None:
-    """One of TOTALS."""
+    """The value of one of TOTALS."""
     if figure.startswith("warm_"):
         return profile.runs.median(figure.removeprefix("warm_")) if profile.runs else None
     return value_of(profile.total, figure)
@@ -83,7 +83,7 @@ def best_cost(*profiles: Profile, prefer: Iterable[str] = ()) -> str:
 
 
 def whole_of(profile: Profile, cost: str) -> float:
-    """What shares are of. A source may list only its costliest rows."""
+    """The total that percentages refer to. A source may list only its costliest rows."""
     listed = sum(value_of(op, cost) or 0 for op in profile.ops)
     return max(listed, (cost == "cycles" and profile.total.work_cycles) or 0) or 1
 

@@ -111,13 +111,16 @@ class Diff:
         return remarks if moved else ["No figure moved.", *remarks]
 
     def brief(self) -> str:
-        """For the end of a rebuild: every total that moved, and the top rows of the most telling profile."""
+        """The short diff after a rebuild: each changed total, and the top rows of the best profile."""
         with_rows = [section for section in self.sections if section.blames]
         leading = min(with_rows, key=lambda section: list(COSTS).index(section.cost or "count"), default=None)
         return self.text(top=3, detailed=[leading] if leading else [])
 
     def text(self, top: int = 10, detailed: Sequence[Section] | None = None) -> str:
-        """`detailed` are the sections whose nodes and kernels are listed: by default, all."""
+        """The diff as text.
+
+        `detailed` are the sections whose nodes and kernels are listed: by default, all.
+        """
         totals = self.totals_table()
         blocks = ["\n".join(map(printable, self.warnings())), totals.text() if totals.rows else ""]
         for section in self.changed if detailed is None else detailed:
@@ -145,7 +148,10 @@ def diff_profiles(before: Profile, after: Profile) -> Diff:
 
 
 def diff_snapshots(before: Snapshot, after: Snapshot) -> Diff:
-    """Only tasks with figures appear. One that `after` lacks, or only carries over, was not rebuilt."""
+    """Compare two builds. Only tasks with figures appear.
+
+    A task that `after` lacks, or only carries over from an earlier build, is marked as not rebuilt.
+    """
     sections = []
     for name in {**after.gates, **before.gates}:
         old, new = before.gates.get(name), after.gates.get(name)

@@ -82,7 +82,7 @@ class Gate:
         return (self.profile, self.size_bytes, self.sqnr_db) != (None, None, None)
 
     def validate(self) -> None:
-        """Raises for a missing or misshapen field, which would otherwise fail in the middle of a report."""
+        """Raise for a missing or malformed field, which would otherwise fail in the middle of a report."""
         self.name, self.stage, self.status, self.checks, self.sqnr_db, float(self.size_bytes or 0)
 
     def data(self, check_id: str) -> Mapping[str, Any]:
@@ -92,14 +92,20 @@ class Gate:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`name` is `<pipeline>[@<variant>]`. `gates` are by Gate.name, in the order of the stages."""
+    """The state of one pipeline's build folder.
+
+    `name` is `<pipeline>[@<variant>]`. `gates` are by Gate.name, in the order of the stages.
+    """
 
     name: str
     gates: Mapping[str, Gate] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path, digest: Callable[[Path], str] | None = None) -> "Snapshot":
-        """A folder that is not there has no gates. Give `digest` for a snapshot that will be compared."""
+        """Read a build folder.
+
+        A missing one has no gates. Give `digest` for a snapshot that will be compared.
+        """
         gates = (_read_gate(file.parent, folder, digest) for file in folder.rglob("gate.json"))
         return cls(folder.resolve().name, _ordered(gates))
 
@@ -112,9 +118,10 @@ class Snapshot:
         return worst(Check(gate.name, gate.status, "") for gate in self.current())
 
     def carried_over(self, previous: "Snapshot | None", planned: Collection[str] | None = None) -> "Snapshot":
-        """With the gates that only `previous` has, for the next diff.
+        """This snapshot plus the gates that only `previous` has, for the next diff.
 
-        `planned` names all of the spec's tasks. Given it, a task that has left the spec is dropped.
+        `planned` names all of the spec's tasks. If it is given, a task that is no longer in the spec is
+        dropped.
         """
         kept = (
             replace(gate, carried=True)
@@ -131,7 +138,7 @@ class Snapshot:
 
     @classmethod
     def from_json(cls, data: Any) -> "Snapshot":
-        """Raises InputError for what is no snapshot."""
+        """Read a stored snapshot. Raises InputError if it is malformed."""
         try:
             gates = [
                 Gate(**{**gate, "profile": gate["profile"] and Profile.from_json(gate["profile"])})

@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
     @property
     def costs(self) -> tuple[float | None, ...]:
-        """Less is better in each."""
+        """The figures that variants are compared on. Less is better in each."""
         time = self.dram_bytes if self.usec is None else self.usec
         # The user's own measure of accuracy counts in place of SQNR.
         accuracy = self.metric[1] if self.metric else self.sqnr_db
@@ -65,7 +65,10 @@ def sweep_table(snapshots: Iterable[Snapshot], tasks: Tasks | None = None) -> Ta
 
 
 def pareto_front(points: Sequence[Point]) -> set[Point]:
-    """A variant that fails a gate, or lacks a figure that its rivals have, is not on it."""
+    """The Pareto-optimal points.
+
+    A variant that fails a gate, or lacks a figure that the others have, is left out.
+    """
     passing = [point for point in points if point.status in ("pass", "warn")]
     profiles = {point.profile for point in passing}
     front = set()
@@ -83,7 +86,10 @@ def _beats(one: list[float], other: list[float]) -> bool:
 
 
 def _status(snapshot: Snapshot, tasks: Tasks) -> str:
-    """The folder alone does not show a task that broke, never started, or failed by --strict."""
+    """A variant's status, from the run's results.
+
+    The folder alone does not show a task that broke, never started, or failed by --strict.
+    """
     own = {task["status"] for task in tasks if task["name"].partition(":")[0] == snapshot.name}
     if "failed" in own or snapshot.status == "fail":
         return "fail"
@@ -93,7 +99,7 @@ def _status(snapshot: Snapshot, tasks: Tasks) -> str:
 
 
 def _points(snapshot: Snapshot, tasks: Tasks) -> Iterator[Point]:
-    """One for each timed profile, or else one for the first static profile."""
+    """A variant's points: one for each timed profile, or else one for the first static profile."""
     sqnr = min(
         (gate.sqnr_db for gate in snapshot.current("verify") if gate.sqnr_db is not None), default=None
     )
@@ -120,7 +126,7 @@ def _points(snapshot: Snapshot, tasks: Tasks) -> Iterator[Point]:
 
 
 def _whole_profiles(gates: list[Gate]) -> dict[str, Profile]:
-    """A split model's parts are summed, unless a task has done that."""
+    """The profiles of the whole model. A split model's parts are summed, unless a task has done that."""
     groups: dict[str, dict[str, Profile]] = {}
     for gate in gates:
         if gate.profile:

@@ -18,7 +18,8 @@ from htpflow.stages.checks.tensor_error import Overrides
 from htpflow.stages.plan import final_stages
 from htpflow.stages.verify import Verify, VerifyEvidence, verify_stages
 
-# Each round's margin above the goal on the CPU. The last gives 16 bits to every tensor that can take them.
+# Each round's margin above the goal on the CPU. The last round gives 16 bits to every tensor that can take
+# them.
 _MARGINS_DB = (0.3, 0.5, 1.5, 400)
 # Further than this below its goal on the CPU, a set is not worth compiling.
 _HOPELESS_DB = 3
@@ -213,7 +214,7 @@ def _sample_bias(diagnosis: Diagnosed, oracle_db: float) -> float:
 
 
 def _build_the_rest(workspace: Workspace, pipeline: Pipeline) -> tuple[Result, ...]:
-    """Every stage that needs no device. Gives those that fail."""
+    """Build every remaining stage that needs no device. Returns those that fail."""
     profiles = tuple(entry for entry in pipeline.profiles if entry.route != "optrace")
     on_host = replace(pipeline, verify=replace(pipeline.verify, devices=()), profiles=profiles)
     return tuple(

@@ -26,7 +26,7 @@ class HubFile:
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A `path` or a `script`. Paths are as written: relative to the spec.
+    """The spec's `model`: a `path` or a `script`. Paths are as written, relative to the spec.
 
     Attributes:
         rewrites: Passes switched on or off by name, or given options.
@@ -43,7 +43,7 @@ class ModelSource:
 
 @dataclass(frozen=True)
 class CpuSteps:
-    """All that makes the `before` tensors, and all that follows the `after` tensors, runs on the CPU."""
+    """The spec's `cpu`: the nodes that compute `before`, and those downstream of `after`, run on the CPU."""
 
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
@@ -70,7 +70,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Graph:
-    """One static form of the model. The only graph of a spec without `graphs` has no name."""
+    """The model at one set of fixed shapes. The only graph of a spec without `graphs` has no name."""
 
     name: str = ""
     dims: Mapping[str, int] = field(default_factory=dict)
@@ -80,7 +80,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class EncodingOptions:
-    """Calibration data belongs to each Graph.
+    """The spec's `encodings`, without the calibration data, which belongs to each Graph.
 
     Attributes:
         precision: None where the spec names none: w8a8, unless a file or a QDQ model says otherwise.
@@ -130,7 +130,10 @@ class Metric:
 
 @dataclass(frozen=True)
 class VerifyOptions:
-    """`targets` run on the emulator. Each of `devices` runs the artifact for its own SoC."""
+    """The spec's `verify`.
+
+    `targets` run on the emulator. Each of `devices` runs the artifact for its own SoC.
+    """
 
     targets: tuple[Target, ...] = ()
     devices: tuple[str, ...] = ()
@@ -139,7 +142,10 @@ class VerifyOptions:
 
 @dataclass(frozen=True)
 class ProfileEntry:
-    """`device` None means any attached device of that SoC. `runs` counts inferences on a device."""
+    """One entry of `profile`.
+
+    With no `device`, any attached one of that SoC will do. `runs` counts inferences.
+    """
 
     route: Route
     target: Target
@@ -241,7 +247,7 @@ class Pipeline:
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """The only part of a model that is not split has no name."""
+        """The names of the parts. A model that is not split has one, with an empty name."""
         return tuple(f"part{number}" for number in range(1, self.split.parts + 1)) if self.split else ("",)
 
     @property

@@ -1,4 +1,4 @@
-"""From the sections of a valid spec to a Pipeline, refusing what the schema cannot: keys that conflict."""
+"""Builds a Pipeline from a valid spec, and refuses keys that conflict, which the schema cannot express."""
 
 import re
 import shlex
@@ -63,7 +63,7 @@ class Section:
         return {key: self.get(key) for key in keys if self[key]}
 
     def entries(self) -> list["Section"]:
-        """For a key that takes one entry or a list of them."""
+        """The entries of a key that takes one entry or a list of them."""
         if isinstance(self.value, list):
             return [self._child(str(index), entry) for index, entry in enumerate(self.value)]
         return [self] if self else []
@@ -72,7 +72,7 @@ class Section:
         return tuple(entry.value for entry in self.entries())
 
     def expanded(self, key: str) -> "Section":
-        """For a mapping that may be shortened to the value of `key`."""
+        """Expand a short form, such as `model: x`, into a mapping with that value under `key`."""
         return self if not self or isinstance(self.value, dict) else replace(self, value={key: self.value})
 
     def error(self, message: str) -> SpecError:
@@ -243,7 +243,7 @@ def _file(section: Section) -> str | HubFile:
 
 
 def _data(section: Section, like: Data | None = None) -> Data | None:
-    """Images are prepared `like` the calibration images, except as this section says."""
+    """Read a data section. Image options that it does not set are taken from `like`, the calibration data."""
     if not (section := section.expanded("path")):
         return None
     images = {**(like.images if like else {}), **section.given(*_IMAGE_KEYS)}

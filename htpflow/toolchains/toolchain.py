@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 
 class Toolchain(Protocol):
-    """Each method runs Actions through `job`.
+    """A set of tools that compile for HTP. Each method runs Actions through `job`.
 
-    A model that a tool refuses is no error: the evidence lists the refusals, and the artifact is absent.
-    Each tool's log is among the files, as "<stage>.log". What one method returns in `kept` comes back to the
-    later ones. A graph's name is from `names.graph_name`.
+    A model that a tool refuses is no error: the evidence lists the refusals, and the artifact is absent. Each
+    tool's log is among the files, as "<stage>.log". What one method returns in `kept` comes back to the later
+    ones. A graph's name is from `names.graph_name`.
     """
 
     # The passes that avoid the faults of its tools.

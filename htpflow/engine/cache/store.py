@@ -50,7 +50,8 @@ class MissingBlob(ToolError):
 
 
 class LocalStore:
-    """
+    """The store on this machine's disk.
+
     Attributes:
         on_miss: Called with its `preload`, before `remember` computes a value that it does not hold.
         added_bytes: About how much disk this run's results took.

@@ -27,7 +27,7 @@ from htpflow.errors import HtpflowError, InputError, explain
 
 
 def serve(descriptor: int, preload: list[str]) -> NoReturn:
-    """Each request is a socket, on which a call's folder arrives and its exit status goes back.
+    """Run the fork server. Each request is a socket, which brings a call's folder and returns its status.
 
     A list in the folder's place names the modules to import next.
     """

@@ -58,7 +58,10 @@ class HighRank(Rule):
 
 
 def _is_quantized(node: ir.Node) -> bool:
-    """Its Q and DQ nodes would keep their rank, and the compiler fuses some such groups as they are."""
+    """Whether the node is in QDQ form.
+
+    Its Q and DQ nodes would keep their rank, and the compiler fuses some as is.
+    """
     makers = (value.producer() for value in node.inputs if value)
     return any(maker and maker.op_type == "DequantizeLinear" for maker in makers)
 
@@ -79,7 +82,7 @@ def _again(op: Builder, node: ir.Node, *operands: Any, **changes: Any) -> ir.Val
 
 
 def _runs(dims: Shape, kinds: Sequence[object]) -> list[list[int]]:
-    """Neighbouring axes of one kind. Axes of size 1 are left out."""
+    """Group neighbouring axes of one kind. Axes of size 1 are left out."""
     axes = [axis for axis, size in enumerate(dims) if size != 1] or [0]
     return [list(run) for _, run in groupby(axes, kinds.__getitem__)]
 

@@ -179,7 +179,10 @@ class QdqWriter:
         )
 
     def _steps(self, name: str, encoding: Encoding) -> Array:
-        """The integers are those of the tensor's own encoding, also where its scales have to change."""
+        """A constant's stored integers.
+
+        They come from its own encoding, even where its scales have to change.
+        """
         values, own = self.graph.value(name), replace(self.encodings[name], signed=encoding.signed)
         return encoding.quantize(values if encoding == own else own.rounded(values))
 
@@ -207,7 +210,7 @@ class QdqWriter:
         return name
 
     def _fill(self, name: str, encoding: Encoding) -> str:
-        """A pad value beyond the output's range saturates, here rather than in the provider."""
+        """A Pad's value, clipped to the output's range here rather than in the provider."""
         value = self.graph.value(name)
         limited = np.asarray(value.clip(*encoding.span), np.float32)
         return self._plain(name, None) if limited == value else self._initializer(f"{name}/limited", limited)
@@ -215,7 +218,10 @@ class QdqWriter:
     def _scale_and_zero(
         self, name: str, scale: Array, zero_point: Array, four_bit: bool = False
     ) -> list[str]:
-        """Equal zero points are stored once: the provider searches all constants for each node's inputs."""
+        """The scale and zero point constants of a Q or DQ node.
+
+        Equal zero points are stored once: the provider searches all constants for each node's inputs.
+        """
         stored = self._initializer(f"{name}/scale", np.asarray(scale))
         key = (zero_point.dtype, zero_point.shape, four_bit, zero_point.tobytes())
         if key not in self._zero_points:

@@ -44,7 +44,7 @@ def not_verified(snapshot: Snapshot, stopped: Sequence[Unfinished]) -> Content:
 
 
 def _check_cards(snapshot: Snapshot, status: str) -> Iterator[Html]:
-    """A finding that several targets share is shown once."""
+    """A card for each finding. One that several targets share is shown once."""
     shared: dict[tuple[str, ...], tuple[Check, list[str]]] = {}
     for gate, check in _checks(snapshot, status):
         shared.setdefault((check.id, check.message, *check.subjects), (check, []))[1].append(gate.name)
@@ -84,7 +84,7 @@ _VIEWS: dict[str, Callable[[Any], Content]] = {"blame": _blame, "slices": slice_
 
 
 def _subjects(check: Check) -> Content:
-    """A message names the first few subjects. Here there is room for all."""
+    """The full list of a check's subjects, of which its message names only the first few."""
     summary = tag("summary", counted(len(check.subjects), "subject"))
     return tag("details", summary, ", ".join(check.subjects)) if check.subjects else None
 

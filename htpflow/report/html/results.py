@@ -51,7 +51,7 @@ def accuracy(snapshot: Snapshot) -> Content:
 
 
 def placement(snapshot: Snapshot) -> Content:
-    """None for a model that runs wholly on HTP."""
+    """The section on what runs on the CPU and on HTP. None for a model that runs wholly on HTP."""
     rows = [
         (
             tag("code", gate.name),
@@ -100,7 +100,7 @@ def _slices(gate: Gate, unfolded: bool) -> Content:
 
 
 def _tensors(gate: Gate, unfolded: bool) -> Content:
-    """The outputs' figures are of the compiled graph, so they win over the others."""
+    """The SQNR by tensor. For outputs, the compiled graph's figures replace the simulated ones."""
     inner = {tensor["name"]: tensor["sqnr_db"] for tensor in gate.data("tensor-error").get("tensors", ())}
     named = {name: finite(db) for name, db in (inner | gate.data("sqnr").get("outputs", {})).items()}
     worst_first = sorted((db, name) for name, db in named.items() if db is not None)

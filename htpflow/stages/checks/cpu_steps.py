@@ -29,7 +29,10 @@ def placement(evidence: Prepared) -> Check:
 def whole_model(
     outputs: Mapping[str, WholeOutput], least_db: float | None, runner: str, precision: str
 ) -> Check:
-    """There is no `least_db` after a step that sorts or selects: a reordered near tie would ruin an SQNR."""
+    """Check the whole model's outputs.
+
+    There is no `least_db` after a step that sorts or selects, since a swap of near ties would ruin the SQNR.
+    """
     figures = {name: each["sqnr_db"] for name, each in outputs.items()}
     told = listing(_figure(name, each, precision) for name, each in outputs.items())
     message = f"With the CPU steps around {runner}, against the float model: {told}."

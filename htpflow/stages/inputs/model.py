@@ -25,7 +25,10 @@ DOWNLOAD = "htpflow.stages.inputs.actions:download"
 
 @dataclass(frozen=True)
 class Source:
-    """`files` holds model.onnx, and each external weight file under the name that the model gives it."""
+    """The source model.
+
+    `files` holds model.onnx, and each external weight file under the name that the model gives it.
+    """
 
     files: Files
     label: str
@@ -60,7 +63,7 @@ def model_source(job: Job, pipeline: Pipeline) -> Source:
 
 
 def generated(job: Job, pipeline: Pipeline) -> Files:
-    """All that the generator script wrote."""
+    """All the files that the generator script wrote."""
     return within("made", job.run(script_action(job, pipeline)).files) if pipeline.model.script else {}
 
 
@@ -112,7 +115,7 @@ def _outline(job: Job, model: File, label: str) -> "Outline":
 
 
 def _digests(job: Job, source: Source) -> tuple[str, dict[str, str]]:
-    """Of the model's structure, and of each weight wherever it is kept."""
+    """The digests of the model's structure, and of each weight wherever it is kept."""
     outline = _outline(job, source.files[MODEL], source.label)
     weights = dict(outline["weights"])
     for location, spans in outline["external"].items():

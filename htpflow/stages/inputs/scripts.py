@@ -17,7 +17,7 @@ from htpflow.spec.pipeline import Pipeline
 
 
 def placed(path: str) -> str:
-    """A file keeps its path from the spec. One from elsewhere loses its "../", or all of its folders."""
+    """An input's path in the script's folder: as from the spec, without any "../", or else its base name."""
     if Path(path).expanduser().is_absolute():
         return Path(path).name
     return posixpath.normpath(f"/{path}").lstrip("/")

@@ -23,7 +23,7 @@ class Traffic(NamedTuple):
 
 
 class LoweredOp(NamedTuple):
-    """`dtype` ("QUInt8", "Float16") and `dims` are of its first output. `inputs` are ops' ids."""
+    """One kernel. `dtype` ("QUInt8", "Float16") and `dims` are of its first output. `inputs` are ops' ids."""
 
     kernel: str
     node: str
@@ -43,7 +43,10 @@ class LoweredOp(NamedTuple):
 
 @dataclass(frozen=True)
 class LoweredGraph:
-    """`ops` is by id, with constants, spills and fills. `before` has the ops as they were before lowering."""
+    """A graph after lowering.
+
+    `ops` is by id, with constants, spills and fills. `before` has the ops as they were before lowering.
+    """
 
     ops: Mapping[int, LoweredOp]
     before: Mapping[int, LoweredOp]
@@ -128,7 +131,10 @@ def _computes_in_float(op_id: int, ops: Ops, real: set[int]) -> bool:
 
 
 def _conversions(ops: Ops, users: Mapping[int, list[int]], computing: set[int]) -> Iterator[LoweredOp]:
-    """Each is charged to the float kernel that it serves, where there is one."""
+    """The Quantize and Dequantize kernels.
+
+    Each is attributed to the float kernel that it serves, if there is one.
+    """
     for op_id, op in ops.items():
         if _QUANTIZE.match(op.kernel):
             ends = _past_movement(op_id, ops, lambda at: ops[at].inputs)
@@ -143,13 +149,16 @@ def _conversions(ops: Ops, users: Mapping[int, list[int]], computing: set[int]) 
 
 
 def _is_inside_kernel(conversion: LoweredOp, neighbour: LoweredOp) -> bool:
-    """Some integer ops are lowered to a kernel that writes floats, and a Quantize: a very long Softmax."""
+    """Whether a Quantize is part of an integer op, as after the float kernel of a very long Softmax."""
     is_own = neighbour.node == conversion.node and neighbour.is_float
     return bool(is_own and _QUANTIZE.match(conversion.kernel) and not _DEQUANTIZE.match(neighbour.kernel))
 
 
 def _past_movement(start: int, ops: Ops, neighbours: Callable[[int], Iterable[int]]) -> list[int]:
-    """The first ops on one side that do more than move floats. At a graph input or output there are none."""
+    """The nearest ops on one side that do more than move floats.
+
+    At a graph input or output there are none.
+    """
     ends, seen, pending = [], {start}, [start]
     while pending:
         for op_id in neighbours(pending.pop()):
@@ -163,7 +172,10 @@ def _past_movement(start: int, ops: Ops, neighbours: Callable[[int], Iterable[in
 
 
 def _bad_biases(ops: Ops, users: Mapping[int, list[int]]) -> Iterator[tuple[str, str]]:
-    """Only where the weights are constant: with two activations, the bias holds run-time zero-point terms."""
+    """The biases that are not Int32 constants.
+
+    Only ops with constant weights count. With two activations, the bias holds run-time zero-point terms.
+    """
     dynamic = _descendants(
         (op_id for op_id, op in ops.items() if "Input" in op.kernel), users, lambda _: True
     )
@@ -177,7 +189,7 @@ def _bad_biases(ops: Ops, users: Mapping[int, list[int]]) -> Iterator[tuple[str,
 
 
 def _weights(ops: Ops) -> Iterator[LoweredOp]:
-    """Each constant once, however often it is loaded."""
+    """An op's weights. Each constant counts once, however often it is loaded."""
     loaded = {
         source: op.node
         for op in ops.values()

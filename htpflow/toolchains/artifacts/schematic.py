@@ -1,4 +1,4 @@
-"""The schematic, which the compiler writes when it compiles for tracing.
+"""Reads the schematic: the compiler's listing of a lowered graph, written when it compiles for tracing.
 
 It is Python source. It is never run, nor given to `ast`, which is ten times slower than matching its lines.
 """
@@ -25,7 +25,7 @@ _ADDRESS = re.compile(r"(ptr=| @ )0x[0-9a-f]+")
 
 
 def read_schematic(text: str, node_of: Callable[[str], str]) -> LoweredGraph:
-    """`node_of` gives the user's node for the name of a QNN op."""
+    """Parse a schematic. `node_of` gives the user's node for the name of a QNN op."""
     owner = op_owners(text, node_of)
     traffic = {
         int(op_id, 16): Traffic(*map(int, figures))
@@ -48,7 +48,7 @@ def op_owners(text: str, node_of: Callable[[str], str]) -> Callable[[int], str]:
 
 
 def without_addresses(text: str) -> str:
-    """The compiler's heap addresses are all that differs between two schematics of one graph."""
+    """Remove the compiler's heap addresses, the only difference between two schematics of one graph."""
     return _ADDRESS.sub(r"\g<1>0x0", text)
 
 
@@ -73,7 +73,10 @@ def _dims(text: str) -> tuple[int, ...]:
 
 
 def _spills_and_fills(text: str, owner: Callable[[int], str]) -> Iterator[tuple[int, LoweredOp]]:
-    """They are only in the schedule, with ids of no node. A spill is charged to the maker of its buffer."""
+    """The spill and fill ops, which appear only in the schedule.
+
+    A spill is attributed to the producer of its buffer.
+    """
     if f'"{SPILL}"' not in text and f'"{FILL}"' not in text:
         return
     fields = _SCHEDULED.split(_section(text, "opdesc_map"))

@@ -53,7 +53,7 @@ _DISCONTINUOUS = (
 
 
 def locate(names: Names, target: Mapping[str, Any], passes: Sequence[Selected]) -> Miscompiled:
-    """Reads the QDQ model, what it was made from, and "inputs/<index>.raw". Writes miscompiled.onnx."""
+    """Action: read the QDQ model, its sources and "inputs/<index>.raw", and write miscompiled.onnx."""
     pieces = Pieces(Path.cwd(), names)
     sample = read_raw(pieces.whole.graph.input, Path("inputs"))
     budget = _MAX_PASSES * (len(pieces.groups) + _MAX_NODES)

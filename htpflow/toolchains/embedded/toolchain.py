@@ -56,7 +56,10 @@ class EmbeddedToolchain:
     def convert(
         self, job: Job, model: Files, overrides: File, qdq: Files, io: Io, graph: str
     ) -> Made[ConverterReport]:
-        """This library has no float DLC with encodings. The QDQ model stands in its place."""
+        """Return the QDQ model as it is.
+
+        The provider has no counterpart of the SDK's float DLC with encodings.
+        """
         return Made(qdq, {"float_fallback": [], "ignored_encodings": []})
 
     def quantize(self, job: Job, converted: Made[Converted], graph: str) -> Made[Quantized]:
@@ -76,7 +79,7 @@ class EmbeddedToolchain:
     def bundle(
         self, job: Job, graphs: Sequence[Dlc], targets: Sequence[Target], weight_sharing: bool
     ) -> Made[Bundled]:
-        """A chain of appends, each cached, so a new last target costs one compile."""
+        """Build the FCB by one cached append for each target, so that a new last target costs one compile."""
         evidence: Bundled = {"refusals": {}, "contexts": [], "lowerings": {}, "load_errors": {}}
         logs: dict[str, File] = {}
         base: dict[str, File] = {}

@@ -1,4 +1,4 @@
-"""`<graph>_bottom_mapping.json`, the lowered graph, and its twin from before lowering."""
+"""Reads `<graph>_bottom_mapping.json`, the lowered graph, and its counterpart from before lowering."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from htpflow.toolchains.artifacts.lowering import CONSTANT, LoweredGraph, Lowere
 from htpflow.toolchains.evidence import NO_NODE
 from htpflow.toolchains.names import qnn_name
 
-# A type's code is one of these, then its width in decimal digits read as hexadecimal: 0x408 is QUInt8.
+# A dtype code's high byte is one of these. Its low byte's hex digits are the bitwidth: 0x408 is QUInt8.
 _KINDS = {0: "Int", 1: "UInt", 2: "Float", 3: "QInt", 4: "QUInt", 5: "Bool"}
 _STATIC = 4
 _LAST_WORD = re.compile(r"[_./:][^_./:]*$")

@@ -1,4 +1,4 @@
-"""Reductions, cumulative operators and the searches for a maximum."""
+"""Decomposes reductions, cumulative operators, ArgMax and ArgMin."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ def reduced_axes(node: ir.Node) -> list[int]:
 
 
 def _in_the_middle(op: Emitter, x: ir.Value, axes: list[int]) -> ir.Value:
-    """`x` as [before, all of `axes`, after]. The other axes keep their order."""
+    """Bring `x` to [before, all of `axes`, after]. The other axes keep their order."""
     dims = shape(x)
     before = [axis for axis in range(axes[-1] if axes else 0) if axis not in axes]
     after = [axis for axis in range(len(dims)) if axis not in before + axes]
@@ -44,7 +44,7 @@ def _reduce_l2(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _reduce_log_sum_exp(op: Emitter, node: ir.Node) -> ir.Value:
-    """Less its maximum, each exponential is at most 1. ONNX's own body leaves them unbounded."""
+    """Subtract the maximum first, so that each exponential is at most 1. ONNX's function body does not."""
     op.keep_at("fp16")
     rows = _in_the_middle(op, inputs(node, 1)[0], reduced_axes(node))
     peak = op.ReduceMax(rows, [1])
@@ -63,7 +63,7 @@ def _reduce_prod(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _plain_reduction(op: Emitter, node: ir.Node) -> ir.Value:
-    """One that has no axes, or that reduces bools, as `any` and `all` do."""
+    """Decompose a reduction that has no axes, or that reduces bools, as `any` and `all` do."""
     x, axes = inputs(node, 2)
     if attribute(node, "noop_with_empty_axes") and not reduced_axes(node):
         return inputs(node, 1)[0]  # type: ignore[no-any-return]
