@@ -13,9 +13,9 @@ from htpflow.model.topology import shape_of
 
 
 def run_raw(model: str, inputs: list[str], outputs: list[str], with_scores: bool) -> CpuRun:
-    """From "inputs/<sample>/<index>.raw" to "<sample>/<index>.raw", by index in the given names.
+    """Action: run a model from "inputs/<sample>/<index>.raw" to "<sample>/<index>.raw".
 
-    `with_scores` also keeps what each output of indices chose from.
+    An index counts in the given names. `with_scores` also saves the scores behind each output of indices.
     """
     proto = read_model(Path(model))
     declared = {value.name: value for value in proto.graph.input}

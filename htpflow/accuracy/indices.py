@@ -1,4 +1,4 @@
-"""Outputs of ArgMax, ArgMin and TopK. An index is as good as the score that it points to."""
+"""Judges the outputs of ArgMax, ArgMin and TopK by the scores that their indices point to."""
 
 import hashlib
 import math
@@ -19,13 +19,13 @@ _INTEGERS = {getattr(pb.TensorProto, f"{sign}INT{bits}") for sign in ("", "U") f
 
 
 class Pick(NamedTuple):
-    """An output holds indices along `axis` of the tensor `scores`."""
+    """An output that holds indices along `axis` of the tensor `scores`."""
 
     scores: str
     axis: int
 
     def candidates(self, scores: Array) -> Array:
-        """In three axes, of which the indices count along the middle one."""
+        """The scores reshaped to three axes, with the indexed axis in the middle."""
         axis = self.axis % scores.ndim
         return scores.reshape(math.prod(scores.shape[:axis]), scores.shape[axis], -1)
 
@@ -47,14 +47,18 @@ def _keeps_indices(node: pb.NodeProto) -> bool:
 
 
 def scores_file(output: str, sample: int) -> str:
-    """Where an output's candidates are kept. A tensor's name may be unfit for a file."""
+    """The file for an output's scores.
+
+    It is not named after the tensor, whose name may not be a valid file name.
+    """
     return f"scores/{sample}/{hashlib.sha256(output.encode()).hexdigest()}.npy"
 
 
 def index_powers(candidates: Array, expected: Array, actual: Array) -> Powers:
-    """Noise is the distance from the scores at `expected` to those at `actual`, and signal to the median.
+    """Signal and noise power for indices, measured on the scores that they point to.
 
-    So a near tie costs little, and a guess gives about 0 dB, however the classes are numbered.
+    Noise is the distance from the scores at `expected` to those at `actual`, and signal the distance to the
+    median. So a near tie costs little, and a guess gives about 0 dB, however the classes are numbered.
     """
     scores = np.nan_to_num(candidates).astype(np.float64)
     count, expected, actual = scores.shape[1], _rows(scores, expected), _rows(scores, actual)
@@ -64,7 +68,7 @@ def index_powers(candidates: Array, expected: Array, actual: Array) -> Powers:
     miss = np.abs(wanted - found)
     impossible = (actual < 0) | (actual >= count) | _repeated(actual)
     miss = np.where(impossible, np.ptp(scores, 1, keepdims=True), miss)
-    # A lead over masked candidates is no merit.
+    # Masked candidates would inflate the signal, so they are left out.
     masked = np.abs(scores) > np.maximum(MASK_MAGNITUDE, MASK_RATIO * np.abs(wanted).max(1, keepdims=True))
     lead = wanted - np.nanmedian(np.where(masked, np.nan, scores), 1, keepdims=True)
     return Powers(float(np.square(lead).sum()), float(np.square(miss).sum()))

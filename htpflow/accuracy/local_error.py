@@ -62,7 +62,7 @@ def local_errors(study: Study) -> dict[str, Local]:
 
 
 def new_lows(study: Study) -> list[TensorSqnr]:
-    """With everything rounded, each activation whose SQNR is lower than any before it in graph order.
+    """With every tensor quantized, each activation whose SQNR is lower than any before it in graph order.
 
     Whatever the bound, the first activation to fall below it is among these.
     """
@@ -80,7 +80,10 @@ def new_lows(study: Study) -> list[TensorSqnr]:
 
 
 def _local(values: Array, encoding: Encoding) -> Local:
-    """A few outliers can dominate signal and clipping, so those are exact. Rounding noise is sampled."""
+    """One tensor's own error.
+
+    Signal and clipping are exact, since outliers dominate them. Rounding is sampled.
+    """
     flat = values.ravel()
     low, high = float(flat.min(initial=0)), float(flat.max(initial=0))
     least, most = FP16_SPAN if encoding.is_float else encoding.span
@@ -93,7 +96,7 @@ def _local(values: Array, encoding: Encoding) -> Local:
 
 
 def _thinned(values: Array, encoding: Encoding) -> Array:
-    """Evenly spaced values, from every channel."""
+    """A subsample of evenly spaced values, from every channel."""
     stride = values.size // _ENOUGH_ELEMENTS
     if stride < 2 or encoding.block_size or encoding.tile:
         return values

@@ -45,7 +45,10 @@ def score(
     top: int | None,
     label: str,
 ) -> Scores:
-    """Reads what `WholeRuns(**runs)` does, the user's files in given/, and any labels.npy."""
+    """Action: score both models.
+
+    It reads what `WholeRuns(**runs)` does, the user's files in given/, and labels.npy.
+    """
     whole = WholeRuns(**runs)
 
     def outputs(source: str) -> dict[str, Array]:
@@ -110,7 +113,7 @@ def top_agreement(top: int, outputs: Arrays, reference: Arrays) -> float:
         )
     actual, best = np.moveaxis(actual, axis, -1), exact.argmax(axis)[..., None]
     chosen = np.take_along_axis(actual, best, -1)
-    # Ties between quantized scores are settled as argmax does.
+    # Ties between quantized scores are broken as argmax does.
     ahead = (actual > chosen) | ((actual == chosen) & (np.arange(actual.shape[-1]) < best))
     return float(((ahead.sum(-1) < top) & ~np.isnan(chosen[..., 0])).mean())
 
@@ -227,7 +230,7 @@ class _UserMetric:
 
 
 def _copied(value: Any) -> Any:
-    """So that a metric that works in place does not change what its next call gets."""
+    """A deep copy, so that a metric that works in place does not change what its next call gets."""
     if isinstance(value, dict):
         return {name: each.copy() for name, each in value.items()}
     return None if value is None else value.copy()

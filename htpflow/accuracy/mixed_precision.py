@@ -53,7 +53,10 @@ class Remedies:
     pinned: Sequence[str]
 
     def best(self, name: str, local: Local) -> Remedy | None:
-        """Other samples may need a range that calibration found, so only the spec's own is narrowed."""
+        """The override that helps most.
+
+        A range is narrowed only if the spec set it: other samples may need the rest.
+        """
         encoding = self.study.encodings[name]
         if (
             encoding.per_tensor
@@ -120,7 +123,7 @@ def search(
     goal_db: float,
     streamed: bool = False,
 ) -> Search:
-    """Action: overrides that reach the goal, or else all that there are. It reads ranking.json."""
+    """Action: find overrides that reach the goal, or else return all of them. It reads ranking.json."""
     study = Study(inputs, kv, samples, streamed)
     remedies = Remedies(study, wide_weights, pinned)
     ranked = json.loads(Path("ranking.json").read_bytes())
@@ -135,7 +138,10 @@ def search(
 
 
 def smallest(ranked: Sequence[str], suffices: Callable[[Names], bool]) -> Names:
-    """The shortest head of `ranked` that suffices, less those that it can spare. All of it, if none does."""
+    """The shortest prefix of `ranked` that suffices, minus the entries that it does not need.
+
+    All, if none does.
+    """
     every = tuple(ranked)
     if not suffices(every):
         return every

@@ -1,8 +1,8 @@
-"""Finds the parts of a model's outputs that its encodings lose: channels, and pieces of a Concat.
+"""Finds the parts of a model's outputs that quantization destroys: channels, and a Concat's inputs (pieces).
 
-Channels are judged in each output, and in each tensor that was only reshaped or joined to make it. A piece
-is judged at its Concat. If it is lost there, it is spoilt on purpose in the float model. That shows which
-output values it makes, whatever lies between, and whether they need it.
+Channels are judged in each output, and in each tensor that was only reshaped or joined to make it. A piece is
+judged at its Concat. If it is lost there, the float model is run with that piece alone quantized. That shows
+which output values depend on it, and how much.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -72,7 +72,7 @@ class Parts:
 
     def __init__(self, study: Study, caches: Collection[str]) -> None:
         self._study, self._graph = study, study.graph
-        # A KV cache is no result. Its heads and positions differ in size by nature.
+        # Skip KV caches, whose heads and positions naturally differ in magnitude.
         self._outputs = [name for name in self._graph.outputs if name not in caches]
         self._sources = self._find_sources()
         self._coarsest = self._find_coarsest()
@@ -97,7 +97,7 @@ class Parts:
         return [{name: values for name, values in trace if name in kept} for trace in traces]
 
     def lost(self, samples: Sequence[Arrays]) -> list[LostPart]:
-        """`samples` are run again, if a part is suspected."""
+        """The parts that are lost. `samples` are run again if a part is suspected."""
         suspects = [piece for piece, moments in self._joined.items() if self._is_suspect(piece, moments)]
         verdicts = {key: judge_channels(moments) for key, moments in self._channels.items()}
         if not suspects and all(verdict == "kept" for verdict, _ in verdicts.values()):
@@ -214,7 +214,7 @@ class Parts:
         return bool(node and node.op_type in _PROBABILITIES)
 
     def _concats(self) -> list[Node]:
-        """The quantized ones."""
+        """The Concat nodes that are quantized."""
         joins = (node for node in self._graph.nodes if op_of(node).tie is Tie.JOINS)
         return [node for node in joins if self._step(node.output[0])]
 
@@ -253,11 +253,11 @@ class Parts:
 def _masked(
     output: str, masks: Sequence[Array], exact: Sequence[Arrays], runs: Sequence[Arrays]
 ) -> list[Moments]:
-    """Of the chosen values of an output, in each sample that has some."""
+    """The chosen values of an output, in each sample that has some."""
     samples = zip(masks, exact, runs, strict=True)
     return [Moments.of(one[output][mask], other[output][mask]) for mask, one, other in samples if mask.any()]
 
 
 def _typical_db(moments: Callable[[Sequence[Arrays]], list[Moments]], runs: Sequence[Arrays]) -> float:
-    """The median over the samples, since a repair must serve more than the largest."""
+    """The median SQNR over the samples, since a fix must help more than the largest sample."""
     return float(np.median([each.kept_db[0] for each in moments(runs)]))

@@ -16,8 +16,8 @@ _LOST_DB = 3
 class SampleErrors:
     """Collects one output's error on each sample.
 
-    A sample with little signal, such as silence, has a low SQNR under the usual noise. So each sample's
-    noise is set against the usual signal, where its own is smaller.
+    A sample with little signal, such as silence, has a low SQNR under normal noise. So a sample's noise is
+    compared with the typical signal, if its own is smaller.
     """
 
     errors: dict[int, Powers] = field(default_factory=dict)

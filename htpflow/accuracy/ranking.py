@@ -1,8 +1,8 @@
-"""Tensors, ranked by the error that each one's own encoding adds to the model's output.
+"""Sensitivity analysis: ranks tensors by the error that each one's encoding adds to the model's output.
 
-A tensor's own SQNR picks the suspects, which are then measured one by one. It can hide a culprit: one huge
-channel gives a fine figure while all the others round to zero. So the remaining tensors are measured
-together, and halved for as long as a half could hold one of the worst.
+The tensors with the lowest SQNR of their own are measured one by one. That figure can hide a sensitive
+tensor: one huge channel gives a high SQNR while all the others round to zero. So the remaining tensors are
+measured as a group, which is halved for as long as a half could hold one of the worst.
 """
 
 import json
@@ -39,7 +39,10 @@ def rank(
     pinned: list[str],
     streamed: bool = False,
 ) -> Ranking:
-    """Action. It also writes ranking.json: every tensor, worst first, measured or not."""
+    """Action: rank the tensors.
+
+    It also writes ranking.json, with every tensor, worst first, measured or not.
+    """
     study = Study(inputs, kv, [], streamed)
     study.samples = _noisiest_samples(study, count)
     local = local_errors(study)
@@ -87,7 +90,10 @@ def measure(local_db: Mapping[str, float], only: Callable[[Subset], float]) -> d
 
 
 def worst_first(subsets: Mapping[Subset, float], local_db: Mapping[str, float]) -> list[str]:
-    """A subset's noise is shared out among its tensors in proportion to their own."""
+    """All tensors, worst first.
+
+    A subset's noise is divided among its tensors in proportion to their own noise.
+    """
     estimates: dict[str, float] = {}
     for subset, db in subsets.items():
         total = sum(10 ** (-local_db[name] / 10) for name in subset)

@@ -1,4 +1,4 @@
-"""Finds what brings an output's lost parts back: a step on the CPU, or 16 bits. Each is tried first."""
+"""Finds fixes for an output's collapsed parts: a step on the CPU, or 16 bits. Each is simulated first."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -32,7 +32,10 @@ def find_repairs(
         return round(min(part.measure(runs) for part in parts), 2)
 
     def smallest(candidates: Iterable[tuple[R, Encodings]]) -> R | None:
-        """Earlier layers add noise that no repair here removes. So each is judged with those in float."""
+        """The smallest fix that works.
+
+        Earlier layers stay in float, since no fix here removes their noise.
+        """
         tried: list[tuple[float, R, Encodings]] = []
         for repair, encodings in candidates:
             local = {
@@ -94,7 +97,7 @@ def _widenings(
 
 
 def _regions(graph: QuantGraph, blamed: Collection[str]) -> Iterator[list[Node]]:
-    """The nodes that make these tensors, with all that follows. Each next region starts one node earlier.
+    """Growing sets of nodes to fix: these tensors' producers and all downstream, then one node earlier.
 
     None starts before a convolution or a matrix product.
     """

@@ -1,8 +1,8 @@
 """Tells whether rounding explains the distance between a compiled output and the oracle's.
 
-No fixed bound can. Rounding differences grow with depth, and one step can flip an ArgMax or a Floor. So each
-bound comes from noise that the same graph shows: first the oracle's against the float model, which is free,
-and then that of the oracle with its own rounding dithered.
+No fixed bound can: rounding differences grow with depth, and one step can flip an ArgMax or a Floor. So each
+bound comes from noise that the same graph shows. The first is the oracle's against the float model, which is
+free. The second is how far the oracle moves when random noise (dither) is added to its rounding.
 """
 
 import math
@@ -26,7 +26,7 @@ from htpflow.quantization.graph import Names, op_of
 FP16_MAX = 65504.0
 # A kernel may miss by this many steps of its output, or by this share of the output's range.
 _FREE_STEPS, _FREE_SHARE = 4, 1 / 64
-# Quantization noise is no excuse for more than this share of the range, since the oracle has that noise too.
+# Quantization noise can explain at most this share of the range, since the oracle has that noise too.
 _MOST_SHARE = 1 / 8
 # How many times larger than the observed noise a difference may be.
 _MARGIN = 2
@@ -59,7 +59,7 @@ def judge_run(model: str) -> Deviations:
 
 
 def read_raw(values: Sequence[pb.ValueInfoProto], folder: Path) -> dict[str, Array]:
-    """From "<index in values>.raw"."""
+    """Read tensors from "<index in values>.raw"."""
     return {
         value.name: np.fromfile(folder / f"{index}.raw", DTYPES[value.type.tensor_type.elem_type]).reshape(
             shape_of(value) or ()
@@ -166,7 +166,7 @@ class _Dither:
             graph.node[-1].input[:] = inputs
 
     def runs(self, feeds: Mapping[str, Array]) -> Iterator[list[Array]]:
-        """The outputs, each time with other noise."""
+        """The outputs of several runs, each with different noise."""
         session, random = open_session(self._model, self._folder), np.random.default_rng(0)
         while True:
             yield session.run(None, {**feeds, self._source: random.random(self._size, np.float32) * 2 - 1})
@@ -222,7 +222,10 @@ def _only_moves(node: pb.NodeProto) -> bool:
 
 
 def _gaps(oracle: Array, other: Array) -> Array:
-    """Integers and flags are equal or not. Where the oracle has no number, any result will do."""
+    """The size of each difference.
+
+    Integers and flags are equal or not. Where the oracle has no number, it is 0.
+    """
     if oracle.dtype.kind != "f":
         return np.asarray(oracle != other, np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -236,7 +239,7 @@ def _stands_for_infinity(values: Array) -> Array:
 
 
 def _range(oracle: Array) -> float:
-    """With zero in it, as in an encoding's."""
+    """The width of the values' range, with zero included, as in an encoding."""
     finite = np.isfinite(oracle) & ~_stands_for_infinity(oracle)
     return float(oracle.max(initial=0, where=finite)) - float(oracle.min(initial=0, where=finite))
 
@@ -250,9 +253,9 @@ def _floor(oracle: Array, step: float | None) -> float:
 
 
 def _exceeds(gaps: Array, noise: Array, floor: float) -> bool:
-    """Compares the largest gap with the largest noise, and so on down, wherever in the tensor they lie.
+    """Whether the differences exceed the noise, comparing the largest of each, then the next, and so on.
 
-    So a few wild values in the noise cannot excuse a whole wrong row. Gaps may be twice as many.
+    So a few outliers in the noise cannot explain a whole wrong row. There may be twice as many differences.
     """
     large = np.sort(gaps[gaps > floor])[::-1]
     return bool(

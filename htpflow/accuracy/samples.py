@@ -40,7 +40,7 @@ def write_samples(
 ) -> Samples:
     """Each sample as "<sample>/<index in entries>.raw": in float/ for the source, in native/ as compiled.
 
-    The tensors that pass HTP by, to a CPU step or an output, are "carried/<sample>/<index in carried>.npy".
+    The tensors that bypass HTP, to a CPU step or an output, are "carried/<sample>/<index in carried>.npy".
     With `selected`, only some samples of the data are taken, as many as the emulator's budget allows.
     `with_labels` also writes labels.npy, from an array of that name in each .npz.
     """
@@ -95,7 +95,10 @@ def _quantization(declared: Sequence[Input]) -> dict[str, list[float]]:
 
 
 def _seeded(inputs: Sequence[Input]) -> Sample:
-    """A quantized input is normal around the middle of its range. Uniform ones saturate inner tensors."""
+    """A seeded input.
+
+    A quantized one is normal around the middle of its range: uniform ones saturate later tensors.
+    """
     arrays = {each["name"]: np.zeros(each["shape"], each["dtype"]) for each in inputs}
     for path in filter(Path.exists, (Path(CPU_AFTER), _MODEL, Path(CPU_BEFORE))):
         arrays |= {name: each for name, each in seeded_inputs(read_model(path)).items() if name in arrays}

@@ -11,7 +11,8 @@ from htpflow.data.samples import Input, Sample, read_samples
 from htpflow.model.masks import is_masked
 from htpflow.model.tensors import Array
 
-# Budgets, in the multiplications of `workload.sample_cost`. The emulator is about 20 times slower.
+# Budgets, in the multiplications of `workload.sample_cost`. The emulator is about 20 times slower than the
+# CPU.
 SURVEY_BUDGET, _EMULATOR_BUDGET = 20e9, 0.5e9
 _MOST_EMULATED = 8
 # Whatever they cost, the emulator also gets this many samples of a kind that the others lack.
@@ -46,12 +47,12 @@ class DataSource:
         return len(self._spans)
 
     def for_emulator(self, cost: float) -> list[int]:
-        """The first sample, those of another kind, and more while they are cheap."""
+        """The samples to emulate: the first, those of another kind, and more while the budget lasts."""
         room = min(int(_EMULATOR_BUDGET / cost), _MOST_EMULATED)
         return self._choose(room) if self.count else []
 
     def for_survey(self, cost: float) -> list[int]:
-        """All that the budget allows, and at least two."""
+        """The samples to survey: all that the budget allows, and at least two."""
         return self._choose(max(2, int(SURVEY_BUDGET / cost))) if self.count else []
 
     def _choose(self, room: int) -> list[int]:
@@ -75,7 +76,7 @@ class DataSource:
                 yield best
 
     def _kinds(self, name: str, span: _Span) -> Iterator[tuple[str, object]]:
-        """What may take a compiled graph down another path: the size of an index, and a mask in use."""
+        """What in a sample may change a compiled graph's behaviour: an index's size, and a mask in use."""
         dtype = np.dtype(next(each["dtype"] for each in self.inputs if each["name"] == name))
         if dtype.kind == "f":
             if is_masked(*span):
@@ -96,7 +97,10 @@ class DataSource:
 
     @cached_property
     def _spans(self) -> list[dict[str, _Span]]:
-        """Of each sample's inputs. Images are all of one kind, and too slow to decode for this."""
+        """The range of each sample's inputs.
+
+        Images are skipped: they are all of one kind, and slow to decode.
+        """
         if self.data["kind"] == "images":
             return [{} for _ in self.data["samples"]]
         samples = read_samples(self.data, self.names, self.inputs)

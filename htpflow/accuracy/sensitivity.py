@@ -1,4 +1,4 @@
-"""One model, its encodings and some samples, ready for the question "what if only these were rounded?"."""
+"""Measures a model's output SQNR with any chosen subset of its tensors quantized."""
 
 import os
 from collections import Counter, defaultdict
@@ -58,7 +58,7 @@ class Study:
 
     @property
     def precision(self) -> str:
-        """As most of the encodings have it, since a file or overrides may differ from the spec's word."""
+        """The precision that most encodings have, since a file or overrides may differ from the spec's."""
         if not self.groups:
             return "qdq"
 
@@ -102,7 +102,7 @@ class Study:
         return self._sqnr_db(self.encodings | {name: new for each in changes for name, new in each.items()})
 
     def errors(self, number: int, encodings: Encodings) -> dict[str, Powers]:
-        """Of each output, on one sample."""
+        """The error of each output, on one sample."""
         sample = self.sample(number)
         reference = self._references.get(number) or self._reference(sample)
         if number in self.samples:
@@ -120,7 +120,7 @@ class Study:
         return powers(reference[name], values)
 
     def _sqnr_db(self, encodings: Encodings) -> float:
-        """As the gate has it: pooled over the samples, for the worst output."""
+        """The SQNR as the gate computes it: pooled over the samples, for the worst output."""
         pooled: dict[str, Powers] = defaultdict(Powers)
         # Each sample runs on one thread and they are summed in order, so no result depends on the cores.
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:

@@ -21,7 +21,7 @@ from htpflow.quantization.op_rules import plan_step
 
 
 class InMemory:
-    """The latest form of each weight. Together they are as large as the float model."""
+    """Keeps the latest form of each weight in memory. Together they are as large as the float model."""
 
     def __init__(self) -> None:
         self._latest: dict[str, tuple[Encoding, Array]] = {}
@@ -34,7 +34,7 @@ class InMemory:
 
 
 class OnDisk:
-    """A file for each form of each weight. Like the model's own, it is mapped only while a node reads it."""
+    """Keeps each form of each weight in a file, which is mapped only while a node reads it."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ FP16_SPAN = (-65504.0, 65504.0)
 
 
 def rounded(values: Array, encoding: Encoding) -> Array:
-    """Float means fp16, which saturates on the HTP."""
+    """The values as an encoding rounds them. Float means fp16, which saturates on HTP."""
     if encoding.is_float:
         return np.asarray(values.clip(*FP16_SPAN).astype(np.float16), np.float32)
     with np.errstate(invalid="ignore"):
@@ -76,7 +76,10 @@ def rounded(values: Array, encoding: Encoding) -> Array:
 
 
 class Simulator:
-    """`owners` gives the tensors that are rounded in effect by another with the same encoding."""
+    """Runs the graph with fake quantization.
+
+    `owners` maps each tied tensor to the one that rounds it in effect.
+    """
 
     def __init__(self, graph: QuantGraph, owners: Mapping[str, str], weights: Weights) -> None:
         self.graph = graph
@@ -139,7 +142,7 @@ class Simulator:
         return self._weights.get(name, encoding, lambda: rounded(self.constant(name), encoding))
 
     def _run(self, node: pb.NodeProto, operands: Arrays) -> list[Array]:
-        """Nodes that differ only in names and shapes share a session."""
+        """Run one node. Nodes that differ only in names and shapes share a session."""
         alike = rewired(node, _numbered("in", node.input), _numbered("out", node.output))
         alike.ClearField("name")
         key = (alike.SerializeToString(), *(values.dtype for values in operands.values()))

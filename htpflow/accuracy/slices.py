@@ -1,8 +1,8 @@
-"""Statistics of a tensor's slices, and the rule that tells a lost slice from one that does not matter.
+"""Statistics of a tensor's slices, and the test that tells a collapsed slice from one that does not matter.
 
-A tensor has one step for all its values, and its largest values decide its SQNR. So its small channels can
-round to nothing under a fine figure. That is harmless for a dead or nearly constant channel, an improbable
-class, or a few faint channels among hundreds. It is a fault for a detector's scores beside its boxes.
+A tensor has one scale for all its values, and its largest values decide its SQNR. So its small channels can
+round to zero while the SQNR stays high. That is harmless for a dead or nearly constant channel, an improbable
+class, or a few weak channels among hundreds. It is a fault for a detector's scores beside its boxes.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -96,7 +96,7 @@ class Moments:
 
     @property
     def kept_db(self) -> Array:
-        """The SQNR, or that of the variation about the mean if it is lower: a constant tells nothing."""
+        """Each slice's SQNR, or that of its variation about the mean if that is lower."""
         count, _, total, squares, error, error_squares = self.sums
         centred = _db(squares - total**2 / count, error_squares - error**2 / count)
         nearly_constant = self.span <= _NEARLY_CONSTANT * self.magnitude
@@ -129,7 +129,10 @@ def judge_channels(moments: Moments) -> tuple[Verdict, Array]:
 
 
 def lost_channels(name: str, pairs: Callable[[], Iterable[tuple[Array, Array]]]) -> Slice | None:
-    """Those along the first axis that has any. `pairs` gives each sample, in float and quantized."""
+    """The collapsed channels along the first axis that has any.
+
+    `pairs` gives each sample, in float and quantized.
+    """
     shape = next(iter(pairs()))[0].shape
     for axis in axes_of(shape):
         moments = reduce(add, (Moments.of(exact, actual, axis) for exact, actual in pairs()))
@@ -160,7 +163,7 @@ def axes_of(shape: Sequence[int]) -> list[int]:
 
 
 def _subscript(rank: int, axis: int, indices: Sequence[int]) -> str:
-    """As NumPy has it: "[:, 4:84, :]". Scattered indices are listed in brackets."""
+    """An index in NumPy's notation: "[:, 4:84, :]". Scattered indices are listed in brackets."""
     runs = [str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in _runs(indices)]
     shown = ", ".join(runs[:_MOST_RUNS]) + (", ..." if len(runs) > _MOST_RUNS else "")
     chosen = shown if len(runs) == 1 else f"[{shown}]"

@@ -36,7 +36,9 @@ def survey(
     names: Mapping[str, str],
     streamed: bool = False,
 ) -> Survey:
-    """Without `data`, it has only verify's first sample, "samples/0/<index in inputs>.raw".
+    """Action: run the survey.
+
+    Without `data`, it has only verify's first sample, "samples/0/<index in inputs>.raw".
 
     It writes the worst sample of each output as "worst/<sample>/<index in inputs>.raw".
     """
@@ -95,7 +97,7 @@ def survey(
 def _observe(
     study: Study, number: int, sample: Arrays, parts: Parts, errors: Mapping[str, SampleErrors]
 ) -> None:
-    """The float and the quantized model run in step, so that no tensor outlives its last reader."""
+    """Run the float and the quantized model in step, so that no tensor outlives its last reader."""
     traces = (study.simulator.trace(sample, each) for each in (study.source, study.encodings))
     scores = {pick.scores for pick in study.picks.values()}
     reference = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Usual(NamedTuple):
-    """Of a trained model's output: the SQNR against float, and the most LSB from the oracle."""
+    """Typical figures for a trained model: the SQNR against float, and the most LSB from the oracle."""
 
     low_db: int
     high_db: int

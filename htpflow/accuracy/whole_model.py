@@ -20,7 +20,10 @@ from htpflow.quantization.graph_io import IoEntry, from_native
 
 
 class WholeRuns:
-    """Reads what `compare` does, and "carried/<sample>/<index in carried>.npy"."""
+    """The runs of the whole model.
+
+    It reads what `compare` does, and "carried/<sample>/<index in carried>.npy".
+    """
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class WholeRuns:
         return {name: np.load(f"carried/{number}/{index}.npy") for index, name in enumerate(self._carried)}
 
     def outputs(self, source: str, number: int) -> dict[str, Array]:
-        """Of one sample, as real values. `source` is "float" or "compiled"."""
+        """The outputs of one sample, as real values. `source` is "float" or "compiled"."""
         tensors = self.carried(number)
         for index, entry in enumerate(self._entries):
             name, path = entry["name"], Path(source, str(number), f"{index}.raw")

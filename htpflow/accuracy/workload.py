@@ -9,7 +9,7 @@ _PER_WEIGHT, _PER_ACTIVATION, _PER_NODE, _PER_SAMPLE = 16, 100, 2_000_000, 10_00
 
 
 def multiplications(graph: QuantGraph) -> int:
-    """Those of the convolutions and matrix products, and the reading of their weights."""
+    """The multiplications of the convolutions and matrix products, plus a cost for reading their weights."""
     total = 0
     for node in (node for node in graph.nodes if op_of(node).is_linear):
         left, right, result = (_shape(graph, name) for name in (*node.input[:2], node.output[0]))
@@ -19,7 +19,7 @@ def multiplications(graph: QuantGraph) -> int:
 
 
 def sample_cost(graph: QuantGraph) -> int:
-    """With the work for each node and activation, which is most of a small model's."""
+    """The cost of one sample, with the overhead per node and activation, which dominates a small model."""
     elements = sum(math.prod(_shape(graph, name)) for name in (*graph.inputs, *graph.producers))
     return multiplications(graph) + _PER_ACTIVATION * elements + _PER_NODE * len(graph.nodes) + _PER_SAMPLE
 

@@ -77,7 +77,7 @@ def _verdict(tuning: Tuning) -> str:
             if tuning.overrides
             else "A gate fails before verify."
         )
-    # With wider tensors the model has no one precision for which a figure is usual.
+    # With mixed precision there is no single precision for which a figure is usual.
     figure = decibels(tuning.sqnr_db, "" if tuning.overrides else tuning.precision)
     figure += f" on the {'CPU' if tuning.measured_on == 'cpu' else 'emulator'}"
     before = decibels(tuning.before_db or 0, tuning.precision)

@@ -25,7 +25,7 @@ _MARGINS_DB = (0.3, 0.5, 1.5, 400)
 _HOPELESS_DB = 3
 # A later round that passes the bound by this much took too many tensors.
 _SURPLUS_DB = 3
-# No SQNR foretells a metric. So each round for one aims this much above the SQNR that the model has.
+# SQNR does not predict a metric. So each round for one aims this much above the SQNR that the model has.
 _GAINS_DB = (3, 6, 12, 400)
 _HALVINGS = 5
 _NO_BOUND_DB = -1000
@@ -33,7 +33,7 @@ _NO_BOUND_DB = -1000
 
 @dataclass(frozen=True)
 class Tuning:
-    """An attempt to meet the accuracy gates with wider tensors.
+    """An attempt to meet the accuracy gates with mixed precision.
 
     Attributes:
         overrides: To add to the spec's. If the bound was not reached, those of the best attempt.
@@ -189,7 +189,10 @@ def _tried(workspace: Workspace, tuning: Tuning, overrides: Overrides) -> Tuning
 def _diagnose(
     workspace: Workspace, pipeline: Pipeline, goals_db: Mapping[str, float | None]
 ) -> dict[str, Diagnosed]:
-    """`goals_db` is by the name of each graph to study."""
+    """Run the sensitivity analysis and the search.
+
+    `goals_db` has a goal for each graph to study, by its name.
+    """
     graphs = {graph.name: graph for graph in pipeline.graphs}
     tasks = {name: Diagnose(pipeline, graph=graphs[name], goal_db=db) for name, db in goals_db.items()}
     results = build_in_cache(workspace, tasks.values())
@@ -202,7 +205,7 @@ def _search(workspace: Workspace, pipeline: Pipeline, goals_db: Mapping[str, flo
 
 
 def _merged(searches: Iterable[Search]) -> Overrides:
-    """Each graph's most needed overrides come first."""
+    """Merge the graphs' overrides, with the most needed of each first."""
     ranks = zip_longest(*(each["overrides"].items() for each in searches))
     return dict(entry for rank in ranks for entry in rank if entry)
 

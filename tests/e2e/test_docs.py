@@ -74,6 +74,11 @@ def test_every_link_leads_somewhere(page):
             )
 
 
+@each_page
+def test_no_page_holds_a_merge_conflict(page):
+    assert not re.findall(r"^[<=>]{7}", page.read_text(), re.MULTILINE)
+
+
 def test_the_spec_reference_is_what_the_schema_gives():
     page = runpy.run_path(str(ROOT / "docs/spec_page.py"))["page"]
     assert (ROOT / "docs/spec.md").read_text() == "\n".join(page()) + "\n"

@@ -103,4 +103,4 @@ def test_one_spoilt_row_is_pointed_out_though_no_node_is_at_fault(verify, ragged
     check = verify(ragged_pool.spec(), spoiling(spoil)).checks["oracle-lsb"]
     assert check.status == "fail"
     assert "in 32 of its 4,096 values, all in [:, 2, 7, :]" in check.message
-    assert "Compiled anew, the graph is right on the emulator" in check.message
+    assert "Compiled again, the graph is right on the emulator" in check.message

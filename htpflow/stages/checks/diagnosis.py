@@ -1,4 +1,4 @@
-"""The Actions that find where accuracy went. They need no compiler, and only the search knows a bound."""
+"""Sensitivity analysis: the Actions that find where accuracy is lost. They need no compiler."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -60,7 +60,7 @@ class Diagnosis:
         return Made(record.files, survey)
 
     def of_one_sample(self, files: Files) -> "Diagnosis":
-        """`files` are "<index in the inputs>.raw"."""
+        """The diagnosis of one sample. `files` are "<index in the inputs>.raw"."""
         return replace(self, samples=Made(under("float/0", files), {**self.samples.evidence, "count": 1}))
 
     def ranking(self) -> Ranking:
@@ -173,7 +173,7 @@ class Simulate(Stage[Overall]):
 
 
 def surveyed_data(pipeline: Pipeline, graph: Graph) -> Data | None:
-    """The calibration set, unless the build does not read it: with pinned ranges it may be elsewhere."""
+    """The data to survey: the calibration set, unless the build does not read it, as with pinned ranges."""
     return graph.calibration if calibrates(pipeline, graph) else sample_data(graph)
 
 

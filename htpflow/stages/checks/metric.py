@@ -23,7 +23,10 @@ def score(
     inputs: list[str],
     samples: Made[Samples],
 ) -> Scores | None:
-    """`files` and `runs` are what `whole_model.WholeRuns` takes. `inputs` are the whole model's."""
+    """Run the metric.
+
+    `files` and `runs` are what `whole_model.WholeRuns` takes. `inputs` are the whole model's.
+    """
     if (metric := pipeline.verify.metric) is None:
         return None
     given = _files(job, pipeline, metric)
@@ -66,7 +69,7 @@ def misses_bound(scores: Scores, gates: Gates) -> str | None:
 
 
 def metric_kept(scores: Scores, pipeline: Pipeline, where: str) -> Check:
-    """`where` is such as "8 samples on the emulator"."""
+    """Check the metric's bounds. `where` is such as "8 samples on the emulator"."""
     assert pipeline.verify.metric
     name, exact, compiled = pipeline.verify.metric.name, scores["exact"], scores["compiled"]
     drop = None if exact is None else round(exact - compiled, 12)
@@ -84,7 +87,7 @@ def metric_kept(scores: Scores, pipeline: Pipeline, where: str) -> Check:
         advice = "`htpflow tune` searches for the 16-bit tensors that meet it."
         return failed(_ID, f"{message} But {bound}. {advice}", [name], **data)
     if drop is not None and drop < 0 and scores["self_scored"]:
-        advice = "Nothing is closer to the float model than itself. Higher must be better: negate an error."
+        advice = "The compiled model outscores the float one. Higher must be better, so negate an error."
         return warned(_ID, f"{message} {advice}", [name], **data)
     return passed(_ID, message, **data)
 

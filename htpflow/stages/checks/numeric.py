@@ -24,7 +24,10 @@ _USUAL_TOP1_LOSS = 0.05
 
 
 class Measured(Compared):
-    """There is a `ranking` only when accuracy is lost: over all samples, or else on the one that is bad."""
+    """What verify measured.
+
+    There is a `ranking` only if accuracy is lost: over all samples, or on the bad one.
+    """
 
     samples: int
     seeded: bool
@@ -55,7 +58,7 @@ def samples_on(evidence: Measured, runner: str) -> str:
 
 
 def loses_accuracy(evidence: Compared, gates: Gates) -> bool:
-    """Whether a check fails that encodings could explain. The oracle shares them, so max_lsb is not one."""
+    """Whether a check fails that encodings could explain. Not max_lsb: the oracle has them too."""
     return any(
         each["sqnr_db"] < gates.min_sqnr_db or each["collapsed"] for each in evidence["outputs"].values()
     )
@@ -95,7 +98,10 @@ def _sqnr(outputs: Outputs, least: float, where: str, precision: str) -> Check:
 
 
 def _lags_oracle(output: OutputFigures) -> bool:
-    """Integers are left out: a few near ties that fall the other way may be all their noise."""
+    """Whether an output is far less accurate than the oracle's.
+
+    Integers are skipped: near ties may be all their noise.
+    """
     bound = min(_SUSPECT_DB, output["oracle_sqnr_db"] - _COMPILER_LOSS_DB)
     return not output["unequal"] and output["sqnr_db"] < bound
 

@@ -173,11 +173,9 @@ def _no_blame(search: Miscompiled | None) -> str:
     if not search:
         return "To find the node, end the model earlier with model.outputs, or try `toolchain: embedded`."
     if jumps := search["jumps"]:
-        return (
-            f"No few nodes are wrong alone. Most likely a near tie falls the other way at {listing(jumps)}."
-        )
+        return f"No node is wrong alone. Most likely a near tie falls the other way at {listing(jumps)}."
     if search["reproduced"]:
         return "It builds up over many nodes, none of which is wrong alone. Try another precision."
     return (
-        "Compiled anew, the graph is right on the emulator, so the fault is in this artifact or its runner."
+        "Compiled again, the graph is right on the emulator, so the fault is in this artifact or its runner."
     )

@@ -18,7 +18,10 @@ _MOST_TOLD = 2
 def slices_kept(
     survey: Survey, compiled: Sequence[Slice], whole: Sequence[Slice], pipeline: Pipeline, runner: str
 ) -> Check:
-    """`compiled` are the slices that only the compiled model loses, and `whole` those after a CPU step."""
+    """Check for collapsed slices.
+
+    Only the compiled model loses those of `compiled`; `whole` are after a CPU step.
+    """
 
     def judged(slices: Sequence[Slice]) -> list[Slice]:
         patterns = pipeline.gates.allow_collapsed
@@ -106,7 +109,7 @@ def _advice(repairs: Repairs | None, pipeline: Pipeline) -> Iterator[str]:
     if not (cpu or wide):
         yield (
             "No change to the last few nodes brings it back. Try a higher precision, or rescale the model "
-            "so that an output's values are of like size."
+            "so that an output's values are of similar size."
         )
 
 

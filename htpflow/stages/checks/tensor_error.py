@@ -40,7 +40,7 @@ def screened(screening: LocalErrors | None) -> Check:
         return skipped("tensor-error", _NOTHING_TO_RANK)
     worst = screening["tensors"][0]
     message = (
-        f"Of {counted(screening['count'], 'encoding')}, {worst['name']} keeps the least of its own values, "
+        f"Of {counted(screening['count'], 'encoding')}, {worst['name']} has the lowest SQNR of its own, "
         f"{tensor_decibels(worst['sqnr_db'], worst['bits'])}. `htpflow debug` measures what each costs the "
         "output."
     )
@@ -48,7 +48,7 @@ def screened(screening: LocalErrors | None) -> Check:
 
 
 def ranked(ranking: Ranking, least_db: float, *, to_blame: bool) -> Check:
-    """It fails if the encodings are `to_blame` for a failure."""
+    """The check for a ranking. It fails if the encodings are `to_blame` for a failure."""
     if not ranking["count"]:
         return skipped("tensor-error", _NOTHING_TO_RANK)
     data = findings(ranking, least_db)
@@ -110,7 +110,7 @@ def overrides_yaml(overrides: Overrides) -> str:
 
 
 def _best_trial(ranking: Ranking, least_db: float) -> Trial:
-    """The first that helps and reaches the bound, or else the last that helps."""
+    """The first trial that helps and reaches the bound, or else the last that helps."""
     best: Trial = {"tensors": [], "sqnr_db": ranking["sqnr_db"]}
     for trial in ranking["trials"]:
         reaches = best["sqnr_db"] < least_db <= trial["sqnr_db"]

@@ -13,9 +13,9 @@ from htpflow.stages.checks.diagnosis import Diagnosis, surveyed_data
 from htpflow.stages.inputs.verify_samples import sample_data, sample_names
 
 _ID = "worst-sample"
-# Right builds have samples this far below their pooled figure, and so below a bound that it just meets.
+# Correct builds have samples this far below their pooled SQNR, and so below a bound that they just meet.
 _USUAL_SPREAD_DB = 10
-# That excuses no sample whose noise is nearly as large as its signal, or that lies this far below the median.
+# A sample still fails if its noise is nearly as large as its signal, or if it lies this far below the median.
 _NOISE_DB, _OUTLIER_DB = 5, 15
 # The bound is for the pooled figure, so one sample that just misses it is only worth a warning.
 _GRACE_DB = 3
@@ -37,7 +37,7 @@ class SampleSet(NamedTuple):
 
 
 def sample_sets(diagnosis: Diagnosis, compiled: Compared, survey: Survey, runner: str) -> list[SampleSet]:
-    """Those that verify ran, and those of the survey. A set of one sample is left to the sqnr check."""
+    """The samples that verify ran, and those of the survey. A set of one sample is left to the sqnr check."""
     job, pipeline, graph = diagnosis.job, diagnosis.pipeline, diagnosis.graph
 
     def names(outputs: Mapping[str, PerSample], data: Data | None, numbers: Sequence[int]) -> dict[int, str]:
@@ -70,11 +70,11 @@ def bad_sample(diagnosis: Diagnosis, compiled: Compared, survey: Made[Survey]) -
 
 
 def _bad_outputs(outputs: Mapping[str, PerSample], least_db: float) -> list[str]:
-    """Those that have a sample which fails."""
+    """The outputs for which some sample fails."""
 
     def is_bad(found: PerSample) -> bool:
         floor = max(least_db - _USUAL_SPREAD_DB, _NOISE_DB)
-        if not found["probabilities"]:  # A near tie moves probabilities far, on one sample alone.
+        if not found["probabilities"]:  # On a single sample, a near tie can change probabilities a lot.
             floor = max(floor, found["median_db"] - _OUTLIER_DB)
         return found["size"] >= _FEWEST_VALUES and found["worst_db"] < min(least_db - _GRACE_DB, floor)
 

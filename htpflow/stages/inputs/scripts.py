@@ -63,7 +63,7 @@ def with_local_modules(job: Job, pipeline: Pipeline, script: str) -> dict[str, F
 
 
 def library_versions(job: Job, files: Files) -> dict[str, str]:
-    """Of the installed libraries that these files import."""
+    """The versions of the installed libraries that these files import."""
     code = [file for name, file in files.items() if name.endswith(".py")]
 
     def find() -> list[str]:
