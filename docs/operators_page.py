@@ -54,7 +54,7 @@ def support(row):
 
 
 def notes(row):
-    sentences = [f"Decomposed form: {row.forms}" if row.forms else "", row.note]
+    sentences = [f"Decomposed for nodes {row.forms}" if row.forms else "", row.note]
     return " ".join(f"{each}." for each in sentences if each)
 
 

@@ -89,7 +89,7 @@ OPS: dict[str, Op] = {
     "LayerNormalization": replace(_with(_NORM, "normalizations", _COMPUTED_WEIGHTS), max_rank=4),
     "LpNormalization": _with(_RANK_4, "normalizations", "with p = 1"),
     "LRN": replace(_with(PLAIN, "normalizations", "at 16 bits"), limits=(NO_16_BIT_KERNEL,)),
-    "MeanVarianceNormalization": _with(PLAIN, "normalizations", "always, as only a few shapes compile"),
+    "MeanVarianceNormalization": _with(PLAIN, "normalizations", "of any shape, since only a few compile"),
     "RMSNormalization": _with(_RMS_NORM, "normalizations", _COMPUTED_WEIGHTS),
     "SimplifiedLayerNormalization": _RMS_NORM,
     # Activations and other functions of one element

@@ -8,7 +8,7 @@ from htpflow.profiles.figures import COSTS, TOTALS, Grouping, Unit, costs_by, to
 from htpflow.profiles.profile import Profile
 from htpflow.text import counted
 
-# The totals that each of COSTS can account for, the most telling first.
+# The totals that each of COSTS can account for, the most informative first.
 _TOTALS_OF = {"warm_cycles": ("warm_work_cycles",), "cycles": ("cycles", "work_cycles")}
 
 
@@ -22,7 +22,7 @@ class ChangeJson(TypedDict):
 
 
 class Change(NamedTuple):
-    """None: that side lacks the figure, the node or the kernel."""
+    """A figure before and after. None means that this side lacks the figure, the node or the kernel."""
 
     name: str
     unit: Unit
@@ -39,7 +39,7 @@ class Change(NamedTuple):
 
     @property
     def amount(self) -> str:
-        """Such as "+1,200 (+3.1%)". Decibels are a ratio already."""
+        """The change as text, such as "+1,200 (+3.1%)". Decibels get no percentage."""
         if not self.delta:
             return "same"
         delta = written_change(self.delta, self.unit)
@@ -60,7 +60,7 @@ class Change(NamedTuple):
 
 
 def total_changes(before: Profile, after: Profile) -> list[Change]:
-    """Each of TOTALS that both have, moved or not."""
+    """The change in each of TOTALS that both profiles have, even if it is zero."""
     changes = (
         Change(name, f.unit, total_of(before, name), total_of(after, name)) for name, f in TOTALS.items()
     )
@@ -85,7 +85,7 @@ class Blame(NamedTuple):
         return [row for row in self.rows if 100 * abs(row.delta) >= abs(self.rows[0].delta)]
 
     def rest(self, shown: Sequence[Change]) -> list[Change]:
-        """What must follow `shown` for a list to add up: the other rows as one, and the remainder."""
+        """The rows that make `shown` add up to the total: all other rows as one, and the remainder."""
         names = {row.name for row in shown}
         others = [row.delta for row in self.rows if row.name not in names]
         name = f"({counted(len(others), f'other {self.grouping}')})"
@@ -96,9 +96,10 @@ class Blame(NamedTuple):
 def blame(
     before: Profile, after: Profile, grouping: Grouping, cost: str, total: Change | None = None
 ) -> Blame | None:
-    """Splits `total`, or the total that goes with `cost` if that is in other units.
+    """Attribute a change in `total` to nodes or kernels.
 
-    None when nothing moved, or when the two have no rows that can be matched.
+    If `cost` is in other units, the total that goes with it is used. Returns None if nothing changed, or if
+    the two profiles have no rows that can be matched.
     """
     old, new = (_costs(side, grouping, cost) for side in (before, after))
     if not (any(old.values()) and any(new.values())):
@@ -122,7 +123,10 @@ def _names_nodes(profile: Profile) -> bool:
 
 
 def _costs(profile: Profile, grouping: Grouping, cost: str) -> dict[str, float]:
-    """Work that belongs to no node goes by its kernel alone, so that it matches whatever its shape."""
+    """The cost of each row.
+
+    Work that belongs to no node is keyed by its kernel alone, so it matches at any shape.
+    """
     if grouping == "node" and _names_nodes(profile):
         ops = (op if op.node else replace(op, node=f"{op.kernel or 'work'} (no node)") for op in profile.ops)
         profile = replace(profile, ops=tuple(ops))
@@ -130,7 +134,7 @@ def _costs(profile: Profile, grouping: Grouping, cost: str) -> dict[str, float]:
 
 
 def mismatch(before: Profile, after: Profile) -> str | None:
-    """Why their figures do not mean the same, if they do not. An imported file may name no SoC."""
+    """Why two profiles are not comparable, if they are not. An imported file may name no SoC."""
     if before.route != after.route:
         return f"the routes differ ({before.route} and {after.route})"
     if before.soc and after.soc and before.soc.casefold() != after.soc.casefold():

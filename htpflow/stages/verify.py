@@ -80,7 +80,7 @@ class _Runs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Verification(Stage[VerifyEvidence]):
-    """The samples go through the parts three times: in float, in the oracle, and as compiled.
+    """Runs the samples through the parts three times: in float, in the oracle, and as compiled.
 
     A subclass says only how the compiled form runs.
     """
@@ -204,7 +204,7 @@ class Verification(Stage[VerifyEvidence]):
         return self.target
 
     def _compiled_io(self, job: Job, part: str) -> Io:
-        """As the part's context says."""
+        """A part's inputs and outputs, as its context reports them."""
         context = Context(self.pipeline, target=self.target or self.pipeline.targets[0], part=part).info(job)
         return next(graph for graph in context["graphs"] if graph["name"] == graph_name(self.graph))
 
@@ -240,7 +240,7 @@ class Verification(Stage[VerifyEvidence]):
 
 @dataclass(frozen=True, eq=False)
 class Verify(Verification):
-    """On the x86 emulator."""
+    """Verifies on the x86 emulator."""
 
     target: Target = field(kw_only=True)
 

@@ -18,7 +18,7 @@ from htpflow.toolchains.names import bound, names_of
 
 
 def sample_data(graph: Graph) -> Data | None:
-    """None stands for a seeded sample."""
+    """The data that verify runs on. None means one seeded sample."""
     return graph.verify_inputs or graph.calibration
 
 
@@ -44,7 +44,7 @@ def carried(model: Prepared, pipeline: Pipeline) -> list[str]:
 
 
 def metric_inputs(model: Prepared, pipeline: Pipeline) -> list[str]:
-    """A metric of the user's may read every input."""
+    """The inputs to keep for the metric. A user's metric may read all of them."""
     metric = pipeline.verify.metric
     return [each["name"] for each in model["whole_inputs"]] if metric and metric.file else []
 
