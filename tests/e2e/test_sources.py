@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from htpflow.engine.action import File
+from htpflow.engine.session import Session
+from htpflow.engine.store import Store
 from htpflow.errors import InputError
 from htpflow.spec.load import load_specs
 from htpflow.stages.inputs import model
@@ -45,6 +47,21 @@ def test_a_script_in_a_folder_imports_its_neighbour(net):
     (net / "tools/make.py").write_text("import helper")
     outcome = net.spec(model={"script": "tools/make.py", "inputs": ["tools/helper.py"]}).run()
     assert "make.py failed: imported." in outcome.err
+
+
+def test_a_script_is_keyed_on_the_source_of_an_editable_package(net, monkeypatch):
+    (net / "src/my_nets").mkdir(parents=True)
+    (net / "src/my_nets/__init__.py").touch()
+    monkeypatch.syspath_prepend(net / "src")
+    (net / "make.py").write_text("import numpy\nfrom my_nets.head import WIDTH")
+    [pipeline] = load_specs([net.spec(model={"script": "make.py"}) / "net.yaml"])
+
+    def action(width):
+        (net / "src/my_nets/head.py").write_text(f"WIDTH = {width}")
+        return model.script_action(Session([], Store(net / "store"), net / "build").job(), pipeline)
+
+    assert action(8).key == action(8).key != action(16).key
+    assert list(action(8).tools) == ["numpy", "my_nets/*.py"]
 
 
 def test_two_hub_files_of_one_name_do_not_replace_each_other(net, monkeypatch):

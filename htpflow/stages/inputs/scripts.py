@@ -1,6 +1,7 @@
 """A user's Python file as hashed inputs: its declared files, its own modules and its libraries."""
 
 import glob
+import importlib.util
 import os
 import posixpath
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from htpflow.engine.action import File, Files
-from htpflow.engine.code import imports_of
+from htpflow.engine.code import PACKAGE, imports_of
 from htpflow.engine.digests import digest_json
 from htpflow.engine.identity import installed, versions
 from htpflow.engine.task import Job
@@ -63,19 +64,37 @@ def with_local_modules(job: Job, pipeline: Pipeline, script: str) -> dict[str, F
 
 
 def library_versions(job: Job, files: Files) -> dict[str, str]:
-    """The versions of the installed libraries that these files import."""
-    code = [file for name, file in files.items() if name.endswith(".py")]
+    """The versions of the libraries that these files import.
 
-    def find() -> list[str]:
+    A package from an editable install or PYTHONPATH changes under one version, so its source counts too.
+    """
+    code = {name: file for name, file in files.items() if name.endswith(".py")}
+
+    def find() -> dict[str, list[str]]:
         from importlib.metadata import packages_distributions
 
-        modules = {module for file in code for module in imports_of(job.path(file).read_bytes())}
+        modules = {module for file in code.values() for module in imports_of(job.path(file).read_bytes())}
         packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
         owners = packages_distributions()
-        return sorted({name for package in packages for name in owners.get(package, ())})
+        return {package: list(owners.get(package, ())) for package in sorted(packages) if package}
 
-    key = ["imports", sorted(file.digest for file in code), digest_json(installed())]
-    return dict(versions(*job.remember(key, find)))
+    key = ["imports", sorted(file.digest for file in code.values()), digest_json(installed())]
+    imported: dict[str, list[str]] = job.remember(key, find)
+    tools = versions(*sorted({name for owners in imported.values() for name in owners}))
+    given = {word for name in code for word in name.removesuffix(".py").split("/")}
+    for package in sorted(imported.keys() - given - {PACKAGE, "__main__"}):
+        if digests := {name: job.source(path).digest for name, path in _editable_source(package)}:
+            tools[f"{package}/*.py"] = digest_json(digests)[:16]
+    return tools
+
+
+def _editable_source(package: str) -> Iterator[tuple[str, Path]]:
+    """The Python files of a top-level package or module, unless it is in site-packages."""
+    spec = importlib.util.find_spec(package)
+    for place in map(Path, (spec.submodule_search_locations or filter(None, [spec.origin])) if spec else ()):
+        if {"site-packages", "dist-packages"}.isdisjoint(place.parts):
+            for path in filter(Path.is_file, [place, *place.rglob("*.py")]):
+                yield path.relative_to(place.parent).as_posix(), path
 
 
 def _module_files(module: str) -> Iterator[str]:
