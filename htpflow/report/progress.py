@@ -56,7 +56,8 @@ class Progress:
         if self._spinners:
             self._spinners.console.out(printable(line), highlight=False)
         else:
-            print(printable(line), file=self._stream, flush=True)
+            # One write, or a line of doit's from another thread can land before the line break.
+            print(f"{printable(line)}\n", end="", file=self._stream, flush=True)
 
 
 def print_any_name() -> None:
