@@ -10,7 +10,7 @@ from htpflow.report.snapshot import Gate, Snapshot, Unfinished
 from htpflow.text import counted, listing
 
 _NAMED_TASKS = 4
-_SLICE_STATUS = {"kept": "pass", "doubtful": "warn", "lost": "fail"}
+_SLICE_STATUS = {"doubtful": "warn", "lost": "fail"}
 
 
 def findings(snapshot: Snapshot, stopped: Sequence[Unfinished]) -> Content:
@@ -72,7 +72,7 @@ def slice_table(slices: Sequence[Mapping[str, Any]]) -> Html:
             "{:.3g} to {:.3g}".format(*each["span"]),
             "-" if each["step"] is None else f"{each['step']:.3g}",
             written(each["sqnr_db"], "dB"),
-            badge(_SLICE_STATUS[each["verdict"]]),
+            badge(status) if (status := _SLICE_STATUS.get(each["verdict"])) else "",
         )
         for each in slices
     ]
