@@ -136,7 +136,7 @@ class _Output:
             # Indices that differ by ties alone have no noise.
             "collapsed": constant and varies and error.noise != 0,
             "not_finite": sorted(not_finite),
-            "suspect": min(suspects, default=None),
+            "suspects": suspects,
             "transposed": _transposition(next(self.values("oracle")), next(self.values("compiled"))),
         }
 

@@ -41,7 +41,7 @@ class OutputFigures(TypedDict):
         unchosen: The share of indices that the float model chose at no rank.
         collapsed: Every element has one value, unlike in the float model.
         not_finite: The runs, "float" or "compiled", in which NaN or infinity first appears.
-        suspect: The first sample in which it is further from the oracle than the oracle's noise explains.
+        suspects: The samples in which it is further from the oracle than the oracle's noise explains.
         transposed: The order of axes in which the values would be right.
     """
 
@@ -53,7 +53,7 @@ class OutputFigures(TypedDict):
     unchosen: float
     collapsed: bool
     not_finite: list[str]
-    suspect: int | None
+    suspects: list[int]
     transposed: list[int] | None
 
 

@@ -48,7 +48,7 @@ def test_a_wrong_border_fails_by_default_and_names_its_node(verify, ragged_pool,
 
 def test_a_right_build_runs_no_study_and_max_lsb_can_accept_a_wrong_one(verify, ragged_pool):
     right = verify(ragged_pool.spec()).assert_quiet()
-    assert right.result.made.evidence["outputs"]["y"]["suspect"] is None
+    assert right.result.made.evidence["outputs"]["y"]["suspects"] == []
     model = {"path": "model.onnx", "rewrites": {"pool_padding": False, "pooling": False}}
     assert verify(ragged_pool.spec(model=model, gates={"max_lsb": 255})).statuses["oracle-lsb"] == "warn"
 

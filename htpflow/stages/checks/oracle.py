@@ -10,6 +10,7 @@ It works in three steps, and a right build seldom needs more than the first:
 import json
 import math
 from collections.abc import Mapping
+from itertools import product
 from typing import Any, NamedTuple, TypedDict, cast
 
 from htpflow.accuracy.evidence import Deviation, Deviations, Miscompiled, OutputFigures, WrongNodes
@@ -18,6 +19,7 @@ from htpflow.checks import Check, failed, passed, warned
 from htpflow.engine.action import Action, Files, named, total_size, under, within
 from htpflow.engine.identity import versions
 from htpflow.engine.task import Job, Made
+from htpflow.quantization.evidence import STORED
 from htpflow.spec.pipeline import Pipeline
 from htpflow.spec.target import Target
 from htpflow.stages.checks.tensor_error import override_entry
@@ -30,6 +32,8 @@ from htpflow.toolchains.toolchain import toolchain_for
 _ID = "oracle-lsb"
 # A difference that builds up over many nodes fails once it is this share of the output's range.
 _MOST_DRIFT = 1 / 8
+# The dithered oracle runs on no more suspect samples than this.
+_MOST_SAMPLES = 8
 
 
 class PartRun(NamedTuple):
@@ -58,33 +62,40 @@ def study(
     job: Job, outputs: Mapping[str, OutputFigures], runs: list[PartRun], target: Target
 ) -> Made[Unexplained | None]:
     """Each part is judged on the inputs that it got, so the first that goes wrong is the one at fault."""
-    for sample in sorted({each["suspect"] for each in outputs.values() if each["suspect"] is not None}):
-        for stage, inputs, results in runs:
-            converted, feeds = job.made(stage), within(str(sample), inputs)
-            qdq = within("oracle", converted.kept)
-            action = Action(
-                "htpflow.accuracy.rounding:judge_run",
-                inputs={**qdq, **under("inputs", feeds), **under("outputs", within(str(sample), results))},
-                params={"model": "model_encoded.onnx"},
-                tools=versions("numpy", "onnx", "onnxruntime"),
-                memory_bytes=5 * total_size(qdq),
-            )
-            if deviation := cast(Deviations, job.run(action).evidence)["deviation"]:
-                source = part_files(job, stage.pipeline, stage.graph, stage.part)
-                files = {**qdq, **named("model.onnx", source), **named("encodings.npz", source)}
-                prepared = job.made(Model(stage.pipeline, graph=stage.graph)).evidence
-                files["added.json"] = job.put(json.dumps(prepared["added"]).encode())
-                found = toolchain_for(stage.pipeline).bisect(
-                    job, files, converted.evidence, stage.passes, feeds, target
-                )
-                fault = found.evidence and found.evidence["fault"]
-                known = prepared["modules"]
-                modules = {node: known[node] for node in fault["nodes"] if node in known} if fault else {}
-                evidence = Unexplained(
-                    sample=sample, deviation=deviation, search=found.evidence, modules=modules
-                )
-                return Made(found.files, evidence)
+    suspects = sorted({sample for each in outputs.values() for sample in each["suspects"]})
+    for sample, run in product(suspects[:_MOST_SAMPLES], runs):
+        qdq = within("oracle", job.made(run.convert).kept)
+        inputs, results = (within(str(sample), files) for files in (run.inputs, run.outputs))
+        action = Action(
+            "htpflow.accuracy.rounding:judge_run",
+            inputs={**qdq, **under("inputs", inputs), **under("outputs", results)},
+            params={"model": "model_encoded.onnx"},
+            tools=versions("numpy", "onnx", "onnxruntime"),
+            memory_bytes=5 * total_size(qdq),
+        )
+        if deviation := cast(Deviations, job.run(action).evidence)["deviation"]:
+            found, modules = _bisect(job, run.convert, inputs, target)
+            evidence = Unexplained(sample=sample, deviation=deviation, search=found.evidence, modules=modules)
+            return Made(found.files, evidence)
     return Made(evidence=None)
+
+
+def _bisect(
+    job: Job, convert: Convert, sample: Files, target: Target
+) -> tuple[Made[Miscompiled | None], dict[str, str]]:
+    """Also gives the PyTorch module of each node at fault."""
+    pipeline, converted = convert.pipeline, job.made(convert)
+    prepared = job.made(Model(pipeline, graph=convert.graph)).evidence
+    source = part_files(job, pipeline, convert.graph, convert.part)
+    files = {
+        **within("oracle", converted.kept),
+        **named("model.onnx", source),
+        STORED: source[STORED],
+        "added.json": job.put(json.dumps(prepared["added"]).encode()),
+    }
+    found = toolchain_for(pipeline).bisect(job, files, converted.evidence, convert.passes, sample, target)
+    fault, modules = found.evidence["fault"] if found.evidence else None, prepared["modules"]
+    return found, {node: modules[node] for node in fault["nodes"] if node in modules} if fault else {}
 
 
 def matches_oracle(
