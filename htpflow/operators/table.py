@@ -56,7 +56,7 @@ def _always(decomposition: str, kernel: Kernel = "none", note: str = "") -> Op:
 OPS: dict[str, Op] = {
     # Products with a weight
     "Conv": replace(
-        _with(_CONV, "layers", "with a computed bias, or dilated in depth"),
+        _with(_CONV, "layers", "with a computed bias, dilated in depth, or grouped with a very long stride"),
         channel_axis=0,
         takes_blocks=True,
         variant=lambda a: replace(_CONV, channel_axis=0) if a.get("group", 1) != 1 else None,

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from htpflow.model.tensors import Array
 from htpflow.operators.op import Role
 from htpflow.quantization.binding import bind
 from htpflow.quantization.calibration.ranges import Range, union
 from htpflow.quantization.encoding import FLOAT, Encoding, Span, covering, covering_weight
 from htpflow.quantization.graph import QuantGraph, op_of
-from htpflow.quantization.lpbq import raised_to_grid
+from htpflow.quantization.lpbq import channel_scale, raised_to_grid
 from htpflow.quantization.op_rules import (
     BIAS_ROOM,
+    Step,
     bias_steps,
     bitwidth,
     channel_axis,
@@ -33,6 +35,9 @@ from htpflow.quantization.ties import (
     tied_sources,
     with_implied,
 )
+
+# A 16-bit product is garbage in a channel whose accumulator is rescaled by less than about 2^-24.
+_LEAST_RESCALE = 2.0**-22
 
 
 @dataclass(frozen=True)
@@ -109,7 +114,7 @@ class _Assigner:
             self._set(name, self._parameter(name))
             self._make_runnable(name)
         for name in self.graph.parameters:
-            self._make_room_for_bias(name)
+            self._coarsen_dead_channels(name)
         return Assignment(self.result, self.asked, self.bits_only)
 
     def _set(self, name: str, encoding: Encoding | None) -> None:
@@ -253,8 +258,8 @@ class _Assigner:
         stated = stated_encoding(name, self.rules[name], bits, symmetric)
         return bind(self.graph, {name: stated}, "encodings.overrides")[name]
 
-    def _make_room_for_bias(self, name: str) -> None:
-        """Coarsen the scales of nearly dead channels, whose bias would overflow int32.
+    def _coarsen_dead_channels(self, name: str) -> None:
+        """Coarsen the scales of nearly dead channels, for their int32 bias and for HTP's rescaling.
 
         Given scales are left alone.
         """
@@ -264,14 +269,25 @@ class _Assigner:
         if self.result[name] is self.known.get(name):
             return
         for node, position, _ in self.graph.uses[name]:
-            if position == 1 and (step := plan_step(self.graph, node, self.result)).bias_scale is not None:
-                encoding = self.result[name]
-                excess = np.abs(bias_steps(self.graph, step)) / BIAS_ROOM
-                if excess.max(initial=0) > 1 and step.inputs[1] in (encoding, replace(encoding, signed=True)):
-                    channels = 1 if encoding.per_tensor else len(encoding.scale)
-                    factor = np.maximum(excess.reshape(-1, channels).max(axis=0), 1)
+            step, encoding = plan_step(self.graph, node, self.result), self.result[name]
+            if position == 1 and step.inputs[1] in (encoding, replace(encoding, signed=True)):
+                factor = _coarsening(self.graph, step, encoding)
+                if factor.max() > 1:
                     scale = (encoding.scale.T * factor).T.reshape(encoding.scale.shape).astype(np.float32)
                     self.result[name] = replace(encoding, scale=scale)
+
+
+def _coarsening(graph: QuantGraph, step: Step, weight: Encoding) -> Array:
+    """How many times coarser the scale of each of the weight's channels must be."""
+    factor = np.ones(1 if weight.per_tensor else len(weight.scale))
+    if step.bias_scale is not None:
+        excess = np.abs(bias_steps(graph, step)) / BIAS_ROOM
+        factor = np.maximum(factor, excess.reshape(-1, len(factor)).max(axis=0))
+    x, y = step.inputs[0], step.outputs[0]
+    if x and y and op_of(step.node).is_linear and weight.bits < 16 == step.bits and not weight.per_tensor:
+        rescale = channel_scale(weight).astype(np.float64) * x.scale / y.scale
+        factor = np.maximum(factor, _LEAST_RESCALE / rescale)
+    return factor
 
 
 def _stays_float(rule: Override, known: Encoding | None, default_bits: int | None) -> bool:

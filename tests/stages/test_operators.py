@@ -174,15 +174,27 @@ def test_negative_indices_rank_5_and_an_inner_top_k_axis_are_right(verify, tmp_p
 
 
 @pytest.mark.parametrize("precision", ["fp16", "w8a16"])
-def test_a_pad_of_a_slice_holds_its_own_value(verify, tmp_path, precision):
+def test_a_pad_of_a_slice_or_of_only_the_ends_holds_its_own_value(verify, tmp_path, precision):
     model = model_of(
-        f"""({IMAGE} x) => (float[1,8,8,4] y, float[1,4,10,8] z) {{
+        f"""({IMAGE} x) => (float[1,8,8,4] y, float[1,4,10,8] z, float[1,4,9,9] e) {{
             t = Transpose<perm=[0,2,3,1]>(x)  a = Slice(t, zero, three, last)  y = Pad(a, right, one)
-            b = Slice(x, zero, seven, last)  z = Pad(b, around)
+            b = Slice(x, zero, seven, last)  z = Pad(b, around)  e = Pad(x, ends)
         }}""",
         **{name: np.array([n]) for name, n in {"zero": 0, "three": 3, "seven": 7, "last": -1}.items()},
         right=np.array([0, 0, 0, 0, 0, 0, 0, 1]),
+        ends=np.array([0, 0, 0, 0, 0, 0, 1, 1]),
         around=np.array([0, 0, 1, 0, 0, 0, 1, 1]),
         one=1.0,
     )
     built(verify, tmp_path, model, precision=precision).assert_quiet(60)
+
+
+def test_dead_channels_and_a_depthwise_stride_past_its_kernel_are_right_at_16_bits(verify, tmp_path):
+    model = model_of(
+        f"""({IMAGE} x) => ({IMAGE} y, float[1,4,3,3] z) {{
+            y = Conv(x, fading)  z = Conv<group=4, strides=[4,4], pads=[2,2,1,1]>(x, w)
+        }}""",
+        fading=normal(4, 4, 1, 1) * np.float32([1, 1e-6, 1e-8, 0]).reshape(4, 1, 1, 1),
+        w=(4, 1, 3, 3),
+    )
+    built(verify, tmp_path, model, precision="w8a16").assert_quiet(40)

@@ -44,6 +44,7 @@ class EmbeddedToolchain:
         "gather_rows",
         "equal_as_bounds",
         "unfused_swish",
+        "end_pad_as_gather",
         "pad_after_slice",
         "negative_indices",
     )
