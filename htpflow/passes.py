@@ -117,6 +117,7 @@ PASSES = [
     Pass("prelu_on_rows", "htp", default=False),
     Pass("edge_pad_as_gather", "htp", default=False),
     Pass("integer_top_k", "htp", default=False),
+    Pass("clip_as_min_max", "htp", default=False),
     Pass("end_pad_as_gather", "htp", default=False),
     Pass("pad_after_slice", "htp", default=False),
     Pass("gather_rows", "htp", default=False),

@@ -198,3 +198,17 @@ def test_dead_channels_and_a_depthwise_stride_past_its_kernel_are_right_at_16_bi
         w=(4, 1, 3, 3),
     )
     built(verify, tmp_path, model, precision="w8a16").assert_quiet(40)
+
+
+def test_a_clip_that_excludes_zero_holds_after_a_conv(verify, tmp_path):
+    model = model_of(
+        f"""({IMAGE} x) => ({IMAGE} above, {IMAGE} below) {{
+            a = Conv(x, w)  above = Clip(a, half, two)  b = Conv(x, u)  below = Clip(b, "", less)
+        }}""",
+        w=(4, 4, 1, 1),
+        u=(4, 4, 1, 1),
+        half=0.5,
+        two=2.0,
+        less=-0.5,
+    )
+    built(verify, tmp_path, model).assert_quiet(30)

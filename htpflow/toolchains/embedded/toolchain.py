@@ -44,6 +44,7 @@ class EmbeddedToolchain:
         "gather_rows",
         "equal_as_bounds",
         "unfused_swish",
+        "clip_as_min_max",
         "end_pad_as_gather",
         "pad_after_slice",
         "negative_indices",

@@ -20,13 +20,13 @@ def _conv(op: Emitter, node: ir.Node) -> ir.Value:
         spread = np.zeros((*dense.shape[:2], *kernel))
         spread[:, :, *(slice(None, None, each) for each in dilations)] = dense
         return op.again(node, x, op.changed(weight, spread), bias, dilations=None, kernel_shape=None)
-    strides, kernel = attribute(node, "strides", ()), shape(weight)[2:]
-    skips = any(stride > size > 1 for stride, size in zip(strides, kernel, strict=False))
+    strides, sizes = attribute(node, "strides", ()), shape(weight)[2:]
+    skips = any(stride > size > 1 for stride, size in zip(strides, sizes, strict=False))
     is_grouped = node.op_type == "Conv" and attribute(node, "group", 1) > 1
     if skips and is_grouped and any(attribute(node, "pads", ())):
         op.keep_at("fp16", "8-bit")  # The 16-bit depthwise kernel can fail as it runs.
-        rank, dense = len(kernel), op.again(node, x, weight, bias, strides=None)
-        return op.Slice(dense, [0] * rank, shape(dense)[2:], list(range(2, 2 + rank)), strides)
+        rank, every = len(sizes), op.again(node, x, weight, bias, strides=None)
+        return op.Slice(every, [0] * rank, shape(every)[2:], list(range(2, 2 + rank)), strides)
     require(not is_static(bias))
     op.keep_at("fp16")
     return op.Add(op.again(node, x, weight), op.reshape(bias, (*shape(bias), *[1] * (len(shape(x)) - 2))))
