@@ -7,6 +7,16 @@ from tests.support.small import TWO_TARGETS, copy_of, small_project
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
+# These build whole projects or start servers. A test that uses one, even through another fixture, is slow.
+SLOW_FIXTURES = {"_built_once", "attach", "browser", "embedded_build", "s3", "verify"}
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not SLOW_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture
 def project(tmp_path):

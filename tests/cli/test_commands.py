@@ -137,6 +137,7 @@ def test_repro_finds_the_same_bytes_in_other_surroundings(built):
     assert "Reproducible" in built.htpflow("repro", "net.yaml").ok().out
 
 
+@pytest.mark.slow
 def test_repro_names_the_first_artifact_and_member_that_differ(tmp_path):
     project = small_project(tmp_path, model={"script": "make.py", "inputs": ["model.onnx"]})
     (project / "make.py").write_text(
@@ -211,6 +212,7 @@ def test_watch_stops_uploading_once_the_spec_drops_its_remote(built, tmp_path):
     assert records() == sent
 
 
+@pytest.mark.slow
 def test_the_self_test_uses_no_shared_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HTPFLOW_REMOTE", str(tmp_path / "shared"))
     monkeypatch.setattr(self_test, "self_test_routes", lambda *_: [self_test.Route("embedded", {})])

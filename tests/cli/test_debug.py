@@ -5,6 +5,8 @@ import yaml
 
 from tests.support.accuracy import CULPRIT, outlier_project
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("debug")]
+
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):

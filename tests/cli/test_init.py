@@ -19,6 +19,9 @@ from htpflow.stages.verify import verify_stages
 from tests.support.accuracy import SHAPE, normal, outlier_model, renamed
 from tests.support.onnx_text import model_of
 from tests.support.small import samples, small_model, small_project
+from tests.support.workers import SharedProcesses
+
+pytestmark = pytest.mark.slow
 
 X = "float[1,8,4,6] x"
 
@@ -27,6 +30,7 @@ X = "float[1,8,4,6] x"
 def workspace(tmp_path_factory):
     store = Store(tmp_path_factory.mktemp("store"))
     with contextlib.closing(Workspace(stream=io.StringIO(), store=store)) as opened:
+        opened.executor.processes = SharedProcesses()
         yield opened
 
 

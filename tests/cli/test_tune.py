@@ -9,6 +9,8 @@ from htpflow.runs.tuning import Tuning, shortened
 from htpflow.spec.pipeline import Pipeline
 from tests.support.accuracy import CULPRIT, outlier_project
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("tune")]
+
 OWN = {"w1": {"bits": 8}}
 
 

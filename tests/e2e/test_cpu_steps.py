@@ -16,7 +16,7 @@ from htpflow.stages.model import Model
 from tests.support.project import ROOT, Project
 from tests.support.quantizing import Build, model, save
 
-pytestmark = pytest.mark.xdist_group("cpu_steps")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cpu_steps")]
 
 CUTS = {"before": ["image"], "after": ["raw_boxes", "raw_scores"]}
 RUN_SESSION = """

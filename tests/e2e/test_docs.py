@@ -32,6 +32,7 @@ def shape(text):
     return re.sub(r"\s+", " ", re.sub(r"(?<![\w.])[-+]?\d[\d,.]*", "#", text)).strip()
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_and_prints_what_it_shows(project):
     for language, text in blocks(ROOT / "docs/tutorial.md", "python", "yaml", "console"):
         if language != "console":

@@ -64,6 +64,7 @@ def project_of(hub, folder, file):
     return project
 
 
+@pytest.mark.slow
 def test_a_revision_is_resolved_once_for_the_model_and_its_weights(hub, tmp_path):
     project = project_of(hub, tmp_path / "project", "onnx/net.onnx")
     assert project.run("--stage", "model").ok().ran == {"model"}

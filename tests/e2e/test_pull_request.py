@@ -12,6 +12,8 @@ import yaml
 from tests.support.project import ROOT, Project
 from tests.support.small import TWO_TARGETS
 
+pytestmark = pytest.mark.slow
+
 WIDE = {"calibration": "calib.npz", "precision": "w8a16"}
 STEPS = yaml.safe_load((ROOT / ".github/workflows/htpflow.yml").read_text())["jobs"]["build"]["steps"]
 

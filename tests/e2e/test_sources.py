@@ -26,6 +26,7 @@ def net(tmp_path):
     return small_project(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_script_sees_only_its_inputs_and_both_are_hashed(net):
     (net / "parts").mkdir()
     (net / "model.onnx").rename(net / "parts/source.bin")

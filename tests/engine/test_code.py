@@ -38,6 +38,7 @@ def write(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.slow
 def test_every_file_that_an_action_of_a_real_build_loads_is_in_its_key(tmp_path, monkeypatch):
     (tmp_path / "traces").mkdir()
     (tmp_path / "traces/sitecustomize.py").write_text(TRACER)

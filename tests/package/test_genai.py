@@ -56,6 +56,8 @@ def steps_of(config):
     return config["model"]["decoder"]["pipeline"][0]
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("genai")
 def test_genai_parses_a_config_with_the_graphs_sizes_and_the_models_own_tokens(packaged):
     folder = packaged / "dist/net"
     run_genai(folder)
@@ -67,6 +69,8 @@ def test_genai_parses_a_config_with_the_graphs_sizes_and_the_models_own_tokens(p
     packaged.htpflow("check", folder).ok()
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("genai")
 def test_every_part_of_every_graph_is_packaged_and_each_parts_graphs_open_together(packaged):
     folder = packaged / "dist/net"
     graphs = [f"{name}.{part}" for part in ("part1", "part2") for name in ("prefill", "decode")]
@@ -82,6 +86,8 @@ def test_every_part_of_every_graph_is_packaged_and_each_parts_graphs_open_togeth
         assert (folder / f"{part}.context.bin").read_bytes() == built.read_bytes()
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("genai")
 def test_genai_answers_as_the_float_model_does_on_the_emulator(packaged, tmp_path):
     """Two prefills, the first of them padded, and then three decode steps through the cache."""
     prompt = [5, 9, 2, 17, 33, 21]
@@ -173,6 +179,8 @@ def test_a_damaged_config_beside_the_model_is_refused(project, text):
         config_of(project)
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("genai")
 def test_the_files_that_a_generator_script_writes_are_taken(packaged, tmp_path):
     shutil.copytree(packaged.folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "tokenizer.json").unlink()

@@ -23,6 +23,7 @@ def old(request, tmp_path):
     return Project(tmp_path / "old")
 
 
+@pytest.mark.slow
 def test_its_spec_builds_with_its_ranges_baseline_lock_and_history(old):
     shutil.copytree(old.build, old / "before")
     outcome = old.run().ok()

@@ -1,6 +1,8 @@
 import re
 from dataclasses import replace
 
+import pytest
+
 from htpflow.engine.task import Made
 from htpflow.spec import pipeline as spec
 from htpflow.stages.bundle import Bundle
@@ -9,6 +11,8 @@ from htpflow.toolchains.artifacts.container import members
 from htpflow.toolchains.embedded.toolchain import EmbeddedToolchain
 from tests.support.bench import Bench, bench_fixture, pipeline
 from tests.support.qdq_graphs import float_bias, float_conv, one_conv
+
+pytestmark = pytest.mark.slow
 
 bench = bench_fixture()
 SOCS = ("SM8550", "SM8650")

@@ -242,6 +242,7 @@ def padded_frame(mode):
     return qdq.output(qdq.conv("conv", padded, (3, 8), kernel=3), "y", (1, 8, 1082, 1922))
 
 
+@pytest.mark.slow
 def test_a_frame_too_large_to_reflect_gives_both_sizes_the_log_and_a_remedy_that_works(bench):
     (check,) = bench.given(padded_frame("reflect")).faults(context()).values()
     assert "needs 12.4 MB of VTCM at once, and 8.4 MB is available" in check.message

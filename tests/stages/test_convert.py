@@ -257,6 +257,7 @@ def test_all_of_aimets_exports_of_one_simulation_give_the_same_bytes(project, so
 # The rest run the real compiler and emulator. Exit 0 means that no gate saw a float kernel or a wrong result.
 
 
+@pytest.mark.slow
 @needs_exports
 @pytest.mark.parametrize("stem", ["blocknet_w4a16_bq", "blocknet_w4a16_lpbq"])
 def test_the_emulator_agrees_with_aimets_simulation(project, stem):
@@ -271,6 +272,7 @@ def test_the_emulator_agrees_with_aimets_simulation(project, stem):
         assert sqnr_db(y, outputs["y"][0]) >= 30
 
 
+@pytest.mark.slow
 def test_the_reference_is_within_one_step_of_the_oracle_at_each_precision(project):
     shutil.copy(ROOT / "pipelines/conv1x1.py", project.folder)
     script = {"script": "conv1x1.py"}
@@ -279,6 +281,7 @@ def test_the_reference_is_within_one_step_of_the_oracle_at_each_precision(projec
         project.spec(model=script, encodings=encodings, gates={"max_lsb": 1}).run("--stage", "verify").ok()
 
 
+@pytest.mark.slow
 def test_a_qdq_models_float_bias_reaches_the_compiler_as_it_is(project):
     text = "(float[1,4,8] x) => (float[1,4,8] y) { p = MatMul(x, V)  y = Add(p, B) }"
     scale, zero = np.float32(0.05), np.uint8(128)
@@ -298,6 +301,7 @@ def test_a_qdq_models_float_bias_reaches_the_compiler_as_it_is(project):
     project.spec(encodings=None, gates={"allow_float": ["add_o"]}).run().ok()
 
 
+@pytest.mark.slow
 def test_mixed_precision_odd_names_and_channel_last_io_compile(project):
     text = """(float[1,8,8,8] x) => (float[1,8,8,8] y) {
         m = Mul(x, k)  s = Sub(m, j)  a = Conv(s, W, B)  r = Relu(a)  b = Conv(r, V)  c = Conv(b, U)
@@ -311,12 +315,14 @@ def test_mixed_precision_odd_names_and_channel_last_io_compile(project):
     project.spec(encodings=encodings, io={"layout": "channel_last"}, gates={"min_sqnr_db": 25}).run().ok()
 
 
+@pytest.mark.slow
 def test_an_output_that_is_narrowed_after_a_convolution_compiles(project):
     save(project, model(CONV, W=(4, 3, 1, 1)))
     encodings = {"calibration": "calib.npz", "overrides": {"x": {"bits": 16}}}
     project.spec(encodings=encodings, gates={"max_lsb": 1}).run("--stage", "verify").ok()
 
 
+@pytest.mark.slow
 def test_an_attention_block_compiles_to_integer_kernels(project):
     text = """(int64[1,16] ids, int64[1,16] mask) => (float[16,32] y) {
         e = Gather(table, ids)  n = LayerNormalization(e, gain, shift)
@@ -342,6 +348,7 @@ def test_an_attention_block_compiles_to_integer_kernels(project):
     assert project.checks("convert")["operand-narrowed"]["subjects"] == ["matmul_v", "n"]
 
 
+@pytest.mark.slow
 def test_a_product_of_a_float_and_an_integer_operand_runs_in_float_and_says_so(project):
     save(project, model(PRODUCT))
     encodings = {"calibration": "calib.npz", "overrides": {"a": {"float": True}}}

@@ -299,6 +299,7 @@ def test_a_float_model_with_no_way_to_quantize_it_is_an_error(project):
         widths(Build(project, encodings=None))
 
 
+@pytest.mark.slow
 def test_a_run_says_what_changed_and_an_override_never_recalibrates(project):
     x = save(project, conv_net())["x"]
 

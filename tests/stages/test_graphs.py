@@ -15,7 +15,7 @@ from tests.support.onnx_text import prepared
 from tests.support.project import Project
 from tests.support.quantizing import Build, model, save
 
-pytestmark = pytest.mark.xdist_group("graphs")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("graphs")]
 
 SLOTS, LENGTHS = 16, {"prefill8": 8, "prefill4": 4, "decode": 1}
 PARTS, SOCS = ["part1", "part2"], ["SM8650", "SM8750"]

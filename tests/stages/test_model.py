@@ -1,6 +1,7 @@
 import json
 
 import onnx
+import pytest
 
 from tests.support.decoder import decoder_dims, save_decoder
 from tests.support.onnx_text import model_of
@@ -17,6 +18,7 @@ def run(project, **model):
     return project.spec(model={"path": "model.onnx", **model}, encodings=FP16).run("--stage", "model")
 
 
+@pytest.mark.slow
 def test_the_stage_follows_its_dims_and_external_weights(project):
     save_conv(project, save_as_external_data=True, location="weights.bin")
     assert run(project, dims={"N": 1}).ok().ran == {"model"}
@@ -43,6 +45,7 @@ def test_an_unknown_rule_exits_2_with_the_nearest(project):
     assert "Did you mean 'batch_norm'" in outcome.out + outcome.err
 
 
+@pytest.mark.slow
 def test_a_contrib_decoder_is_rewritten_and_counted(project):
     save_decoder(project / "model.onnx")
     assert json.loads(run(project, dims=decoder_dims(4, 16)).ok().out)["ok"]

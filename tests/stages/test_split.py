@@ -83,6 +83,7 @@ def assert_only_rebuilds(project, part):
     assert folders() == before
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("parts")
 def test_one_override_rebuilds_one_part_and_slices_no_model(eight_parts):
     eight_parts.run().ok()
@@ -93,6 +94,7 @@ def test_one_override_rebuilds_one_part_and_slices_no_model(eight_parts):
     assert not any(b"/model.onnx" in path.read_bytes() for path in set(records.iterdir()) - known)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("parts")
 def test_one_edited_weight_rebuilds_one_part(eight_parts):
     eight_parts.run().ok()
@@ -103,6 +105,7 @@ def test_one_edited_weight_rebuilds_one_part(eight_parts):
     assert_only_rebuilds(eight_parts, "part3")
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("parts")
 def test_verify_chains_the_parts_and_the_profile_adds_them_up(_eight_parts):
     checks = _eight_parts.checks("verify:SM8650")
@@ -112,6 +115,7 @@ def test_verify_chains_the_parts_and_the_profile_adds_them_up(_eight_parts):
     assert _eight_parts.json("profile/SA8255/profile.json")["total"]["cycles"] == sum(cycles) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sections", [{}, {"encodings": {"precision": "fp16"}}, {"io": {"dtype": "float"}}], ids=str
 )

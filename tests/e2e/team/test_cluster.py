@@ -22,7 +22,7 @@ from tests.support.project import ROOT
 from tests.support.s3 import free_port
 from tests.support.toy import Chain, Reader, Step, build, is_alive, statuses, wait_until
 
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,8 @@ from tests.support.project import ROOT, Project
 from tests.support.s3 import KEY, SECRET, without_list_bucket
 from tests.support.small import TWO_TARGETS, deliverables, small_project
 
+pytestmark = pytest.mark.slow
+
 
 def checkout(project, folder, **env):
     shutil.copytree(project.folder, folder, ignore=shutil.ignore_patterns("build", ".htpflow"))

@@ -145,6 +145,7 @@ def edit(number, text):
     return Step("it", text, params={"suffix": f"{number:02}" * 500_000}, max_length=10**7)
 
 
+@pytest.mark.slow
 def test_edits_leave_a_bounded_store_that_keeps_the_latest(tmp_path, text, store, cache, monkeypatch):
     monkeypatch.setattr(pruning, "MIN_SPARE_BYTES", 0)
     for number in range(20):
