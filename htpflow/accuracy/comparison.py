@@ -24,7 +24,7 @@ from htpflow.quantization.graph_io import IoEntry, from_native
 
 # An output whose values lie this close together, for their size, may well round to one value.
 _LEAST_SPREAD = 1 / 256
-# Below this against the oracle, an output is tried in other layouts, and one must gain as much again.
+# If an output's SQNR against the oracle is below this, try other layouts. One must gain this much to count.
 _UNLIKE_DB = 10
 _MAX_PERMUTED_RANK = 5
 _MAX_LSB = 2**31
@@ -79,7 +79,7 @@ class _Output:
 
     @property
     def is_exact(self) -> bool:
-        """Indices or flags, which are right or wrong."""
+        """Whether it holds indices or flags, which are either right or wrong."""
         return self.quantization is None and np.dtype(self.declared["dtype"]).kind != "f"
 
     @property
@@ -133,7 +133,7 @@ class _Output:
             "unequal": [unequal, size] if self.is_exact else None,
             "agreement": agreement if self.holds_indices else None,
             "unchosen": unchosen / (size or 1),
-            # Indices that differ by ties alone have no noise.
+            # Indices that differ only because of tied scores count as no noise.
             "collapsed": constant and varies and error.noise != 0,
             "not_finite": sorted(not_finite),
             "suspects": suspects,
@@ -141,7 +141,7 @@ class _Output:
         }
 
     def lost_channels(self) -> Slice | None:
-        """Those that the oracle keeps and the compiled model loses."""
+        """The channels that the oracle keeps and the compiled model loses."""
 
         def lost_in(run: str) -> Slice | None:
             return lost_channels(self.name, lambda: zip(self.values("float"), self.values(run), strict=True))
@@ -149,7 +149,7 @@ class _Output:
         lost = lost_in("compiled")
         if lost is None or lost_in("oracle"):
             return None
-        # The oracle may just escape the rule that the compiled model just meets.
+        # The oracle may pass by a hair where the compiled model just fails.
         beyond_rounding = lost_channels(
             self.name, lambda: zip(self.values("oracle"), self.values("compiled"), strict=True)
         )
@@ -177,7 +177,7 @@ def _varies(values: Array) -> bool:
 
 
 def _transposition(oracle: Array, compiled: Array) -> list[int] | None:
-    """The order of axes in which the compiled values are the oracle's, if they are not as they stand."""
+    """The permutation of axes under which the compiled values match the oracle's, if one is needed."""
     if oracle.ndim > _MAX_PERMUTED_RANK or sqnr_db(oracle, compiled) >= _UNLIKE_DB:
         return None
     for axes in itertools.permutations(range(oracle.ndim)):
@@ -202,7 +202,7 @@ def _accuracy(outputs: Sequence[_Output], labels: Sequence[int]) -> Accuracy:
 
 
 def _top(scores: Iterator[Array], labels: Sequence[int]) -> TopK:
-    # A stable sort settles ties between quantized scores as argmax does.
+    # A stable sort breaks ties between quantized scores as argmax does.
     bests = [np.argsort(-each.astype(np.float64), None, "stable")[:5].tolist() for each in scores]
     hits = [[label in best[:k] for label, best in zip(labels, bests, strict=True)] for k in (1, 5)]
     return {"top1": sum(hits[0]) / len(labels), "top5": sum(hits[1]) / len(labels)}

@@ -27,7 +27,7 @@ class Samples(TypedDict):
 
 
 class CpuRun(TypedDict):
-    """The scale of each float output that is a dequantized tensor: the size of its LSB."""
+    """A CPU run's result: the scale, or LSB, of each float output that is a dequantized tensor."""
 
     scales: dict[str, float]
 
@@ -84,7 +84,7 @@ class Deviations(TypedDict):
 
 
 class WrongNodes(TypedDict):
-    """The shortest run of nodes that is wrong on the oracle's own inputs.
+    """The shortest sequence of nodes that is miscompiled, when fed the oracle's own values.
 
     Attributes:
         nodes: The operator of each.
@@ -101,9 +101,11 @@ class WrongNodes(TypedDict):
 
 
 class Miscompiled(TypedDict):
-    """A difference that the emulator `reproduced` has no `fault` if it takes many nodes to show.
+    """The result of bisecting.
 
-    `jumps` are those of the many whose result jumps at a near tie, such as a TopK.
+    A difference that the emulator `reproduced` has no `fault` if it takes many nodes.
+
+    `jumps` are those of the many nodes whose result can change abruptly at a near tie, such as a TopK.
     """
 
     reproduced: bool
@@ -117,7 +119,7 @@ class TopK(TypedDict):
 
 
 class Accuracy(TypedDict, total=False):
-    """With no `output` that holds one score for each class, there is only `samples` besides."""
+    """Top-1 and top-5. If no `output` holds one score for each class, only `samples` is set."""
 
     samples: int
     output: str | None
@@ -164,7 +166,10 @@ class Slice(TypedDict):
 
 
 class Compared(TypedDict):
-    """`lost` are the channels that the oracle keeps, and the compiled model does not."""
+    """The figures of one comparison.
+
+    `lost` are the channels that the oracle keeps and the compiled model does not.
+    """
 
     outputs: dict[str, OutputFigures]
     per_sample: dict[str, PerSample]
@@ -178,21 +183,24 @@ class TensorSqnr(TypedDict):
 
 
 class TensorError(TensorSqnr):
-    """No `bits` means fp16."""
+    """The quantization error of one tensor. No `bits` means fp16."""
 
     kind: Literal["weight", "activation"]
     bits: int | None
 
 
 class LocalErrors(TypedDict):
-    """Of `count` encodings, those that distort their own tensor most."""
+    """The encodings that distort their own tensor most, out of `count`."""
 
     count: int
     tensors: list[TensorError]
 
 
 class CpuRepair(TypedDict):
-    """With `cpu.after` these tensors, the CPU runs so many `nodes`. `outputs` would do as model.outputs."""
+    """A fix by `cpu.after` these tensors, which moves `nodes` nodes.
+
+    `outputs` would work as model.outputs.
+    """
 
     after: list[str]
     nodes: int
@@ -206,7 +214,7 @@ class WideRepair(TypedDict):
 
 
 class Repairs(TypedDict):
-    """Ways to bring lost slices back, each with the SQNR that it gives the worst of them."""
+    """Ways to restore collapsed slices, each with the SQNR that it gives the worst of them."""
 
     cpu: CpuRepair | None
     wide: WideRepair | None
@@ -243,7 +251,7 @@ class Scores(TypedDict):
 
 
 class RankedTensor(TensorError):
-    """`sqnr_db` is the output's, with this tensor alone quantized."""
+    """A tensor's sensitivity: `sqnr_db` is the output's, with this tensor alone quantized."""
 
     own_sqnr_db: float
     fault: Fault
@@ -262,7 +270,10 @@ class Overall(TypedDict):
 
 
 class Ranking(TypedDict):
-    """Of `count` encodings, the worst, on the numbered `samples`. `lows` is from `local_error.new_lows`."""
+    """The most sensitive of `count` encodings, on the numbered `samples`.
+
+    `lows` is from `local_error.new_lows`.
+    """
 
     precision: str
     count: int

@@ -1,9 +1,9 @@
 """The oracle-lsb check: the compiled graph computes the same function as the QDQ model on the CPU.
 
-It works in three steps, and a right build seldom needs more than the first:
+It works in three steps, and a correct build seldom needs more than the first:
 
-1. The comparison of the outputs names the suspects.
-2. `study` asks whether a dithered oracle moves as far.
+1. Comparing the outputs finds those that differ suspiciously.
+2. `study` asks whether random rounding noise (dither) moves the oracle as far.
 3. If it does not, the toolchain bisects the graph on the emulator.
 """
 
@@ -61,7 +61,7 @@ class Unexplained(TypedDict):
 def study(
     job: Job, outputs: Mapping[str, OutputFigures], runs: list[PartRun], target: Target
 ) -> Made[Unexplained | None]:
-    """Each part is judged on the inputs that it got, so the first that goes wrong is the one at fault."""
+    """Judge each part on the inputs that it got, so that the first that goes wrong is the one at fault."""
     suspects = sorted({sample for each in outputs.values() for sample in each["suspects"]})
     for sample, run in product(suspects[:_MOST_SAMPLES], runs):
         qdq = within("oracle", job.made(run.convert).kept)
@@ -105,7 +105,7 @@ def matches_oracle(
     runner: str,
     precision: str,
 ) -> Check:
-    """`gates.max_lsb`, if it is given, takes the place of the default bound for the quantized outputs."""
+    """The check. `gates.max_lsb`, if it is given, replaces the default bound for the quantized outputs."""
     gaps = {name: output["max_lsb"] for name, output in outputs.items() if output["max_lsb"] is not None}
     limit, largest = pipeline.gates.max_lsb, max(gaps.values(), default=None)
     data: dict[str, Any] = {"max_lsb": largest, "outputs": gaps} if gaps else {}
