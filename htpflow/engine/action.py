@@ -15,6 +15,7 @@ from htpflow.errors import HtpflowError
 Json = Any
 # The code that runs every Action and sets its environment, so it is part of every key.
 HARNESS = ("htpflow.engine.execution.worker", "htpflow.engine.execution.processes")
+DEFAULT_TIMEOUT_S = 3600
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Action:
         memory_bytes: An estimate of the peak, beyond the worker's own, for admission.
         needs: What the machine must have, such as "toolchain:embedded" or "device:SERIAL".
         preload: Slow modules that the next Action needs. The fork server imports them while this one runs.
+        timeout_s: When to take it for hung and stop it, unless HTPFLOW_TIMEOUT is set.
     """
 
     function: str
@@ -65,6 +67,7 @@ class Action:
     memory_bytes: int = 0
     needs: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
+    timeout_s: float = DEFAULT_TIMEOUT_S
 
     @cached_property
     def code(self) -> dict[str, str]:

@@ -116,6 +116,13 @@ def test_a_hung_tool_is_ended_with_its_children(tmp_path, text, monkeypatch):
     wait_until(lambda: not any(map(is_alive, (tmp_path / "pids").read_text().split())))
 
 
+def test_an_action_may_set_a_shorter_time_limit(tmp_path, text):
+    step = Step(
+        "bad", text, "misbehave", {"how": "hang", "path": str(tmp_path / "pids")}, options={"timeout_s": 1}
+    )
+    assert "stopped after 1 s, and may hang" in str(build(tmp_path, step)["bad"].error)
+
+
 def test_an_input_edited_while_its_stage_runs_publishes_nothing(tmp_path, text):
     result = build(tmp_path, Step("bad", text, "misbehave", {"how": "edit", "path": str(text)}))["bad"]
     assert "changed during the run" in str(result.error)

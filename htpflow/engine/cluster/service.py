@@ -46,7 +46,7 @@ class Request:
             "function": action.function,
             "inputs": {name: file.to_json() for name, file in action.inputs.items()},
             **{name: dict(getattr(action, name)) for name in ("params", "tools", "extras")},
-            **{name: getattr(action, name) for name in ("memo", "memory_bytes", "needs")},
+            **{name: getattr(action, name) for name in ("memo", "memory_bytes", "needs", "timeout_s")},
         }
         return json.dumps([fields, self.force, self.cache, action.code])
 

@@ -15,8 +15,6 @@ from htpflow.engine.settings import number_from_environment
 from htpflow.engine.store import Store
 from htpflow.errors import InputError, ToolError
 
-_DEFAULT_TIMEOUT_S = 3600
-
 
 class Executed(NamedTuple):
     """The outcome of an Action. `ran` is false if another run had just stored the record."""
@@ -42,7 +40,7 @@ class LocalExecutor:
         self.processes = Processes(preload)
         self._store = store
         self._admission = Admission()
-        self._timeout_s = number_from_environment("HTPFLOW_TIMEOUT") or _DEFAULT_TIMEOUT_S
+        self._timeout_s = number_from_environment("HTPFLOW_TIMEOUT")
 
     def execute(self, action: Action, *, force: bool, confirm_inputs: Callable[[], None]) -> Executed:
         # Fetching a blob takes that blob's lock, so it comes before the key's.
@@ -82,7 +80,7 @@ class LocalExecutor:
     def _call(self, action: Action, folder: Path) -> Record | Failure:
         try:
             with self._admission.admit(action):
-                self.processes.call(folder, self._timeout_s)
+                self.processes.call(folder, self._timeout_s or action.timeout_s)
             if not (folder / "result.json").exists():
                 raise ToolError("the tool exited without a result.")
         except ToolError as error:

@@ -52,7 +52,8 @@ class Processes:
             status = self._forked(folder, timeout_s) if self._fork else _spawned(folder, timeout_s)
         except (TimeoutError, subprocess.TimeoutExpired):
             raise ToolError(
-                f"the tool was stopped after {timeout_s:g} s. Set HTPFLOW_TIMEOUT to allow it more seconds."
+                f"the tool was stopped after {timeout_s:g} s, and may hang on this model. "
+                "If it is only slow, set HTPFLOW_TIMEOUT to allow it more seconds."
             ) from None
         if status:
             raise ToolError(_crash(status))

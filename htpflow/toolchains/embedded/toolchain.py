@@ -1,6 +1,7 @@
 """Plans the embedded toolchain's Actions, and loads none of its libraries."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 from htpflow.accuracy.evidence import Miscompiled
@@ -26,6 +27,8 @@ from htpflow.toolchains.names import names_of
 # Peak memory is the libraries' own, and several copies of the weights.
 _LIBRARY_BYTES = 200_000_000
 _COPIES = 6
+# The emulator hangs on some graphs. Its work grows with the context, which lists every tile, and the inputs.
+_EMULATOR_START_S, _EMULATOR_S_PER_MB = 120, 60
 _QDQ = "model_encoded.onnx"
 
 R = TypeVar("R", Quantized, Compiled)
@@ -111,9 +114,10 @@ class EmbeddedToolchain:
 
     def emulate(self, job: Job, context: File, inputs: Files, io: Io) -> Record:
         params = {"samples": sorted({name.partition("/")[0] for name in inputs}), **_io_names(io)}
-        return job.run(
-            _action("emulator:run_context", {"context.bin": context, **under("inputs", inputs)}, params)
-        )
+        action = _action("emulator:run_context", {"context.bin": context, **under("inputs", inputs)}, params)
+        megabytes = (context.size * len(params["samples"]) + total_size(inputs)) / 1e6
+        seconds = _EMULATOR_START_S + round(_EMULATOR_S_PER_MB * megabytes)
+        return job.run(replace(action, timeout_s=min(seconds, action.timeout_s)))
 
     def bisect(
         self,
