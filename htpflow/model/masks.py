@@ -4,6 +4,8 @@
 MASK_MAGNITUDE = 9_000
 # A mask is also this many times the size of the values beside it.
 MASK_RATIO = 50
+# Softmax gives a score this low no weight, and 16 bits still resolve the scores beside it.
+MASKED = -100.0
 
 
 def is_masked(low: float, high: float) -> bool:

@@ -172,3 +172,25 @@ def test_a_mask_that_rules_a_range_is_named(project, value, subjects):
 def test_fp16_and_pinned_ranges_need_no_calibration(project, options, expected):
     pipeline = Build(project, encodings={"calibration": "calib.npz", **options}).pipeline
     assert calibrates(pipeline, pipeline.graphs[0]) is expected
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
+@pytest.mark.parametrize(
+    ("dtype", "real", "padding", "masking"),
+    [
+        ("int64", 1, 0, "f = Cast<to=1>(mask)  i = Sub(one, f)  m = Mul(i, lowest)  masked = Add(s, m)"),
+        ("int64", 1, 0, "f = Cast<to=9>(mask)  masked = Where(f, s, lowest)"),
+        ("float", 0, -3e38, "masked = Add(s, mask)"),
+    ],
+)
+def test_data_with_no_padding_leaves_room_for_the_mask(project, precision, dtype, real, padding, masking):
+    text = f"""(float[1,8,8] x, {dtype}[1,1,8] mask) => (float[1,8,8] y) {{
+        s = MatMul(x, w)  {masking}  y = Softmax(masked) }}"""
+    masks = np.full((4, 1, 1, 8), real, "float32" if dtype == "float" else dtype)
+    source = model(text, w=(8, 8), one=np.float32(1), lowest=np.float32(-3e38))
+    x = save(project, source, mask=masks)["x"][0]
+    build = Build(project, encodings={"calibration": "calib.npz", "precision": precision})
+    masks[..., 4:] = padding
+    weights = build.oracle(x=x, mask=masks[0])
+    assert weights[..., 4:].max() < 1e-4
+    np.testing.assert_allclose(weights.sum(axis=-1), 1, atol=0.1)

@@ -3,13 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
+from htpflow.model.masks import MASKED
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.rule import require, shape
 from htpflow.model.tensors import Array
 from htpflow.model.topology import Shape
-
-# Softmax gives a score this low no weight, and 16 bits still resolve the scores beside it.
-MASKED = -100.0
 
 
 def split_heads(op: Builder, x: ir.Value, dims: Shape, label: str) -> ir.Value:

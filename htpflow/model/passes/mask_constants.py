@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from htpflow.model.passes.attention import MASKED
+from htpflow.model.masks import MASKED
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.mask_analysis import SENTINEL, carried_operands
 from htpflow.model.passes.outcome import Outcome

@@ -6,7 +6,7 @@ that this pass adds, so those values saturate when the input is quantized.
 
 import onnx_ir as ir
 
-from htpflow.model.passes.attention import MASKED
+from htpflow.model.masks import MASKED
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.mask_analysis import MOVES, carried_operands, holds_scores, is_named_mask
 from htpflow.model.passes.outcome import Outcome

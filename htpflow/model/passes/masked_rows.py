@@ -11,7 +11,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from htpflow.model.passes.attention import MASKED
+from htpflow.model.masks import MASKED
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.mask_analysis import SENTINEL, Operand, carried_operands, holds_scores
 from htpflow.model.passes.outcome import Outcome

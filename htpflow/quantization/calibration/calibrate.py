@@ -20,6 +20,7 @@ from htpflow.engine.cache.memo import Memo
 from htpflow.errors import InputError
 from htpflow.model.masks import MASK_MAGNITUDE, is_masked
 from htpflow.model.runtime import open_session
+from htpflow.quantization.calibration.masking import with_masked_values
 from htpflow.quantization.calibration.ranges import Ranges, sketch_weights, write_ranges
 from htpflow.quantization.calibration.statistics import Statistics, measure
 from htpflow.quantization.evidence import Calibrated, MaskConstant
@@ -52,6 +53,7 @@ def calibrate(
 
     finite = [math.isfinite(low) and math.isfinite(high) for low, high in total.extremes]
     ranges = {name: total.range(n, method, percentile) for n, name in enumerate(meter.tensors) if finite[n]}
+    ranges = with_masked_values(graph, ranges)
     write_ranges(Path("ranges.json"), Ranges(ranges, sketch_weights(graph)), method, count)
     extremes = dict(zip(meter.tensors, total.extremes.tolist(), strict=True))
     return {
