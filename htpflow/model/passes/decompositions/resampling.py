@@ -39,11 +39,20 @@ class _Line:
 
     def apply(self, rows: Array) -> Array:
         roi = np.array([0, self.roi[0], 1, self.roi[1]], np.float32)
-        scales = None if self.scale is None else np.array([1, self.scale], np.float32)
+        scale = self.scale
+        if scale and int(np.float32(scale) * np.float32(self.before)) < self.after:
+            # keep_aspect_ratio_policy rounded the size up. A longer input gives the last result too.
+            mapping = self.attributes.get(_MAPPING, "half_pixel")
+            require(mapping in _INTERPOLATED, "its keep_aspect_ratio_policy rounds a size up")
+            if mapping == "align_corners" or (mapping, self.after) == ("pytorch_half_pixel", 1):
+                scale = None  # These depend on the sizes alone.
+            else:
+                rows = np.pad(rows, ((0, 0), (0, math.ceil(1 / scale))), "edge")
+        scales = None if scale is None else np.array([1, scale], np.float32)
         sizes = np.array([len(rows), self.after]) if scales is None else None
         result = evaluate("Resize", [rows.astype(np.float32), roi, scales, sizes], self.attributes)
-        require(result.shape[1] == self.after, "its keep_aspect_ratio_policy rounds a size up")
-        return result
+        require(result.shape[1] >= self.after, "ONNX Runtime gives it another size than its shape says")
+        return result[:, : self.after]
 
     def sources(self) -> Array:
         """In nearest mode, the element that each result copies. -1 is outside the region of interest."""

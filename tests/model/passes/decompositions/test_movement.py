@@ -165,3 +165,9 @@ def test_deform_conv():
     inputs = "float[2,4,5,6] x, float[2,24,3,6] offsets, float[2,12,3,6] m"
     body = "y = DeformConv<group=2, offset_group=2, pads=[1,1,1,1], strides=[2,1], dilations=[1,2]>"
     decomposed("resampling", inputs, f"{body}(x, w, offsets, b, m)", opset=22, w=(6, 2, 3, 2), b=(6,))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_resize_whose_aspect_ratio_rounds_a_size_up_keeps_its_scale(mode):
+    body = f'y = Resize<mode="{mode}", axes=[2,3], keep_aspect_ratio_policy="not_smaller">(x, "", "", sizes)'
+    decomposed("resampling", "float[1,1,2,4] x", body, sizes=ints(1, 3))
