@@ -31,8 +31,6 @@ OPSETS = (21, 23, 24, 25, 26)
 ON_TIES = {"Round"}
 # outputs.npz holds real values. The first so many inputs end with the output's scale and zero point.
 QUANTIZING = {"QLinearConv": 8, "QLinearMatMul": 8, "QuantizeLinear": 3}
-# Its fp16 kernel matches only because the test declares how many boxes the data will leave.
-SIZED_BY_DATA = {"NonMaxSuppression"}
 # These checks only repeat the op table, so they are ignored where the table itself is under test.
 FROM_THE_TABLE = ("has-kernel", "integer-kernel")
 
@@ -220,7 +218,7 @@ def contradictions(case, found, outcomes, args):
     promised = "w8a16" if rewrite else by_kernel
     if found != promised and "ties" not in outcomes:
         yield f"{case.op}: the op table promises {promised}, but the first match of {case.name} is {found}"
-    if args.all_kernels if rewrite else row.kernel != "integer" and case.op not in SIZED_BY_DATA:
+    if args.all_kernels if rewrite else row.kernel != "integer":
         unchanged, _ = first_match(case, args, {rewrite: False} if rewrite else {})
         if unchanged != by_kernel:
             yield f"{case.op}: the op table's kernel is {row.kernel}, but unchanged it matches at {unchanged}"

@@ -101,6 +101,7 @@ class Prepared(TypedDict):
     constant_nodes: int  # How many nodes were folded.
     rewrites: dict[str, int]  # How often each pass fired.
     folded: list[str]  # The source's tensors that no longer exist.
+    cut_off: list[str]  # Those of them that are on the CPU, or that model.outputs does not need.
     added: list[str]  # The tensors that the source does not have.
     dropped: list[str]  # Tensors and nodes that were not needed, and that a spec may still name.
     changed_weights: list[str]  # Weights that kept their name but not their values.
@@ -112,6 +113,7 @@ class Prepared(TypedDict):
     joins: list[dict[str, str]]  # Of each Concat past the last layers: its inputs, and where to cut each.
     declined: dict[str, str]  # Why a pass left a node alone.
     differs_at: list[str]  # The other activation precisions for which the passes would write another model.
+    runs_in_fp16: list[str]  # Decomposed nodes that would stay if gates.allow_float listed them.
     helpful: list[str]  # Passes that are off, and would replace a node that is not standard ONNX.
     ranks: Ranks
     comparison: Comparison  # Empty if neither model was run.

@@ -25,6 +25,7 @@ from htpflow.model.passes.outcome import Outcome
 from htpflow.model.ranks import rank_findings
 from htpflow.model.shapes import Folder, random_nodes, remove_dead_code
 from htpflow.model.tensors import write_model
+from htpflow.model.topology import tensor_names
 from htpflow.operators.op import Activations
 from htpflow.passes import Selected
 from htpflow.text import counted
@@ -44,6 +45,7 @@ def prepare(
     before: Sequence[str] = (),
     after: Sequence[str] = (),
     activations: Activations = "16-bit",
+    allow_float: Sequence[str] = (),
     label: str,
     places: Mapping[str, str] | None = None,
     dims_key: str = "model.dims",
@@ -60,6 +62,7 @@ def prepare(
     exported_opset, exported_names = opset.opset_of(model), value_names(model.graph)
     if outputs:
         end_at(model, outputs, (places or {}).get("model.outputs", label))
+    cut_off = exported_names - value_names(model.graph)
     remove_dead_code(model)
     opset.declare_opsets(model)
     if exported_opset > opset.MAX_OPSET:
@@ -67,19 +70,25 @@ def prepare(
     source = to_proto(model)
 
     float_types = make_float32(model, spill)
+    # A CPU step may select, so another float type would give it other results that are just as right.
+    reference = to_proto(model) if float_types and (before or after) else source
     folder = _settled_at_min_opset(model, spill, label)
     whole = [[*map(_port, values)] for values in (folder.model.graph.inputs, folder.model.graph.outputs)]
     cpu_steps: dict[str, CpuStep] = {}
+    before_cut: Comparison = {}
     if (before or after) and not folder.invalid:
         # Cut before the passes run. They are for HTP's part alone, and may remove the tensors that the spec
         # names.
         settled = opset.runnable(to_proto(folder.model))
+        if _computation(reference) != _computation(settled) and not random_nodes(folder.model.graph):
+            before_cut = Comparison(sqnr_db=compare(reference, settled, padded=True).get("sqnr_db", {}))
         source, cpu_steps = cut_cpu_steps(settled, before, after, (places or {}).get("cpu", label))
+        cut_off |= {*tensor_names(settled.graph)} - {*tensor_names(source.graph)}
         folder = _settled_at_min_opset(ir.serde.deserialize_model(source), spill, label, folder.folded)
     invalid = dict(folder.invalid)
     model = folder.model
     dataflow = Dataflow(model.graph)
-    outcome = rewrite(folder, rewrites, spill, activations)
+    outcome = rewrite(folder, rewrites, spill, activations, allow_float)
     result, names = to_proto(model), value_names(model.graph)
 
     changed = float_types or outcome.counts or _computation(source) != _computation(result)
@@ -92,9 +101,12 @@ def prepare(
     invalid = {} if "error" in comparison else folder.invalid
 
     def is_right_without(off: Collection[str]) -> bool:
-        trial = _trial(source, [each for each in rewrites if each["name"] not in off], label, activations)
-        return _is_right(trial, min_sqnr_db)
+        passes = [each for each in rewrites if each["name"] not in off]
+        return _is_right(_trial(source, passes, label, activations, allow_float), min_sqnr_db)
 
+    at_fault = [] if _is_right(comparison, min_sqnr_db) else faulty_passes(outcome.counts, is_right_without)
+    if not _is_right(before_cut, min_sqnr_db) or (before_cut.get("sqnr_db") and not comparison):
+        comparison, at_fault = before_cut, []
     blockers = find_blockers(model, folder.invalid, outcome.declined, quantized)
     cut, cut_without_fp16 = (None, None) if invalid else advise_cuts(dataflow, model.graph, blockers, source)
     evidence = Prepared(
@@ -115,6 +127,7 @@ def prepare(
         constant_nodes=folder.folded,
         rewrites=dict(outcome.counts),
         folded=sorted(exported_names - names),
+        cut_off=sorted(cut_off),
         added=sorted(names - exported_names),
         dropped=sorted(outcome.dropped),
         changed_weights=sorted(outcome.changed_weights & exported_names & names),
@@ -126,13 +139,12 @@ def prepare(
         joins=dataflow.joins(),
         declined=outcome.declined,
         differs_at=sorted(outcome.differs_at),
+        runs_in_fp16=sorted(outcome.runs_in_fp16),
         helpful=helpful_passes(model, switched_off, spill),
         ranks=rank_findings(model.graph),
         comparison=comparison,
         min_sqnr_db=min_sqnr_db,
-        at_fault=[]
-        if _is_right(comparison, min_sqnr_db)
-        else faulty_passes(outcome.counts, is_right_without),
+        at_fault=at_fault,
     )
     write_model(result, Path("model.onnx"), scratch=spill.path)
     print(f"{counted(len(source.graph.node), 'node')} in the source, {len(model.graph):,} in model.onnx")
@@ -168,14 +180,18 @@ def _compare(
 
 
 def _trial(
-    source: onnx.ModelProto, passes: Sequence[Selected], label: str, activations: Activations
+    source: onnx.ModelProto,
+    passes: Sequence[Selected],
+    label: str,
+    activations: Activations,
+    allow_float: Sequence[str],
 ) -> Comparison:
     """Prepare the source again with other passes, and compare."""
     model, spill = ir.serde.deserialize_model(source), Spill(Path("scratch/trial"))
     try:
         make_float32(model, spill)
         folder = _settled_at_min_opset(model, spill, label)
-        outcome = rewrite(folder, passes, spill, activations)
+        outcome = rewrite(folder, passes, spill, activations, allow_float)
         return _compare(source, to_proto(folder.model), folder, outcome)
     except HtpflowError as error:
         return Comparison(error=str(error))

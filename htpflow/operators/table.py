@@ -185,7 +185,7 @@ OPS: dict[str, Op] = {
     "ScatterElements": _with(Op(tie=Tie.SHARES), "indexing", "with a reduction"),
     "ScatterND": replace(_always("indexing", "fp16"), tie=Tie.SHARES),
     # Control flow and sequences
-    "If": replace(_CPU, note="A constant condition leaves only its branch"),
+    "If": _always("loops", note="If its condition is constant, or both its branches are"),
     "Loop": _always("loops", note=f"{_UNROLLED}, if the number of iterations does not depend on the data"),
     "Scan": _always("loops", note=_UNROLLED),
     **_rows(
@@ -210,6 +210,10 @@ OPS: dict[str, Op] = {
     **_rows("MelWeightMatrix Range Shape Size", _FOLDED),
     **_rows("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike", _RANDOM),
     **_rows("Compress NonZero Unique", _CPU),
-    "NonMaxSuppression": Op((Role.OPERAND, Role.OPERAND, Role.SETTING), "none"),
+    "NonMaxSuppression": Op(
+        (Role.OPERAND, Role.OPERAND, Role.SETTING),
+        "fp16",
+        note="CPU only, unless the export declares how many boxes it keeps",
+    ),
     **_rows("ImageDecoder RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer", _CPU),
 }

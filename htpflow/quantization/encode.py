@@ -34,6 +34,7 @@ def encode(
     overrides: Mapping[str, Override],
     kv: Mapping[str, str],
     folded: Sequence[str],
+    cut_off: Sequence[str],
     dropped: Sequence[str],
     changed_weights: Sequence[str],
     qoperator: bool,
@@ -76,7 +77,9 @@ def encode(
     assignments = []
     unscaled = {} if precision == "fp16" else _unscaled(graphs, listed, labels.get(file or "", ""))
     try:
-        rules = match_overrides(overrides, names, _unencodable(graphs, folded), {*folded} & {*dropped})
+        rules = match_overrides(
+            overrides, names, _unencodable(graphs, folded, cut_off), {*folded} & {*dropped}
+        )
         rules |= {name: {**rule, "key": name, **rules.get(name, {})} for name, rule in unscaled.items()}
         for graph, known in zip(graphs, given, strict=True):
             assignment = assign(graph, known, rules, policy)
@@ -184,8 +187,11 @@ def _merged(tables: Iterable[Mapping[str, Range]]) -> dict[str, Range]:
     return merged
 
 
-def _unencodable(graphs: Sequence[QuantGraph], folded: Sequence[str]) -> dict[str, str]:
+def _unencodable(
+    graphs: Sequence[QuantGraph], folded: Sequence[str], cut_off: Sequence[str]
+) -> dict[str, str]:
     reasons = dict.fromkeys(folded, "The model stage folded that tensor away. Name the one that follows it.")
+    reasons |= dict.fromkeys(cut_off, "The spec's cpu or model.outputs takes it off HTP. Drop the override.")
     for graph in graphs:
         reasons |= {node.name: f"That is a node. Its output is {node.output[0]!r}." for node in graph.nodes}
         for name in (*graph.uses, *graph.outputs):

@@ -46,7 +46,7 @@ class Encodings(Stage[Encoded]):
         if options.file:
             inputs["file.json"] = find_file(job, self.pipeline, options.file)
 
-        def of_all_models(key: Literal["folded", "dropped", "changed_weights"]) -> list[str]:
+        def of_all_models(key: Literal["folded", "cut_off", "dropped", "changed_weights"]) -> list[str]:
             return sorted({name for model in models for name in model.evidence[key]})
 
         record = job.run(
@@ -64,6 +64,7 @@ class Encodings(Stage[Encoded]):
                     "overrides": {name: dict(rule) for name, rule in options.overrides.items()},
                     "kv": {past: now for model in models for past, now in model.evidence["kv"].items()},
                     "folded": of_all_models("folded"),
+                    "cut_off": of_all_models("cut_off"),
                     "dropped": of_all_models("dropped"),
                     "changed_weights": of_all_models("changed_weights"),
                     "qoperator": any("qoperator" in model.evidence["rewrites"] for model in models),

@@ -38,7 +38,11 @@ class Model(Stage[Prepared]):
         record = job.run(action)
         # Most models come out the same at every precision, so a change of precision must not rerun them.
         if self._activations in record.evidence["differs_at"]:
-            record = job.run(replace(action, params={**action.params, "activations": self._activations}))
+            action = replace(action, params={**action.params, "activations": self._activations})
+            record = job.run(action)
+        allowed = sorted(set(record.evidence["runs_in_fp16"]).intersection(self.pipeline.gates.allow_float))
+        if allowed and all(target.soc.fp16 for target in self.pipeline.targets):
+            record = job.run(replace(action, params={**action.params, "allow_float": allowed}))
         logs = {"model.log": record.log} | ({"generator.log": source.log} if source.log else {})
         return Made(named("model.onnx", record.files) | named("cpu_", record.files) | logs, record.evidence)
 

@@ -151,3 +151,18 @@ def test_a_qdq_model_keeps_its_encodings_at_a_cut(project, cuts):
 def test_a_wrong_cut_is_refused_at_its_line(project, sections, message):
     with pytest.raises(SpecError, match=rf"net\.yaml:\d+: .*{message}"):
         prepared(project, **sections)
+
+
+def test_an_override_of_a_tensor_on_the_cpu_is_told_so(project):
+    save(project, detector())
+    build = Build(project, cpu=CUTS, encodings={"precision": "fp16", "overrides": {"scores": {"bits": 16}}})
+    with pytest.raises(SpecError, match="takes it off HTP"):
+        build.made(build.encodings)
+
+
+def test_the_folding_in_a_cpu_step_is_compared_with_the_source(project, monkeypatch):
+    text = "(float[1,4] x) => (float[1,4] y) { a = Relu(x)  k = Exp(w)  y = Mul(a, k) }"
+    source, cut = model(text, w=(4,)), {"after": "a"}
+    assert prepared(project, source, cpu=cut)["comparison"]["sqnr_db"] == {"y": 200}
+    monkeypatch.setattr("htpflow.model.shapes.array_of", lambda tensor: -tensor.numpy())
+    assert prepared(project, source, cpu=cut)["comparison"]["sqnr_db"]["y"] < 60

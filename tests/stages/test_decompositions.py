@@ -7,6 +7,7 @@ import pytest
 from htpflow.stages.model import Model
 from tests.support.accuracy import normal, save, verifier
 from tests.support.decomposing import floats, ints, source_of
+from tests.support.onnx_text import model_of
 from tests.support.project import Project
 from tests.support.quantizing import Build
 
@@ -74,3 +75,19 @@ def test_what_htp_runs_as_it_is_at_the_specs_precision_stays(project, encodings,
     build = Build(project, encodings=encodings)
     prepared = onnx.load_from_string(build.bytes(Model(build.pipeline), "model.onnx"))
     assert {node.op_type for node in prepared.graph.node} & {"LRN", "Selu", "Softsign"} == kept
+
+
+@pytest.mark.parametrize(("target", "kept"), [("SM8650", {"Einsum", "Selu"}), ("QCS6490", set())])
+def test_a_node_that_may_run_in_fp16_stays_so_that_its_pinned_ranges_fit(project, target, kept):
+    body = '[selu] a = Selu(x)  [sum] b = Einsum<equation="ij,ij->i">(a, x)  y = Mish(b)'
+    save(project, source_of("float[2,4] x", body))
+    build = Build(project, gates={"allow_float": ["selu", "sum"]}, targets=[target])
+    prepared = onnx.load_from_string(build.bytes(Model(build.pipeline), "model.onnx"))
+    assert {node.op_type for node in prepared.graph.node} & {"Einsum", "Mish", "Selu"} == kept
+
+
+def test_a_suppression_whose_size_the_export_declares_passes_the_model_gate_in_fp16(project):
+    text = "(float[1,6,4] b, float[1,1,6] s) => (int64[3,3] y) { y = NonMaxSuppression(b, s, most) }"
+    onnx.save(model_of(text, most=ints(3)), project / "model.onnx")
+    build = Build(project, encodings={"precision": "fp16"})
+    assert "fail" not in {check.status for check in build.checks(Model(build.pipeline)).values()}

@@ -16,11 +16,20 @@ from htpflow.operators.op import Activations
 
 
 class Workspace:
-    """What an import pass works on: the model, and the state that all passes share."""
+    """What an import pass works on: the model, and the state that all passes share.
 
-    def __init__(self, model: ir.Model, spill: Spill, activations: Activations = "16-bit") -> None:
+    `allow_float` has the nodes that the spec lets run in fp16, which are not decomposed if they can.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        spill: Spill,
+        activations: Activations = "16-bit",
+        allow_float: Sequence[str] = (),
+    ) -> None:
         self.model, self.spill, self.outcome = model, spill, Outcome()
-        self.activations = activations
+        self.activations, self.allow_float = activations, allow_float
         self.node_names = {str(node.name) for node in model.graph}
         self.tensor_names = value_names(*model.graphs())
 

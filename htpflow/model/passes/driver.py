@@ -19,9 +19,15 @@ from htpflow.passes import Selected, run_passes
 MAX_ROUNDS = 8
 
 
-def rewrite(folder: Folder, passes: Sequence[Selected], spill: Spill, activations: Activations) -> Outcome:
+def rewrite(
+    folder: Folder,
+    passes: Sequence[Selected],
+    spill: Spill,
+    activations: Activations,
+    allow_float: Sequence[str],
+) -> Outcome:
     """Run the table in rounds. Each pass sees the shapes and constants of what the ones before it wrote."""
-    workspace, graph = Workspace(folder.model, spill, activations), folder.model.graph
+    workspace, graph = Workspace(folder.model, spill, activations, allow_float), folder.model.graph
     swapped, idle = _put_constants_last(graph), 0
     for each in [*passes] * MAX_ROUNDS:
         if idle == len(passes) or folder.invalid:

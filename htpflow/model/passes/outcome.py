@@ -16,6 +16,7 @@ class Outcome:
         dropped: The constants, tensors and nodes that only bypassed nodes needed. A spec may still name them.
         kv: The present output for each past input of a fixed-size cache.
         differs_at: The other kinds of activations for which a pass would have done otherwise.
+        runs_in_fp16: The decomposed nodes that HTP could have run as they were, in fp16.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -25,3 +26,4 @@ class Outcome:
     dropped: set[str] = field(default_factory=set)
     kv: dict[str, str] = field(default_factory=dict)
     differs_at: set[str] = field(default_factory=set)
+    runs_in_fp16: set[str] = field(default_factory=set)

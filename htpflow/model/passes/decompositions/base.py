@@ -14,6 +14,7 @@ from htpflow.model.passes.rule import Pattern, Replacement, Rule, any_node, cons
 from htpflow.model.runtime import open_session
 from htpflow.model.tensors import Array
 from htpflow.operators.op import ACTIVATIONS, Activations
+from htpflow.operators.table import OPS
 
 # The most elements that a decomposition may give a new constant or activation beyond its operands' size.
 MAX_ELEMENTS = 2**25
@@ -45,6 +46,13 @@ class Emitter(Builder):
         others = (each for each in ACTIVATIONS if (each in kept) != (own in kept))
         self._workspace.outcome.differs_at.update(others)
         require(own not in kept)
+        if "fp16" in kept:
+            self.keep_if_allowed()
+
+    def keep_if_allowed(self) -> None:
+        """Decline if the spec lets the node run in fp16. Pinned ranges may know only that form."""
+        require(self._root.name not in self._workspace.allow_float)
+        self._workspace.outcome.runs_in_fp16.add(str(self._root.name))
 
     def node(
         self, op_type: str, *operands: Any, label: str = "", name: str | None = None, **attributes: Any
@@ -170,6 +178,8 @@ class Decomposition(Rule):
         return any_node(*self.functions)
 
     def rewrite(self, op: Emitter, node: ir.Node) -> Replacement:
+        if OPS[node.op_type].kernel == "fp16":
+            op.keep_if_allowed()
         result = self.functions[node.op_type](op, node, **self._options)
         values: list[ir.Value | None] = []
         op.scope = ""

@@ -1,4 +1,4 @@
-"""Unrolls Scan, and a Loop whose number of iterations does not depend on the data."""
+"""Unrolls Scan and a Loop with a fixed number of iterations, and turns an If of constants into a Where."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from htpflow.model.graph import static_shape, subgraphs
+from htpflow.model.graph import reads, static_shape, subgraphs
 from htpflow.model.passes.decompositions.base import Decomposition, Emitter, evaluate, setting
 from htpflow.model.passes.decompositions.recurrent import require_steps
 from htpflow.model.passes.rule import Replacement, attribute, constant, inputs, require, shape
@@ -68,6 +68,18 @@ def _loop(op: Emitter, node: ir.Node, max_steps: int) -> Replacement:
     return [*states, *(stack(op, column, 0) for column in zip(*emitted, strict=True))]
 
 
+def _if(op: Emitter, node: ir.Node, **_: int) -> Replacement:
+    """Choose between two constant branches. Others would both have to run, which is the user's decision."""
+    condition, *outer = reads(node)
+    branches = [attribute(node, name) for name in ("then_branch", "else_branch")]
+    require(all(value.const_value is not None for value in outer))
+    require(all(condition not in reads(inner) for branch in branches for inner in branch))
+    require(all(static_shape(value) is not None for value in node.outputs))
+    flag = op.reshape(condition, ())
+    results = [op.inline(branch, {}) for branch in branches]
+    return [op.Where(flag, *pair) for pair in zip(*results, strict=True)]
+
+
 class _Body:
     """A node's body, of which each run adds a copy. The copies share its constants."""
 
@@ -103,4 +115,4 @@ def _value(value: ir.Value, known: dict[ir.Value, Array]) -> Array:
 
 
 class Loops(Decomposition):
-    functions: ClassVar = {"Loop": _loop, "Scan": _scan}
+    functions: ClassVar = {"If": _if, "Loop": _loop, "Scan": _scan}

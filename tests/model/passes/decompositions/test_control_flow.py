@@ -78,3 +78,11 @@ def test_attention_with_grouped_heads_and_a_cache_holds_no_infinity():
     body = 'y, keys, values = Attention<is_causal=1>(q, k, v, "", pk, pv)'
     result = decomposed("function_body", inputs, body, "y,keys,values", opset=23)
     assert all(np.isfinite(each).all() for each in result.weights.values())
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_an_if_of_constant_branches_is_a_where(flag):
+    body = """k = If(c) <then_branch = t () => (float[3] a) { a = Constant<value = float[3] {1, 2, 3}>() },
+        else_branch = e () => (float[3] b) { b = Neg(w) }>  y = Mul(x, k)"""
+    result = decomposed("loops", f"{X}, bool[1] c", body, feeds={"c": np.array([flag])}, w=(3,))
+    assert "Where" in result.ops
