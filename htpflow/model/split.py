@@ -131,7 +131,12 @@ class Splitter:
         on_cpu = first.union(last)
         if not (rest := [index for index in self._steps if index not in on_cpu]):
             raise InputError("cpu.before and cpu.after leave nothing for HTP. Name tensors further apart.")
-        return [sorted(first), rest, last]
+        # Where the first step and HTP both read a dequantized tensor, each dequantizes it.
+        read, leaving = ({name for index in part for name in self._reads[index]} for part in (rest, last))
+        shared = read - leaving - self._outputs
+        copies = (index for index in first if self._nodes[index].op_type == "DequantizeLinear")
+        rest += (index for index in copies if self._nodes[index].output[0] in shared)
+        return [sorted(first), sorted(rest), last]
 
     def like(self, places: Mapping[str, int], count: int) -> Plan:
         """Plan the same cuts as another graph of the model.

@@ -136,6 +136,16 @@ def test_a_qdq_model_keeps_its_encodings_at_a_cut(project, cuts):
     assert [step["ops"] for step in steps.values()] == [{"Erf": 1}, {"Erf": 1}]
 
 
+def test_a_qdq_tensor_that_the_first_step_reads_too_enters_htp_with_its_encoding(project):
+    text = """(float[1,4] x) => (float[1,4] y) {
+        xq = QuantizeLinear(x, s)  xd = DequantizeLinear(xq, s)  a = Erf(xd)
+        aq = QuantizeLinear(a, s)  ad = DequantizeLinear(aq, s)
+        c = Mul(ad, xd)  cq = QuantizeLinear(c, s)  y = DequantizeLinear(cq, s) }"""
+    onnx.save(model(text, s=np.float32(0.01)), project / "model.onnx")
+    build = Build(project, cpu={"before": "a"}, encodings={})
+    assert build.checks(build.encodings)["encoding-coverage"].status == "pass"
+
+
 @pytest.mark.parametrize(
     ("sections", "message"),
     [

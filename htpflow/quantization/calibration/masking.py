@@ -5,7 +5,7 @@ would leak into real tokens. Interval arithmetic gives the values that a padded 
 """
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import product
 
 from htpflow.model.masks import MASK_MAGNITUDE, MASKED
@@ -15,7 +15,7 @@ from htpflow.quantization.encoding import Span
 from htpflow.quantization.graph import Node, QuantGraph, op_of
 from htpflow.quantization.ties import clipped_inputs
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[[float, float], float]] = {
     "Add": operator.add, "Div": operator.truediv, "Max": max, "Min": min, "Mul": operator.mul,
     "Sub": operator.sub,
 }  # fmt: skip
