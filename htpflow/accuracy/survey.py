@@ -19,6 +19,7 @@ from htpflow.accuracy.workload import sample_cost
 from htpflow.data.cpu_steps import after_cpu_before
 from htpflow.data.samples import Input
 from htpflow.errors import InputError
+from htpflow.model.runtime import failure_reason
 from htpflow.model.sqnr import powers
 
 # A suspected part is studied on this many of the samples.
@@ -71,7 +72,7 @@ def survey(
         except Exception as error:  # ONNX Runtime's errors have no common base but this.
             if not type(error).__module__.startswith("onnxruntime"):
                 raise
-            reason = str(error).strip().splitlines()[-1].rpartition("Status Message: ")[2]
+            reason = failure_reason(error)
             raise InputError(f"the model does not run on sample {number} of {names['']}: {reason}") from None
     outputs = summaries(errors)
     for number, arrays in read(sorted({each["worst"] for each in outputs.values()})):

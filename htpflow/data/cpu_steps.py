@@ -8,7 +8,7 @@ from htpflow.data.samples import Sample
 from htpflow.errors import InputError
 from htpflow.model.evidence import CPU_BEFORE
 from htpflow.model.proto import read_model
-from htpflow.model.runtime import open_session
+from htpflow.model.runtime import failure_reason, open_session
 from htpflow.model.tensors import Array
 
 
@@ -22,13 +22,13 @@ class CpuStepRunner:
         try:
             self._session = open_session(model, path.parent)
         except Exception as error:  # ONNX Runtime's errors have no common base.
-            raise InputError(f"ONNX Runtime does not load {self._name}: {_reason(error)}") from None
+            raise InputError(f"ONNX Runtime does not load {self._name}: {failure_reason(error)}") from None
 
     def __call__(self, tensors: Mapping[str, Array], origin: str) -> dict[str, Array]:
         try:
             results = self._session.run(self._outputs, {name: tensors[name] for name in self._inputs})
         except Exception as error:
-            raise InputError(f"{self._name} does not run on {origin}: {_reason(error)}") from None
+            raise InputError(f"{self._name} does not run on {origin}: {failure_reason(error)}") from None
         return {**tensors, **dict(zip(self._outputs, results, strict=True))}
 
 
@@ -37,7 +37,3 @@ def after_cpu_before(samples: Iterable[Sample]) -> Iterator[Sample]:
     step = CpuStepRunner(Path(CPU_BEFORE)) if Path(CPU_BEFORE).exists() else None
     for sample in samples:
         yield replace(sample, arrays=step(sample.arrays, f"a sample of {sample.origin}")) if step else sample
-
-
-def _reason(error: Exception) -> str:
-    return str(error).strip().splitlines()[-1].rpartition("Status Message: ")[2]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 
 from htpflow.model.evidence import Blocker, BlockerKind
-from htpflow.model.graph import highest_rank_shape, reads, static_shape, subgraphs
+from htpflow.model.graph import attributes_of, highest_rank_shape, reads, static_shape, subgraphs
 from htpflow.model.opset import is_standard, opset_of
 from htpflow.model.ranks import MAX_RANK
 from htpflow.model.shapes import random_nodes
@@ -79,7 +79,7 @@ def _kernel_blockers(
 
     Unless `is_settled`, a pass or constant folding might still remove a node once its shapes are known.
     """
-    attributes = {name: each.value for name, each in node.attributes.items()}
+    attributes = attributes_of(node)
     row = OPS.get(node.op_type, PLAIN)
     row = (row.variant(attributes) if row.variant else None) or row
     values = [value for value in (*node.inputs, *node.outputs) if value and value.name]

@@ -1,6 +1,7 @@
 """The few queries and edits on an onnx-ir graph that the library lacks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -13,6 +14,11 @@ def static_shape(value: ir.Value | None) -> Shape | None:
     if value is None or value.shape is None or not value.shape.is_static():
         return None
     return value.shape.numpy()
+
+
+def attributes_of(node: ir.Node, *, without: Collection[str] = ()) -> dict[str, Any]:
+    """The values of a node's attributes, by name."""
+    return {name: each.value for name, each in node.attributes.items() if name not in without}
 
 
 def highest_rank_shape(node: ir.Node) -> Shape:

@@ -59,6 +59,11 @@ def nodes_session(
     return open_session(model, extra_outputs=outputs)
 
 
+def failure_reason(error: Exception) -> str:
+    """An error of ONNX Runtime, without its status codes."""
+    return str(error).strip().splitlines()[-1].rpartition("Status Message: ")[2]
+
+
 def _resolve_links(model: pb.ModelProto, folder: Path) -> str | None:
     """Name the real weight files from the folder that holds them all, as ONNX Runtime requires."""
     external = [(tensor, name) for tensor in all_tensors(model.graph) if (name := external_location(tensor))]

@@ -125,7 +125,7 @@ def encode(
         overflows={step.node.name: found for g, step in biased if (found := findings.bias_overflow(g, step))},
         weight_bytes=findings.weight_bytes(shapes, encodings),
         file=findings.names_in_file(graphs, listed, folded, policy.stale) if file else None,
-        pinned=findings.pinned_fit(graphs, measured[0], dropped) if pinned else None,
+        pinned=findings.pinned_fit(graphs, measured[0], {*dropped, *cut_off}) if pinned else None,
     )
 
 

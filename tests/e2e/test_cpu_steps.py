@@ -170,6 +170,14 @@ def test_an_override_of_a_tensor_on_the_cpu_is_told_so(project):
         build.made(build.encodings)
 
 
+def test_ranges_that_were_pinned_before_a_cut_still_fit(project):
+    save(project, model("(float[1,4] x) => (float[1,4] y) { a = Tanh(x)  y = Exp(a) }"))
+    whole = Build(project)
+    (project / "pinned.json").write_bytes(whole.bytes(whole.calibrate, "ranges.json"))
+    build = Build(project, cpu={"after": "a"}, encodings={"ranges": "pinned.json"})
+    assert {check.status for check in build.checks(build.encodings).values()} <= {"pass", "skip"}
+
+
 def test_the_folding_in_a_cpu_step_is_compared_with_the_source(project, monkeypatch):
     text = "(float[1,4] x) => (float[1,4] y) { a = Relu(x)  k = Exp(w)  y = Mul(a, k) }"
     source, cut = model(text, w=(4,)), {"after": "a"}

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from htpflow.model.graph import attributes_of
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.rule import (
     Pattern,
@@ -77,7 +78,7 @@ def _view(op: Builder, x: ir.Value, dims: Sequence[int]) -> ir.Value:
 
 
 def _again(op: Builder, node: ir.Node, *operands: Any, **changes: Any) -> ir.Value:
-    attributes = {name: each.value for name, each in node.attributes.items()} | changes
+    attributes = attributes_of(node) | changes
     return op.node(node.op_type, *operands, name=node.name, **attributes)
 
 

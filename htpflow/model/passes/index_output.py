@@ -5,6 +5,7 @@ That Transpose is the model's own, or the one that the compiler adds after an Ar
 
 import onnx_ir as ir
 
+from htpflow.model.graph import attributes_of
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.rule import Pattern, Replacement, Rule, any_node, attribute, inputs, require, shape
 
@@ -23,7 +24,7 @@ class IndexOutput(Rule):
             wider = op.reshape(inputs(node, 1)[0], (*dims, 1))
             return [op.reshape(op.Transpose(wider, perm=[*perm, len(dims)], name=node.name), shape(output))]
         require(attribute(node, "keepdims", 1) and len(shape(output)) > 2)
-        attributes = {name: each.value for name, each in node.attributes.items()}
+        attributes = attributes_of(node)
         attributes["keepdims"] = 0
         indices = op.node(node.op_type, node.inputs[0], name=node.name, **attributes)
         return [op.reshape(indices, shape(output))]

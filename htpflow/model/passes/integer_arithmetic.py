@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from htpflow.model.graph import attributes_of
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.bypass import Bypass
 from htpflow.model.passes.mask_analysis import MOVES
@@ -50,7 +51,7 @@ class IntegerArithmetic(Bypass):
                 return op.Sub(truncated, op.Cast(rounded_up, to=ir.DataType.INT64))
             require(maker.op_type in _CLOSED)
             operands = [whole(v) if v and v.dtype == ir.DataType.FLOAT else v for v in maker.inputs]
-            attributes = {name: each.value for name, each in maker.attributes.items()}
+            attributes = attributes_of(maker)
             return op.node(maker.op_type, *operands, **attributes)
 
         def quotient(value: ir.Value) -> tuple[ir.Value, ir.Value]:

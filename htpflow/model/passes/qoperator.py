@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from htpflow.model.graph import attributes_of
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.rule import (
     Declined,
@@ -77,7 +78,7 @@ class QOperator(Rule):
 
     def rewrite(self, op: Builder, node: ir.Node) -> Replacement:
         form, given = _FORMS[node.op_type], inputs(node, len(node.inputs) + 9)
-        attributes = {name: each.value for name, each in node.attributes.items()}
+        attributes = attributes_of(node)
         require(
             not attributes.pop("channels_last", 0),
             "ONNX Runtime has optimized it for the CPU. Start from the model that the quantizer wrote",
@@ -133,7 +134,7 @@ class IntegerProduct(Rule):
         )
         require(own.size == 1)
         kind = "Conv" if product.op_type == "ConvInteger" else "MatMul"
-        attributes = {name: each.value for name, each in product.attributes.items()}
+        attributes = attributes_of(product)
         operands = [Quantized(x, own, x_zero), Quantized(weight, total / own, weight_zero)]
         result = op.node(kind, *_dequantized(op, kind, operands, attributes), name=product.name, **attributes)
         return [op.Add(result, bias) if bias else result]

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from htpflow.model.graph import attributes_of
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.rule import (
     Pattern,
@@ -35,7 +36,7 @@ class BatchNorm(Rule):
         x, weight, bias = inputs(layer, 3)
         gamma, beta, mean, variance = (constant(each).astype(np.float64) for each in node.inputs[1:])
         gain = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
-        attributes = {name: each.value for name, each in layer.attributes.items()}
+        attributes = attributes_of(layer)
         offset = constant(bias) * attributes.pop("beta", 1) if bias else 0
         new_weight, new_bias = _scale_outputs(layer, constant(weight), gain), (offset - mean) * gain + beta
         weights = op.changed(weight, new_weight), op.changed(bias or inputs(node, 3)[2], new_bias)

@@ -19,7 +19,7 @@ from htpflow.data.samples import Input, Sample, read_samples
 from htpflow.engine.cache.memo import Memo
 from htpflow.errors import InputError
 from htpflow.model.masks import MASK_MAGNITUDE, is_masked
-from htpflow.model.runtime import open_session
+from htpflow.model.runtime import failure_reason, open_session
 from htpflow.quantization.calibration.masking import with_masked_values
 from htpflow.quantization.calibration.ranges import Ranges, sketch_weights, write_ranges
 from htpflow.quantization.calibration.statistics import Statistics, measure
@@ -115,7 +115,7 @@ class _Meter:
                 session = self._session
             results = session.run(computed, dict(sample.arrays)) if computed else []
         except Exception as error:  # ONNX Runtime's errors have no common base.
-            reason = str(error).strip().splitlines()[-1].rpartition("Status Message: ")[2]
+            reason = failure_reason(error)
             raise InputError(f"the model does not run on a sample of {sample.origin}: {reason}") from None
         values = {**sample.arrays, **dict(zip(computed, results, strict=True))}
         return [values[self._clipped.get(name, name)] for name in self.tensors]

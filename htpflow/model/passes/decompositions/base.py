@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from htpflow.model.graph import attributes_of
 from htpflow.model.opset import MIN_OPSET, opset_of
 from htpflow.model.passes.builder import Builder
 from htpflow.model.passes.rule import Pattern, Replacement, Rule, any_node, constant, require, shape
@@ -87,7 +88,7 @@ class Emitter(Builder):
 
     def again(self, node: ir.Node, *operands: Any, **changes: Any) -> ir.Value:
         """The same operator on other operands, under the node's name. An attribute of None is dropped."""
-        attributes = {name: each.value for name, each in node.attributes.items()} | changes
+        attributes = attributes_of(node) | changes
         return self.node(node.op_type, *operands, name=node.name, **attributes)
 
     def inline(self, graph: ir.Graph, values: dict[ir.Value, ir.Value | None]) -> list[Any]:

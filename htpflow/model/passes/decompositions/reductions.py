@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
+from htpflow.model.graph import attributes_of
 from htpflow.model.passes.decompositions.base import Decomposition, Emitter, is_float, require_size, setting
 from htpflow.model.passes.rule import Replacement, attribute, inputs, require, shape
 
@@ -89,7 +90,7 @@ def _top_k(op: Emitter, node: ir.Node) -> Replacement:
     axis, swap = attribute(node, "axis", -1) % rank, list(range(rank))
     require(axis != rank - 1)
     swap[axis], swap[-1] = swap[-1], axis
-    attributes = {name: each.value for name, each in node.attributes.items() if name != "axis"}
+    attributes = attributes_of(node, without=["axis"])
     results = op.outputs("TopK", 2, op.transpose(x, swap), count, name=node.name, **attributes)
     return [op.transpose(each, swap) for each in results]
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import onnx_ir as ir
 
+from htpflow.model.graph import attributes_of
 from htpflow.model.passes.decompositions.base import Decomposition, Emitter, evaluate, require_size, setting
 from htpflow.model.passes.rule import attribute, inputs, require, shape
 from htpflow.model.tensors import Array
@@ -76,7 +77,7 @@ def _lines(node: ir.Node) -> dict[int, _Line]:
     crops = attribute(node, _MAPPING) == "tf_crop_and_resize"
     regions = np.reshape(setting(roi, "roi"), (2, -1)).T.tolist() if crops else [(0, 1)] * len(axes)
     dropped = ("axes", "keep_aspect_ratio_policy", "extrapolation_value")
-    attributes = {name: each.value for name, each in node.attributes.items() if name not in dropped}
+    attributes = attributes_of(node, without=dropped)
     return {
         axis: _Line(attributes, before[axis], after[axis], factor, (start, end))
         for axis, factor, (start, end) in zip(axes, factors, regions, strict=True)
