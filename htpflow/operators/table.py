@@ -117,7 +117,9 @@ OPS: dict[str, Op] = {
     **_rows("Max Min", _with(_RANK_4, "elementwise", "of one operand, or of more than two")),
     **_rows("Mean Sum", _always("elementwise", "fp16")),
     "Mod": _always("elementwise"),
-    "Pow": _with(PLAIN, "elementwise", "with a constant base, or an operand of integers"),
+    "Pow": _with(
+        PLAIN, "elementwise", "with a constant base, an operand of integers, or a whole power over 2"
+    ),
     **_rows("BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor", _CPU),
     # Reductions
     **_rows("ArgMax ArgMin", _with(PLAIN, "reductions", "of rank 5, or with `select_last_index`")),
@@ -170,7 +172,9 @@ OPS: dict[str, Op] = {
     **_rows("DepthToSpace SpaceToDepth", replace(_MOVE, layout="nhwc")),
     **_rows("Identity Split", replace(_MOVE, layout="any")),
     "Slice": _with(
-        replace(_MOVE, layout="any", limits=(COMPUTED_SETTING,)), "indexing", "at a computed position"
+        replace(_MOVE, layout="any", limits=(COMPUTED_SETTING,)),
+        "indexing",
+        "at a computed position, or backwards at rank 5",
     ),
     "GatherND": replace(_MOVE, kernel="fp16", decomposition="gather_nd"),
     "Concat": Op(tie=Tie.JOINS),

@@ -212,3 +212,22 @@ def test_a_clip_that_excludes_zero_holds_after_a_conv(verify, tmp_path):
         less=-0.5,
     )
     built(verify, tmp_path, model).assert_quiet(30)
+
+
+def test_a_cube_a_batched_nearest_resize_and_a_backward_rank_5_slice_are_right(verify, tmp_path):
+    model = model_of(
+        f"""({IMAGE} x) => ({IMAGE} cube, float[2,2,11,9] resized, float[2,1,1,8,4] sliced) {{
+            cube = Pow(x, three)
+            pair = Reshape(x, two)  resized = Resize(pair, "", "", sizes)
+            deep = Reshape(x, five)  sliced = Slice(deep, starts, ends, axes, steps)
+        }}""",
+        three=3.0,
+        two=np.array([2, 2, 8, 8]),
+        sizes=np.array([2, 2, 11, 9]),
+        five=np.array([4, 1, 1, 8, 8]),
+        starts=np.array([-2, 7]),
+        ends=np.array([0, -9]),
+        axes=np.array([0, -1]),
+        steps=np.array([-1, -2]),
+    )
+    built(verify, tmp_path, model, precision="w8a16").assert_quiet(60)

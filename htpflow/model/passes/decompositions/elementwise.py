@@ -18,6 +18,7 @@ from htpflow.model.passes.rule import attribute, constant, inputs, require, scal
 _ERF_POLYNOMIAL = (1.12828824, 0.10336956, -0.00109999, -0.00015486)
 _ERF_LIMIT = 3.6
 _MAX_INTEGER_POWER = 16
+_WRONG_POWERS = range(3, _MAX_INTEGER_POWER + 1)
 
 
 def _variadic(op: Emitter, node: ir.Node) -> ir.Value:
@@ -119,6 +120,10 @@ def _pow(op: Emitter, node: ir.Node) -> ir.Value:
         require(power in range(1, _MAX_INTEGER_POWER + 1) and not exponent.shape)
         result: ir.Value = reduce(op.Mul, [base] * int(power))
         return result
+    if exponent.const_value is not None and not exponent.shape and scalar(exponent) in _WRONG_POWERS:
+        op.keep_at("fp16", "8-bit")  # The 16-bit kernel is far off for some values.
+        product: ir.Value = reduce(op.Mul, [base] * int(scalar(exponent)))
+        return product
     if not is_float(exponent):
         return op.again(node, base, op.cast(exponent, base.dtype))
     # The integer kernel is wrong for one base and many exponents.

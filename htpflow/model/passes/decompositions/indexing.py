@@ -150,7 +150,8 @@ def _tensor_scatter(op: Emitter, node: ir.Node) -> ir.Value:
 def _slice(op: Emitter, node: ir.Node) -> ir.Value:
     """At a computed position, with a length that the export declares."""
     x, starts, ends, axes, steps = inputs(node, 5)
-    require(starts.const_value is None or ends.const_value is None)
+    if starts.const_value is not None and ends.const_value is not None:
+        return _backward_slice(op, node)
     [count], dims = shape(starts), shape(node.outputs[0])
     settings = setting(axes, "axes", range(count)), setting(steps, "steps", [1] * count)
     result: ir.Value = x
@@ -158,6 +159,21 @@ def _slice(op: Emitter, node: ir.Node) -> ir.Value:
         size = shape(x)[axis]
         first = op.Clip(_from_the_start(op, start, size), 0, size - 1)
         result = op.Gather(result, op.Add(first, np.arange(dims[axis]) * step), axis=axis)
+    return result
+
+
+def _backward_slice(op: Emitter, node: ir.Node) -> ir.Value:
+    """At rank 5, a negative step can crash the kernel. One axis at a time takes rank 3."""
+    x, starts, ends, axes, steps = inputs(node, 5)
+    require(len(shape(x)) == 5 and steps is not None and constant(steps).min() < 0)
+    op.keep_at()
+    result: ir.Value = x
+    listed = setting(axes, "axes", range(shape(starts)[0]))
+    for start, end, axis, step in zip(constant(starts), constant(ends), listed, constant(steps), strict=True):
+        dims = list(shape(result))
+        part = op.Slice(op.around(result, axis), [start], [end], [1], [step])
+        dims[axis] = shape(part)[1]
+        result = op.reshape(part, dims)
     return result
 
 

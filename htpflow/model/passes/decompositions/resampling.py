@@ -109,9 +109,15 @@ def _nearest(op: Emitter, node: ir.Node, lines: dict[int, _Line], is_spatial: bo
 
     def htp_agrees(mapping: str) -> bool:
         attributes = {_MAPPING: mapping, _ROUNDING: _HTP_ROUNDING[mapping]}
-        return is_spatial and all(
-            np.array_equal(sources[axis], _Line(attributes, line.before, line.after).sources())
-            for axis, line in lines.items()
+        # With a batch, the kernel is wrong at scales that are not whole.
+        fits = shape(x)[0] == 1 or all(line.after % line.before == 0 for line in lines.values())
+        return (
+            is_spatial
+            and fits
+            and all(
+                np.array_equal(sources[axis], _Line(attributes, line.before, line.after).sources())
+                for axis, line in lines.items()
+            )
         )
 
     if len(shape(x)) == 4:
