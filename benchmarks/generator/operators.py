@@ -27,6 +27,8 @@ NO_GENERATOR = {
         _names("ConvInteger MatMulInteger QLinearConv QLinearMatMul"),
         "They are imported as a Conv or MatMul with given encodings",
     ),
+    "If": "It is imported as one of its branches, or as a Where",
+    "NonMaxSuppression": "The size of its output depends on the data, and a generated graph has fixed shapes",
     "SimplifiedLayerNormalization": "It is no standard operator, and is imported as RMSNormalization",
 }
 # Most nodes of real models are these, and the compiler fuses them with their neighbours.

@@ -33,7 +33,7 @@ def test_a_seed_always_gives_the_same_case():
 
 
 def test_generated_graphs_are_right_on_samples_that_no_gate_saw(tmp_path):
-    done, results = differential(tmp_path, "--count", "4")
+    done, results = differential(tmp_path, "--start", "3", "--count", "4")
     assert [each["outcome"] for each in results] == ["right"] * 4, done.stdout
     assert done.returncode == 0
 
