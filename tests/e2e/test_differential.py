@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.generator import GENERATORS, NO_GENERATOR, make_case
 from htpflow.operators.table import OPS
 from tests.support.project import ROOT
@@ -32,12 +34,14 @@ def test_a_seed_always_gives_the_same_case():
     assert (first.model, first.spec) == (again.model, again.spec)
 
 
+@pytest.mark.slow
 def test_generated_graphs_are_right_on_samples_that_no_gate_saw(tmp_path):
     done, results = differential(tmp_path, "--start", "3", "--count", "4")
     assert [each["outcome"] for each in results] == ["right"] * 4, done.stdout
     assert done.returncode == 0
 
 
+@pytest.mark.slow
 def test_its_own_measure_sees_a_real_fault(tmp_path):
     _, [result] = differential(
         tmp_path, "--first", "GatherElements", "--without", "negative_indices", "--seeds", "42"
