@@ -144,7 +144,8 @@ def _interpolated(op: Emitter, node: ir.Node, lines: dict[int, _Line], is_spatia
             return False
         if line.scale is None or math.isclose(line.scale * line.before, line.after, rel_tol=1e-6):
             return True
-        return np.allclose(line.weights(), replace(line, scale=None).weights(), atol=1e-4)
+        # The provider refuses a cubic Resize whose scales are not those of its shapes.
+        return not is_cubic and np.allclose(line.weights(), replace(line, scale=None).weights(), atol=1e-4)
 
     filters = attribute(node, "antialias") or (is_cubic and attribute(node, "exclude_outside"))
     accepted = is_spatial and attribute(node, _MAPPING, "half_pixel") in _INTERPOLATED and not filters
