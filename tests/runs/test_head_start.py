@@ -96,13 +96,13 @@ def test_a_tool_that_crashes_in_it_runs_once_and_fails_the_task(tmp_path):
     assert (toy.folder / "last/error.log").read_text() == "before the end\n"
 
 
-def test_it_is_restored_as_not_built_yet_once_the_gate_passes(tmp_path):
+def test_it_is_restored_from_the_store_once_the_gate_passes(tmp_path):
     toy = Toy(tmp_path, passes=False).gate_waits_for("last, again")
     toy.build()
     toy.run.reasons.save("toy")
     again = Toy(tmp_path)
     assert (again.build()["toy:last"], again.tools.started) == ("restored", [])
-    assert again.run.built["toy:last"].why == "not built yet"
+    assert again.run.built["toy:last"].why == "already in the store"
 
 
 @pytest.mark.parametrize("passes", [True, False])
