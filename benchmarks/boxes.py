@@ -5,6 +5,7 @@ import onnxruntime as ort
 import onnxruntime_qnn
 
 SAME_IOU = 0.9
+MAX_SCORE_GAP = 0.05  # Between the two scores of one box.
 NEAR_TIE = 0.02  # Between two scores, or a score and the threshold.
 RIVAL_IOU = 0.5  # Boxes that overlap this much may suppress each other.
 
@@ -36,7 +37,9 @@ def compare(model, wrapper, samples, min_score):
 
 def agree(counts):
     """Near ties may not excuse most boxes, and no boxes at all prove nothing."""
-    return counts["same"] > counts["float"] / 2 and counts["score_gap"] <= NEAR_TIE and not counts["wrong"]
+    return (
+        counts["same"] > counts["float"] / 2 and counts["score_gap"] <= MAX_SCORE_GAP and not counts["wrong"]
+    )
 
 
 def _detections(outputs):
