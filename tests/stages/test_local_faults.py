@@ -161,6 +161,7 @@ def test_a_metric_is_hashed_with_its_modules_and_gated(verify, tmp_path):
         assert 0.001 < check.data["drop"] < 10
 
 
+@pytest.mark.slow
 def test_tune_aims_at_a_metric(tmp_path):
     net = outlier_project(tmp_path)
     sections = {"verify": {"metric": "cosine"}, "gates": {"max_metric_drop": 0.002, "min_sqnr_db": 0}}
