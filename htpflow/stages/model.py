@@ -202,7 +202,7 @@ def _ranks(ranks: Ranks, quantized: bool, lowered: bool) -> Iterator[Check]:
         yield warned("matmul-rank", f"{slow}: a model input reaches {shapes_text(nodes)}. {advice}", nodes)
     if nodes := ranks["rms_norm"]:
         message = (
-            "Devices compute RMSNormalization of rank 4 wrongly, and the emulator hides it: "
+            "Devices are reported to compute RMSNormalization of rank 4 wrongly, unlike the emulator: "
             f"{shapes_text(nodes)}. Switch on rms_norm_rank under model.rewrites."
         )
         yield warned("rms-norm-rank", message, nodes)
