@@ -45,6 +45,7 @@ class Session:
         self.add(tasks)
         self.results: dict[str, Result] = {}
         self.head_starts: dict[str, tuple[Attempt, float]] = {}
+        self.redone: set[str] = set()  # Tasks that were put in place again after a record was dropped
         self._failing = {"fail", "warn"} if strict else {"fail"}
         self._records = Records(store, self.sources)
         self._rebuilding = threading.Lock()
@@ -164,6 +165,7 @@ class Session:
                     if drops != len(self._records.dropped):
                         return False
                     self.results[name] = result
+                    self.redone.add(name)
                     if not result.usable:
                         raise result.error or ToolError(f"{name} fails when built here. Run again.")
             self._drops_handled = max(drops, self._drops_handled)

@@ -220,6 +220,8 @@ class Run:
         result = self.session.probe(task)
         if result.status == "fresh":
             return result
+        if result.usable and task.name in self.session.redone:  # It was fresh when the scheduler asked.
+            return replace(result, why="a file of its record was lost")
         why = self.reasons.why(result) if result.status == "blocked" else NOT_STARTED
         return Result(task, "blocked", why=why)
 

@@ -174,6 +174,17 @@ def test_a_blob_that_only_a_new_target_needs_may_have_expired(tmp_path, built, r
     second.htpflow("check", "build/net").ok()
 
 
+def test_a_fresh_task_that_is_made_again_for_a_lost_blob_is_not_blocked(tmp_path, built, remote):
+    built.env = {"HTPFLOW_REMOTE": str(remote)}
+    built.run().ok()
+    second = checkout(built, tmp_path / "second", **built.env)
+    second.run().ok()
+    lose(remote, "names.json")
+    outcome = second.spec(**TWO_TARGETS | {"targets": ["SM8550", "SM8650", "SM8750"]}).run().ok()
+    assert not outcome.having("blocked")
+    assert outcome.tasks["quantize"]["why"] == "a file of its record was lost"
+
+
 def test_a_cache_only_command_makes_a_lost_file_again(tmp_path, built, remote):
     built.env = {"HTPFLOW_REMOTE": str(remote)}
     built.run().ok()
