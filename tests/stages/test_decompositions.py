@@ -38,6 +38,30 @@ def test_forms_that_crashed_or_came_out_wrong_build_in_integers(verify, tmp_path
     assert checks["sqnr"].data["sqnr_db"] > 30
 
 
+def test_casts_and_a_clip_before_a_concat_are_right_in_integers(verify, tmp_path):
+    body = """flags = Cast<to=9>(n)  c = Conv(x, w)  whole = Cast<to=7>(c)
+        square = Mul(x, x)  d = Sub(x, square)  held = Clip(d, low, high)  joined = Concat<axis=2>(x, held)"""
+    model = source_of(
+        "float[1,4,8,8] x, int32[6] n", body, "flags,whole,joined", w=(3, 4, 2, 2), low=-1.0, high=0.125
+    )
+    x, n = normal(1, 1, 4, 8, 8), np.array([[-256, -1, 0, 1, 256, 0]], np.int32)
+    outputs = verify(save(Project(tmp_path), model, x=x, n=n).spec(encodings=W8A16)).outputs()
+    np.testing.assert_array_equal(outputs["flags"].ravel(), n.ravel() != 0)
+    np.testing.assert_allclose(outputs["joined"][..., 8:, :], (x - x * x).clip(-1, 0.125), atol=0.01)
+    assert outputs["whole"].dtype == np.int64
+
+
+def test_forms_that_crashed_or_came_out_wrong_build_in_fp16(verify, tmp_path):
+    body = "m = Mish(x)  y = Add(m, x)  least = ArgMin<axis=2, keepdims=0>(x)  spectrum = DFT(x)"
+    model, x = source_of("float[3,50,2] x", body, "y,least,spectrum"), normal(1, 3, 50, 2)
+    spec = save(Project(tmp_path), model, x=x).spec(
+        encodings={"precision": "fp16"}, verify={"inputs": "calib.npz"}
+    )
+    result = verify(spec)
+    assert result.checks["sqnr"].data["sqnr_db"] > 50
+    np.testing.assert_array_equal(result.outputs()["least"], x.argmin(-1))
+
+
 def test_the_end_of_a_detector_is_exact_without_fp16(verify, tmp_path):
     body = """flat = Reshape(x, row)  scores, i = TopK(flat, k)  label = Mod(i, n)  box = Div(i, n)
         column = Unsqueeze(box, last)  tiled = Tile(column, repeats)  y = GatherElements<axis=1>(x, tiled)"""

@@ -1,6 +1,7 @@
-"""Writes a quantized Clip whose bounds exclude zero as a Max and a Min.
+"""Writes a quantized Clip as a Max and a Min, where the compiler would lose its bounds.
 
-The compiler fuses a Clip into the Conv before it, and then clamps only to the encoding, which holds zero.
+The compiler fuses a Clip into the op before it, and then clamps only to the encoding. That holds zero, which
+the bounds may not. Before a Concat it is the Concat's encoding, which may be wider.
 """
 
 import numpy as np
@@ -11,7 +12,7 @@ from htpflow.quantization.passes.builder import Builder
 
 
 def run(graph: QuantGraph) -> int:
-    matches = [node for node in graph.nodes if node.op_type == "Clip" and _excludes_zero(graph, node)]
+    matches = [node for node in graph.nodes if _excludes_zero(graph, node) or is_widened_clip(graph, node)]
     for node in matches:
         x, encoding = node.input[0], graph.encodings[node.output[0]]
         *first, last = (
@@ -24,13 +25,30 @@ def run(graph: QuantGraph) -> int:
     return len(matches)
 
 
+def is_widened_clip(graph: QuantGraph, node: Node) -> bool:
+    """Whether it is a Clip that a Concat with another encoding reads. One that starts at zero is safe."""
+    if not _is_quantized_clip(graph, node):
+        return False
+    low, result = node.input[1], node.output[0]
+    if low and not graph.value(low).any():
+        return False
+    joined = (use.node.output[0] for use in graph.uses.get(result, ()) if use.node.op_type == "Concat")
+    return any(graph.encodings.get(name) != graph.encodings[result] for name in joined)
+
+
+def _is_quantized_clip(graph: QuantGraph, node: Node) -> bool:
+    if node.op_type != "Clip" or not bitwidth(node, graph.encodings):
+        return False
+    x, bounds = node.input[0], [name for name in node.input[1:] if name]
+    is_encoded = x in graph.producers and {x, node.output[0]} <= graph.encodings.keys()
+    return is_encoded and bool(bounds) and all(name in graph.constants for name in bounds)
+
+
 def _excludes_zero(graph: QuantGraph, node: Node) -> bool:
-    x, *bounds = node.input
-    is_quantized = bitwidth(node, graph.encodings) and {x, node.output[0]} <= graph.encodings.keys()
-    if not (is_quantized and x in graph.producers and all(n in graph.constants for n in bounds if n)):
+    if not _is_quantized_clip(graph, node):
         return False
     encoding = graph.encodings[node.output[0]]
     return any(
         name and sign * encoding.rounded(np.ravel(graph.value(name))).item() > 0
-        for sign, name in zip((1, -1), bounds, strict=False)
+        for sign, name in zip((1, -1), node.input[1:], strict=False)
     )

@@ -5,10 +5,12 @@ import numpy as np
 from htpflow.operators.op import Tie
 from htpflow.quantization.encoding import Span
 from htpflow.quantization.graph import Node, QuantGraph, op_of
+from htpflow.quantization.passes.clip_as_min_max import is_widened_clip
 
 
 def run(graph: QuantGraph) -> int:
     matches = [node for node in graph.nodes if is_redundant_clamp(graph, node)]
+    matches = [node for node in matches if not is_widened_clip(graph, node)]
     names: dict[str, str] = {}
     for node in reversed(matches):
         names[node.input[0]] = names.get(node.output[0], node.output[0])

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from htpflow.model.passes.decompositions.base import Decomposition, Emitter, dtype, is_float, is_static
-from htpflow.model.passes.rule import attribute, constant, inputs, require, scalar
+from htpflow.model.passes.rule import attribute, constant, inputs, require, scalar, shape
 
 # erf(x) is tanh(x * P(x^2)) to within 1.4e-5, with x clipped at the limit. P's coefficients, lowest first.
 _ERF_POLYNOMIAL = (1.12828824, 0.10336956, -0.00109999, -0.00015486)
@@ -40,7 +40,6 @@ def _selu(op: Emitter, node: ir.Node) -> ir.Value:
 
 def _mish(op: Emitter, node: ir.Node) -> ir.Value:
     """tanh(softplus(x)) is 2 / (1 + sigmoid(-x)^2) - 1. HTP's Softplus is good to only 40 dB."""
-    op.keep_at("fp16")
     [x] = inputs(node, 1)
     rest = op.Sigmoid(op.Neg(x))
     return op.Mul(x, op.Sub(op.Div(2.0, op.Add(op.Mul(rest, rest), 1.0)), 1.0))
@@ -166,13 +165,20 @@ def _neg_or_sign(op: Emitter, node: ir.Node) -> ir.Value:
 
 
 def _cast(op: Emitter, node: ir.Node) -> ir.Value:
-    """Cast a float to an int64 output by way of int32.
+    """Cast an integer to bool by a comparison, and a float to an int64 output by way of int32.
 
-    The Max changes no value. Without it the compiler fuses the two Casts into one that rounds.
+    HTP's own cast to bool makes negative integers false. The Max changes no value: without it the compiler
+    fuses the two Casts into one that rounds.
     """
     [x], y = inputs(node, 1), node.outputs[0]
+    if y.dtype == ir.DataType.BOOL and x.dtype in (ir.DataType.INT32, ir.DataType.INT64):
+        return op.Not(op.Equal(x, 0))
     require(y.is_graph_output() and y.dtype == ir.DataType.INT64 and is_float(x))
-    return op.again(node, op.Max(op.cast(x, ir.DataType.INT32), np.iinfo(np.int32).min + 1))
+    dims = shape(x)
+    # As a matrix, it stops a convolution's Transpose from moving to the output, which would then be int32.
+    rows = op.reshape(x, (math.prod(dims[:-1]), dims[-1])) if len(dims) in (3, 4) else x
+    whole = op.Max(op.cast(rows, ir.DataType.INT32), np.iinfo(np.int32).min + 1)
+    return op.reshape(op.again(node, whole), dims)
 
 
 def _clip(op: Emitter, node: ir.Node) -> ir.Value:

@@ -36,8 +36,10 @@ def _dft(op: Emitter, node: ir.Node) -> ir.Value:
     outer, inner, parts = math.prod(dims[:axis]), math.prod(dims[axis + 1 : -1]), 1 if to_real else 2
     count = matrix.shape[1] // parts
     rows = op.transpose(op.reshape(x, (outer, dims[axis], inner, dims[-1])), [0, 2, 1, 3])
-    spectra = op.linear(op.reshape(rows, (outer * inner, len(matrix))), matrix)
-    result = op.transpose(op.reshape(spectra, (outer, inner, count, parts)), [0, 2, 1, 3])
+    # All real parts come first. In fp16 the compiler mishandles a product that is reshaped into pairs.
+    planar = matrix.reshape(-1, count, parts).transpose(0, 2, 1).reshape(matrix.shape)
+    spectra = op.linear(op.reshape(rows, (outer * inner, len(matrix))), planar)
+    result = op.transpose(op.reshape(spectra, (outer, inner, parts, count)), [0, 3, 1, 2])
     return op.reshape(result, (*dims[:axis], count, *dims[axis + 1 : -1], parts))
 
 

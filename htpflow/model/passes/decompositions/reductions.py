@@ -75,7 +75,10 @@ def _plain_reduction(op: Emitter, node: ir.Node) -> ir.Value:
 def _arg_extreme(op: Emitter, node: ir.Node) -> ir.Value:
     [x] = inputs(node, 1)
     axis, last = attribute(node, "axis", 0), attribute(node, "select_last_index")
-    require(last or len(shape(x)) > 4)
+    if not last and len(shape(x)) <= 4:
+        require(node.op_type == "ArgMin" and is_float(x) and shape(x)[axis] == 2)
+        op.keep_at("8-bit", "16-bit")  # The fp16 kernel of ArgMin is wrong for two values.
+        return op.node("ArgMax", op.Neg(x), name=node.name, **attributes_of(node))
     rows, length = op.around(x, axis), shape(x)[axis]
     if last:
         rows = op.Slice(rows, [-1], [-length - 1], [1], [-1])
