@@ -247,8 +247,8 @@ def _range(oracle: Array) -> float:
 def _floor(oracle: Array, step: float | None) -> float:
     if oracle.dtype.kind != "f":
         return 0
-    # Half a step more, so that float32's own error cannot decide. fp16 kernels are inexact among subnormals.
-    steps = (_FREE_STEPS + 0.5) * step if step else _FP16_SMALLEST
+    # Half a step more, so that float32's own error cannot decide.
+    steps = (_FREE_STEPS + 0.5) * (step or float(np.finfo(np.float16).smallest_subnormal))
     return max(steps, _FREE_SHARE * _range(oracle))
 
 

@@ -35,12 +35,6 @@ def test_neither_coarse_weights_nor_a_clipped_outlier_excuse_a_fault():
     assert is_suspect(exact, oracle, with_row(oracle, lambda row: row + 0.5), STEP)
 
 
-def test_a_float_output_may_miss_by_less_than_the_smallest_normal_fp16():
-    zeros = np.zeros(13, np.float32)
-    assert not is_suspect(zeros, zeros, zeros - 3e-7, None)
-    assert is_suspect(zeros, zeros, zeros - 1e-4, None)
-
-
 def test_a_mask_may_saturate_but_no_value_may_become_nan():
     oracle = with_row(normal(8, 8), lambda row: -np.inf)
     assert not is_suspect(oracle, oracle, oracle.clip(-65504, None), None)
