@@ -80,7 +80,7 @@ def _write_mapping(schematic, stem):
     )
     before = {
         index: op._replace(kernel=op.kernel.removeprefix("q::").removeprefix("QNN_"))
-        for index, op in enumerate(lowered.before)
+        for index, op in lowered.before.items()
     }
     Path(f"{stem}.json").write_text(json.dumps(mapping(lowered.ops)))
     Path(f"{stem}_graph_before.json").write_text(json.dumps(mapping(before)))

@@ -57,7 +57,7 @@ def _write_reports(args, log):
     features = json.loads(Path(args.config).read_text())["features"]
     if features.get("htp_json"):
         Path(f"{stem}_htp.json").write_text(json.dumps(mapping(lowered.ops)))
-        Path(f"{stem}_htp_graph_before.json").write_text(json.dumps(mapping(dict(enumerate(lowered.before)))))
+        Path(f"{stem}_htp_graph_before.json").write_text(json.dumps(mapping(lowered.before)))
     if features.get("qhas_json"):
         Path(f"{stem}_qnn_htp_analysis_summary.json").write_text(_qhas(log, spans))
     print("[12/12]\tQHAS JSON Generation |\b\b 0.52 ms\nComplete!")

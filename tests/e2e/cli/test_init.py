@@ -93,10 +93,10 @@ def test_boxes_and_scores_keep_their_own_encodings(written, workspace):
     spec = written(renamed(model, b="no: [logits]"), x=x)
     assert (spec["cpu"], spec["encodings"]["precision"]) == ({"after": ["boxes", "no: [logits]"]}, "w8a16")
     logits = np.einsum(
-        "oc,chw->who", onnx.numpy_helper.to_array(model.graph.initializer[1])[..., 0, 0], x[0, 0]
+        "oc,nchw->nwho", onnx.numpy_helper.to_array(model.graph.initializer[1])[..., 0, 0], x[:, 0]
     )
     np.testing.assert_allclose(
-        verified(workspace)["y"].reshape(6, 4, 8)[..., 4:], 1 / (1 + np.exp(-logits)), atol=0.02
+        verified(workspace)["y"].reshape(2, 6, 4, 8)[..., 4:], 1 / (1 + np.exp(-logits)), atol=0.02
     )
 
 
